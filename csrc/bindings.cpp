@@ -1,0 +1,124 @@
+// The module kvplug._native; kvplug/_native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "cpu_executor.h"
+#include "kernel_body.h"
+
+#ifdef KVPLUG_WITH_CUDA
+#include "gpu_executor.h"
+#endif
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace kvplug;
+
+namespace {
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using Bytes = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+constexpr uint64_t kDefaultPieceBytes = 32 << 20;
+constexpr uint32_t kMostThreadBlocks = 1024;
+
+// Keeps a Python buffer alive, and its mmap open, for as long as it may be pinned or copied to.
+struct BufferMemory {
+    BufferMemory(nb::object buffer, uint64_t piece_bytes)
+        : buffer(buffer), bytes(nb::cast<Bytes>(buffer, false)), memory(bytes.data(), bytes.size(), piece_bytes) {}
+
+    nb::object buffer;
+    Bytes bytes;
+    HostMemory memory;
+};
+
+uint32_t checked_thread_blocks(uint32_t count) {
+    if (count == 0 || count > kMostThreadBlocks) throw std::invalid_argument("thread_blocks is out of range");
+    return count;
+}
+
+void bind_memory(nb::module_& module) {
+    nb::class_<BufferMemory>(module, "HostMemory")
+        .def(nb::init<nb::object, uint64_t>(), "buffer"_a, "piece_bytes"_a = kDefaultPieceBytes)
+        .def_ro("buffer", &BufferMemory::buffer)
+        .def_prop_ro("size", [](const BufferMemory& self) { return self.memory.size(); })
+        .def_prop_ro("pinned_bytes", [](const BufferMemory& self) { return self.memory.pinned_bytes(); })
+        .def("fault_in", [](BufferMemory& self, uint64_t offset, uint64_t length) { self.memory.fault_in(offset, length); },
+             "offset"_a, "length"_a, WithoutGil())
+        .def("pin_next_piece", [](BufferMemory& self, int device) { self.memory.pin_next_piece(device); }, "device"_a,
+             WithoutGil())
+        .def("unpin", [](BufferMemory& self) { self.memory.unpin(); }, WithoutGil());
+
+    nb::class_<BlockMemory>(module, "BlockMemory")
+        .def(nb::init<const std::vector<BlockMemory::RegionSpec>&, uint64_t>(), "regions"_a, "block_count"_a);
+}
+
+void bind_plan(nb::module_& module) {
+    nb::class_<Plan>(module, "Plan")
+        .def("__init__",
+             [](Plan* self, const BlockMemory& engine, std::vector<int64_t> blocks, const BufferMemory& host,
+                const std::vector<Extents>& chunks, bool to_host) {
+                 new (self) Plan(engine, std::move(blocks), host.memory, chunks, to_host);
+             },
+             "engine"_a, "blocks"_a, "host"_a, "chunks"_a, "to_host"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
+        .def_prop_ro("mean_fragment_bytes", &Plan::mean_fragment_bytes)
+        .def_prop_ro("is_pinned", &Plan::is_pinned)
+        .def("run_on_cpu",
+             [](const Plan& self, unsigned threads, const std::string& instruction_set) {
+                 run_on_cpu(self, threads, copy_function(instruction_set));
+             },
+             "threads"_a, "instruction_set"_a, WithoutGil())
+        .def("run_kernel_on_cpu",
+             [](const Plan& self, uint32_t thread_blocks) {
+                 const uint32_t threads = checked_thread_blocks(thread_blocks) * kThreadsPerBlock;
+                 for (uint32_t thread = 0; thread < threads; ++thread) run_kernel_thread(self.view(), thread, threads);
+             },
+             "thread_blocks"_a, WithoutGil())
+        .def("dma_descriptors",
+             [](const Plan& self, size_t batch_size) {
+                 std::vector<std::tuple<uintptr_t, uintptr_t, size_t>> copies;
+                 for_each_batch(self, batch_size, [&](const Descriptors& batch) {
+                     for (size_t i = 0; i < batch.lengths.size(); ++i) {
+                         copies.emplace_back(reinterpret_cast<uintptr_t>(batch.destinations[i]),
+                                             reinterpret_cast<uintptr_t>(batch.sources[i]), batch.lengths[i]);
+                     }
+                 });
+                 return copies;
+             },
+             "batch_size"_a);
+}
+
+void bind_gpu(nb::module_& module) {
+#ifdef KVPLUG_WITH_CUDA
+    module.attr("with_cuda") = true;
+    nb::class_<GpuExecutor>(module, "GpuExecutor")
+        .def(nb::init<int>(), "device"_a)
+        .def("run_dma",
+             [](GpuExecutor& self, const Plan& plan, uintptr_t ready) {
+                 self.run_dma(plan, reinterpret_cast<cudaEvent_t>(ready));
+             },
+             "plan"_a, "ready"_a, WithoutGil())
+        .def("run_kernel",
+             [](GpuExecutor& self, const Plan& plan, uintptr_t ready, uint32_t thread_blocks) {
+                 self.run_kernel(plan, reinterpret_cast<cudaEvent_t>(ready), checked_thread_blocks(thread_blocks));
+             },
+             "plan"_a, "ready"_a, "thread_blocks"_a, WithoutGil());
+#else
+    module.attr("with_cuda") = false;
+#endif
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+    // An engine's tensors often live until the process ends; that is no leak to report.
+    nb::set_leak_warnings(false);
+    module.attr("SKIP_BLOCK") = kSkipBlock;
+    module.def("instruction_sets", &instruction_sets);
+    bind_memory(module);
+    bind_plan(module);
+    bind_gpu(module);
+}

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <mutex>
+
+#include "plan.h"
+
+namespace kvplug {
+
+// Runs plans on a stream of its own, one at a time.
+//
+// A run starts once the event `ready` has happened. When it returns or throws, no copy of it is still running.
+class GpuExecutor {
+  public:
+    explicit GpuExecutor(int device);
+    ~GpuExecutor() { destroy(); }
+
+    void run_dma(const Plan& plan, cudaEvent_t ready);
+    // The plan's host memory must be pinned.
+    void run_kernel(const Plan& plan, cudaEvent_t ready, uint32_t thread_blocks);
+
+  private:
+    template <class Enqueue>
+    void run(cudaEvent_t ready, Enqueue&& enqueue);
+    void enqueue_batch(Descriptors& batch, bool to_host);
+    void reserve_tables(size_t bytes);
+    void destroy() noexcept;
+
+    const int device_;
+    std::mutex running_;
+    cudaStream_t stream_ = nullptr;
+    cudaEvent_t done_ = nullptr;
+    void* tables_ = nullptr;  // the plan, in device memory
+    size_t tables_bytes_ = 0;
+    bool has_batch_copy_ = true;
+};
+
+}  // namespace kvplug

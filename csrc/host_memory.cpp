@@ -1,0 +1,79 @@
+#include "host_memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <stdexcept>
+#include <string>
+#include <system_error>
+
+#ifdef KVPLUG_WITH_CUDA
+#include "gpu_runtime.h"
+#endif
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23
+#endif
+
+namespace kvplug {
+
+static const uint64_t kPageBytes = sysconf(_SC_PAGESIZE);
+
+HostMemory::HostMemory(void* address, uint64_t size, uint64_t piece_bytes)
+    : address_(reinterpret_cast<uint64_t>(address)), size_(size), piece_bytes_(piece_bytes) {
+    if (piece_bytes == 0 || piece_bytes % kPageBytes != 0 || address_ % kPageBytes != 0) {
+        throw std::invalid_argument("host memory and its pieces must begin on page boundaries");
+    }
+}
+
+void HostMemory::check_range(uint64_t offset, uint64_t length) const {
+    if (offset > size_ || length > size_ - offset) {
+        throw std::invalid_argument(std::to_string(length) + " bytes at offset " + std::to_string(offset) +
+                                    " lie outside the host memory of " + std::to_string(size_) + " bytes");
+    }
+}
+
+void HostMemory::fault_in(uint64_t offset, uint64_t length) const {
+    check_range(offset, length);
+    const uint64_t begin = address_ + offset / kPageBytes * kPageBytes, end = address_ + offset + length;
+    if (madvise(reinterpret_cast<void*>(begin), end - begin, MADV_POPULATE_WRITE) == 0) return;
+    if (errno != EINVAL) throw std::system_error(errno, std::generic_category(), "faulting in host memory");
+    // Before Linux 5.14. Reading a page of shared memory allocates it too.
+    for (uint64_t page = begin; page < end; page += kPageBytes) (void)*reinterpret_cast<volatile char*>(page);
+}
+
+#ifdef KVPLUG_WITH_CUDA
+
+void HostMemory::pin_next_piece(int device) {
+    const std::lock_guard lock(pinning_);
+    const uint64_t length = std::min(piece_bytes_, size_ - pinned_bytes_);
+    if (length == 0) return;
+    const DeviceScope scope(device);
+    check(cudaHostRegister(reinterpret_cast<void*>(address_ + pinned_bytes_), length,
+                           cudaHostRegisterPortable | cudaHostRegisterMapped),
+          "cudaHostRegister");
+    pinning_device_ = device;
+    pinned_bytes_ += length;
+}
+
+void HostMemory::unpin() noexcept {
+    const std::lock_guard lock(pinning_);
+    const uint64_t pinned = pinned_bytes_.exchange(0);
+    if (pinned == 0) return;
+    clean_up_on(pinning_device_, [&] {
+        for (uint64_t offset = 0; offset < pinned; offset += piece_bytes_) {
+            cudaHostUnregister(reinterpret_cast<void*>(address_ + offset));
+        }
+    });
+}
+
+#else
+
+void HostMemory::pin_next_piece(int) { throw std::runtime_error("kvplug was built without CUDA"); }
+void HostMemory::unpin() noexcept {}
+
+#endif
+
+}  // namespace kvplug

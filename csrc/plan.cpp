@@ -1,0 +1,96 @@
+#include "plan.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <string>
+
+namespace kvplug {
+
+using std::invalid_argument;
+using std::to_string;
+using Wide = unsigned __int128;  // sums and products of 64-bit sizes cannot overflow it
+
+BlockMemory::BlockMemory(const std::vector<RegionSpec>& specs, uint64_t block_count) : block_count(block_count) {
+    if (specs.empty() || block_count == 0) throw invalid_argument("engine memory needs a region and a block");
+    for (const auto& [address, size, offset, stride, length] : specs) {
+        if (length == 0) throw invalid_argument("a region is empty");
+        if (block_count > 1 && stride < length) throw invalid_argument("a region's blocks overlap");
+        if (address == 0 || Wide{address} + size > UINT64_MAX || Wide{block_bytes} + length > UINT64_MAX) {
+            throw invalid_argument("a region's allocation is not in memory");
+        }
+        if (Wide{block_count - 1} * stride + offset + length > size) {
+            throw invalid_argument("a region runs past the end of its allocation of " + to_string(size) + " bytes");
+        }
+        regions.push_back({address + offset, stride, length, block_bytes});
+        block_bytes += length;
+    }
+}
+
+Plan::Plan(const BlockMemory& engine, std::vector<int64_t> ids, const HostMemory& host,
+           const std::vector<Extents>& chunks, bool to_host)
+    : engine(engine),
+      host(host),
+      blocks(std::move(ids)),
+      blocks_per_chunk(chunks.empty() ? 0 : blocks.size() / chunks.size()),
+      to_host(to_host) {
+    if (blocks_per_chunk == 0 || blocks_per_chunk * chunks.size() != blocks.size()) {
+        throw invalid_argument(to_string(blocks.size()) + " blocks do not make " + to_string(chunks.size()) + " chunks");
+    }
+    if (Wide{blocks.size()} * engine.block_bytes > UINT64_MAX) throw invalid_argument("the copy is too large");
+    check_blocks();
+    for (size_t chunk = 0; chunk < chunks.size(); ++chunk) add_spans(chunks[chunk], chunk * blocks_per_chunk);
+}
+
+void Plan::check_blocks() const {
+    for (const int64_t block : blocks) {
+        // A store that skipped a block would publish whatever the pool held before.
+        if (block == kSkipBlock && !to_host) continue;
+        if (block < 0 || static_cast<uint64_t>(block) >= engine.block_count) {
+            throw invalid_argument("block " + to_string(block) + " is not among the " + to_string(engine.block_count));
+        }
+    }
+}
+
+void Plan::add_spans(const Extents& extents, uint64_t first_slot) {
+    const uint64_t chunk_bytes = blocks_per_chunk * engine.block_bytes;
+    uint64_t placed = 0;
+    for (auto [offset, length] : extents) {
+        host.check_range(offset, length);
+        for (const uint64_t end = offset + std::min(length, chunk_bytes - placed); offset < end;) {
+            const uint64_t part = std::min(end - offset, host.piece_bytes() - offset % host.piece_bytes());
+            spans.push_back({host.address() + offset, part, placed, first_slot});
+            offset += part;
+            placed += part;
+        }
+    }
+    if (placed < chunk_bytes) {
+        throw invalid_argument("a chunk of " + to_string(chunk_bytes) + " bytes has room for " + to_string(placed));
+    }
+}
+
+PlanView Plan::view() const {
+    return {engine.regions.data(), blocks.data(), spans.data(), engine.regions.size(), spans.size(), blocks_per_chunk, to_host};
+}
+
+uint64_t Plan::bytes() const {
+    return (blocks.size() - std::count(blocks.begin(), blocks.end(), kSkipBlock)) * engine.block_bytes;
+}
+
+uint64_t Plan::mean_fragment_bytes() const {
+    uint64_t copied = 0, runs = 0;
+    for (size_t slot = 0; slot < blocks.size(); ++slot) {
+        if (blocks[slot] == kSkipBlock) continue;
+        ++copied;
+        runs += slot % blocks_per_chunk == 0 || blocks[slot - 1] == kSkipBlock || blocks[slot] != blocks[slot - 1] + 1;
+    }
+    uint64_t fragments = 0;
+    for (const Region& region : engine.regions) fragments += region.stride == region.length ? runs : copied;
+    return fragments == 0 ? 0 : copied * engine.block_bytes / fragments;
+}
+
+bool Plan::is_pinned() const {
+    const uint64_t end = host.address() + host.pinned_bytes();
+    return std::all_of(spans.begin(), spans.end(), [end](const Span& span) { return span.host + span.length <= end; });
+}
+
+}  // namespace kvplug

@@ -1,0 +1,58 @@
+"""The copy extension. Arguments out of bounds raise ValueError; failures of the system or of CUDA, RuntimeError."""
+
+import mmap
+from collections.abc import Sequence
+
+SKIP_BLOCK: int
+with_cuda: bool
+
+def instruction_sets() -> list[str]:
+    """The ways in which this CPU can copy, the best first."""
+
+class HostMemory:
+    """A mapping that blocks are copied to and from. The mapping cannot be closed while this lives."""
+
+    def __init__(self, buffer: mmap.mmap, piece_bytes: int = ...) -> None: ...
+    @property
+    def buffer(self) -> mmap.mmap: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def pinned_bytes(self) -> int: ...
+    def fault_in(self, offset: int, length: int) -> None: ...
+    def pin_next_piece(self, device: int) -> None: ...
+    def unpin(self) -> None: ...
+
+class BlockMemory:
+    """An engine's blocks. A region is its allocation's address and size, then its offset, stride and length."""
+
+    def __init__(self, regions: Sequence[tuple[int, int, int, int, int]], block_count: int) -> None: ...
+
+class Plan:
+    """One copy. `blocks` is divided evenly among `chunks`, each of them a list of (offset, length) in `host`."""
+
+    def __init__(
+        self,
+        engine: BlockMemory,
+        blocks: Sequence[int],
+        host: HostMemory,
+        chunks: Sequence[Sequence[tuple[int, int]]],
+        to_host: bool,
+    ) -> None: ...
+    @property
+    def mean_fragment_bytes(self) -> int: ...
+    @property
+    def is_pinned(self) -> bool: ...
+    def run_on_cpu(self, threads: int, instruction_set: str) -> None: ...
+    def run_kernel_on_cpu(self, thread_blocks: int) -> None:
+        """Run the GPU kernel's body for each of its threads in turn, to test its addressing."""
+
+    def dma_descriptors(self, batch_size: int) -> list[tuple[int, int, int]]:
+        """The (destination, source, length) of each copy that the DMA executor would submit."""
+
+class GpuExecutor:
+    """Present if `with_cuda`. `ready` is a cudaEvent_t; a run returns when its copy has ended."""
+
+    def __init__(self, device: int) -> None: ...
+    def run_dma(self, plan: Plan, ready: int) -> None: ...
+    def run_kernel(self, plan: Plan, ready: int, thread_blocks: int) -> None: ...
