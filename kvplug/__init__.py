@@ -1,0 +1,69 @@
+"""A KV-cache layer for LLM serving. Every public name is here, or in `kvplug.hookspecs` or `kvplug.testing`."""
+
+from kvplug._native import HostMemory, with_cuda
+from kvplug.client.cache import Cache
+from kvplug.client.model import Model
+from kvplug.client.paged import PagedKV
+from kvplug.client.regions import Region
+from kvplug.client.results import Hit, Loaded, Stored
+from kvplug.config import Config, CopyConfig, load_config
+from kvplug.core.errors import ClosedError, ConfigError, InputError, KVPlugError, LayoutError, PluginError
+from kvplug.core.events import ChunksRemoved, ChunksStored, Event, LookedUp
+from kvplug.core.eviction import EvictionPolicy
+from kvplug.core.keys import Hasher, Key, Keys, Media
+from kvplug.core.layout import Layout, Rank
+from kvplug.core.sizes import Size, format_size
+from kvplug.core.status import Status
+from kvplug.core.tiers import BackingTier, BlockCopy, Buffers, Codec, DirectTier, Location, Mover
+from kvplug.hookspecs import PLUGIN_API, Demo, DemoAnswer, Engine, Provider, Request, hookimpl
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "PLUGIN_API",
+    "BackingTier",
+    "BlockCopy",
+    "Buffers",
+    "Cache",
+    "ChunksRemoved",
+    "ChunksStored",
+    "ClosedError",
+    "Codec",
+    "Config",
+    "ConfigError",
+    "CopyConfig",
+    "Demo",
+    "DemoAnswer",
+    "DirectTier",
+    "Engine",
+    "Event",
+    "EvictionPolicy",
+    "Hasher",
+    "Hit",
+    "HostMemory",
+    "InputError",
+    "KVPlugError",
+    "Key",
+    "Keys",
+    "Layout",
+    "LayoutError",
+    "Loaded",
+    "Location",
+    "LookedUp",
+    "Media",
+    "Model",
+    "Mover",
+    "PagedKV",
+    "PluginError",
+    "Provider",
+    "Rank",
+    "Region",
+    "Request",
+    "Size",
+    "Status",
+    "Stored",
+    "format_size",
+    "hookimpl",
+    "load_config",
+    "with_cuda",
+]

@@ -1,0 +1,81 @@
+"""The pool as a direct tier."""
+
+import os
+import struct
+import weakref
+from collections.abc import Sequence
+
+import msgspec
+
+import kvplug
+from kvplug.builtin.cpu.allocator import Allocator, Extent
+from kvplug.builtin.cpu.limits import memory_limit
+from kvplug.builtin.cpu.mapping import PoolMapping
+
+# Chunks start on page boundaries, as direct I/O needs.
+_ALIGNMENT = 4096
+_EXTENT = struct.Struct("<QQ")
+
+
+class Options(msgspec.Struct, frozen=True):
+    size: kvplug.Size = kvplug.Size(1024**3)
+
+
+def _extents(location: kvplug.Location) -> list[Extent]:
+    return list(_EXTENT.iter_unpack(location))
+
+
+class CpuTier(kvplug.DirectTier):
+    """The pool is a memfd: /dev/shm's size does not limit it, and it cannot outlive the processes that map it."""
+
+    def __init__(self, options: Options) -> None:
+        size = kvplug.format_size(options.size)
+        if options.size < _ALIGNMENT:
+            raise kvplug.ConfigError(f"a size of {size} holds nothing; give a unit, as in '8GiB'")
+        if options.size > (limit := memory_limit()):
+            raise kvplug.ConfigError(f"a size of {size} exceeds the memory limit of {kvplug.format_size(limit)}")
+        self._capacity = options.size - options.size % _ALIGNMENT
+        self._allocator = Allocator(self._capacity)
+        descriptor = os.memfd_create("kvplug-pool")
+        self._close_descriptor = weakref.finalize(self, os.close, descriptor)
+        os.ftruncate(descriptor, self._capacity)
+        self._mapping = PoolMapping(descriptor, self._capacity)
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity
+
+    def footprint(self, size: int) -> int:
+        return size + -size % _ALIGNMENT
+
+    def allocate(self, footprint: int) -> kvplug.Location:
+        return b"".join(_EXTENT.pack(*extent) for extent in self._allocator.allocate(footprint))
+
+    def footprint_of(self, location: kvplug.Location) -> int:
+        return sum(length for _, length in _extents(location))
+
+    def free(self, location: kvplug.Location) -> None:
+        self._allocator.free(_extents(location))
+
+    def mover(self) -> kvplug.Mover:
+        return _PoolMover(self._mapping)
+
+    def details(self) -> dict[str, int]:
+        return {"faulted_in_bytes": self._mapping.faulted_bytes, "gpu_pinned_bytes": self._mapping.pinned_bytes}
+
+    def close(self) -> None:
+        self._mapping.close()
+        self._close_descriptor()
+
+
+class _PoolMover(kvplug.Mover):
+    def __init__(self, mapping: PoolMapping) -> None:
+        self._mapping = mapping
+
+    def prepare(self, device: str) -> None:
+        kind, _, index = device.partition(":")
+        if kind == "cuda" and kvplug.with_cuda:
+            self._mapping.pin(int(index))
+
+    def move(self, copy: kvplug.BlockCopy, locations: Sequence[kvplug.Location]) -> None:
+        copy.run(self._mapping.memory, [_extents(location) for location in locations])

@@ -1,0 +1,101 @@
+"""Checks a caller's block ids, and picks those that each chunk is copied from or to."""
+
+import operator
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from kvplug._native import SKIP_BLOCK
+from kvplug.client.paged import PagedKV
+from kvplug.core.errors import InputError
+from kvplug.core.keys import as_list
+
+Blocks: TypeAlias = Iterable[Any] | Mapping[str, Iterable[Any]]
+"""A prompt's block ids from its first token on, with None for an absent block; by name if there are several groups."""
+
+ChunkBlocks: TypeAlias = dict[int, list[int]]
+"""For some chunks of a prompt, by position, the block ids of one group."""
+
+
+class BlockTable:
+    def __init__(self, group: str, kv: PagedKV, ids: Iterable[Any], chunk_tokens: int) -> None:
+        self._group = group
+        self._layout = kv.layout
+        self._chunk_tokens = chunk_tokens
+        self._ids = self._checked(as_list(f"the blocks of group {group!r}", ids), kv.block_count)
+
+    def to_store(self, start: int, end: int) -> ChunkBlocks:
+        """The chunks that overlap the tokens [start, end), less those with an absent block."""
+        self._require(end // self._layout.block_size, f"{end} tokens")
+        positions = range(start // self._chunk_tokens, end // self._chunk_tokens)
+        chunks = {chunk: self._ids[self._slots(chunk)] for chunk in positions}
+        if self._layout.kind == "full":
+            self._refuse_absent(self._slots(positions.start).start, end // self._layout.block_size)
+        return {chunk: ids for chunk, ids in chunks.items() if SKIP_BLOCK not in ids}
+
+    def to_load(self, start: int, end: int) -> ChunkBlocks:
+        """What takes an engine from `start` to `end`. Other blocks are skipped: other requests may share them."""
+        size = self._layout.block_size
+        first, stop = self._layout.first_needed_token(start, end) // size, end // size
+        self._require(stop, f"{end} tokens")
+        self._refuse_absent(first, stop)
+        self._refuse_repeats(self._ids[first:stop], self._ids[:first])
+        ids = [SKIP_BLOCK] * first + self._ids[first:stop]
+        return {chunk: ids[self._slots(chunk)] for chunk in self._layout.needed_chunks(start, end, self._chunk_tokens)}
+
+    def for_keys(self, count: int, loading: bool) -> ChunkBlocks:
+        """Without positions: each key in turn has as many blocks as a chunk stores."""
+        width = self._layout.blocks_per_chunk(self._chunk_tokens)
+        self._require(count * width, f"{count} keys")
+        self._refuse_absent(0, count * width)
+        if loading:
+            self._refuse_repeats(self._ids[: count * width], [])
+        return {chunk: self._ids[chunk * width : (chunk + 1) * width] for chunk in range(count)}
+
+    def _slots(self, chunk: int) -> slice:
+        stop = (chunk + 1) * self._chunk_tokens // self._layout.block_size
+        return slice(stop - self._layout.blocks_per_chunk(self._chunk_tokens), stop)
+
+    def _checked(self, ids: list[Any], block_count: int) -> list[int]:
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < block_count:
+            return ids
+        return [self._checked_id(position, block, block_count) for position, block in enumerate(ids)]
+
+    def _checked_id(self, position: int, block: Any, block_count: int) -> int:
+        if block is None:
+            return SKIP_BLOCK
+        where = f"at position {position} of group {self._group!r}"
+        try:
+            number = operator.index(block)
+        except TypeError:
+            number = None
+        if number is None or isinstance(block, bool):
+            raise InputError(f"block id {block!r} {where} is not an integer")
+        if not 0 <= number < block_count:
+            raise InputError(f"block id {number} {where} is out of range: there are {block_count} blocks")
+        return number
+
+    def _require(self, count: int, purpose: str) -> None:
+        if len(self._ids) < count:
+            raise InputError(f"too few blocks in group {self._group!r}: {purpose} need {count}, not {len(self._ids)}")
+
+    def _refuse_absent(self, first: int, stop: int) -> None:
+        if SKIP_BLOCK in self._ids[first:stop]:
+            position = self._ids.index(SKIP_BLOCK, first)
+            raise InputError(f"the block at position {position} of group {self._group!r} is None, but is needed")
+
+    def _refuse_repeats(self, written: list[int], kept: list[int]) -> None:
+        seen = set(kept)
+        for block in written:
+            if block in seen:
+                raise InputError(f"block id {block} appears twice in group {self._group!r}, so a load would clobber it")
+            seen.add(block)
+
+
+def block_tables(groups: Mapping[str, PagedKV], blocks: Blocks, chunk_tokens: int) -> dict[str, BlockTable]:
+    if not isinstance(blocks, Mapping):
+        if len(groups) > 1:
+            raise InputError(f"blocks must be a mapping with a list for each of the groups {sorted(groups)}")
+        blocks = dict.fromkeys(groups, blocks)
+    if blocks.keys() != groups.keys():
+        raise InputError(f"blocks are given for the groups {list(blocks)}, but the model has {list(groups)}")
+    return {group: BlockTable(group, kv, blocks[group], chunk_tokens) for group, kv in groups.items()}

@@ -1,0 +1,50 @@
+"""Copies by the extension."""
+
+import os
+from typing import TYPE_CHECKING
+
+from kvplug import _native
+from kvplug.client.copiers.base import Copier, Copy, Extents
+from kvplug.config import CopyConfig
+
+if TYPE_CHECKING:
+    import torch
+
+# An engine on a CPU needs its cores too.
+_MOST_DEFAULT_THREADS = 4
+
+
+class CpuCopier(Copier):
+    def __init__(self, threads: int | None) -> None:
+        self._threads = threads or min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_THREADS)
+        self._instruction_set = _native.instruction_sets()[0]
+
+    def fence(self) -> None:
+        return None
+
+    def execute(self, copy: Copy, plan: _native.Plan, memory: _native.HostMemory, chunks: Extents) -> None:
+        plan.run_on_cpu(self._threads, self._instruction_set)
+
+
+class CudaCopier(Copier):
+    """Batched DMA for large fragments, and a kernel on a few SMs for small ones, where DMA's cost a copy dominates."""
+
+    def __init__(self, device: "torch.device", config: CopyConfig) -> None:
+        self.kernel_below: float = config.kernel_below
+        self._kernel_blocks = config.kernel_blocks
+        self._device = device
+        # A stream each way, so that loads and stores overlap.
+        self._executors = {to_host: _native.GpuExecutor(device.index) for to_host in (False, True)}
+
+    def fence(self) -> "torch.cuda.Event":
+        import torch
+
+        event: torch.cuda.Event = torch.cuda.current_stream(self._device).record_event()
+        return event
+
+    def execute(self, copy: Copy, plan: _native.Plan, memory: _native.HostMemory, chunks: Extents) -> None:
+        executor = self._executors[copy.to_host]
+        if plan.mean_fragment_bytes < self.kernel_below and plan.is_pinned:
+            executor.run_kernel(plan, copy.fence.cuda_event, self._kernel_blocks)
+        else:
+            executor.run_dma(plan, copy.fence.cuda_event)

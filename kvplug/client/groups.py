@@ -1,0 +1,42 @@
+"""The `kv` argument: one group or several, with addresses or without."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, TypeAlias
+
+from kvplug.client.copiers import Copier
+from kvplug.client.paged import PagedKV
+from kvplug.client.transfers import Source
+from kvplug.core.errors import LayoutError
+from kvplug.core.layout import Layout
+
+if TYPE_CHECKING:
+    import torch
+
+KV: TypeAlias = PagedKV | Layout | Mapping[str, PagedKV | Layout]
+
+DEFAULT_GROUP = "kv"
+
+
+def layouts_of(kv: KV) -> dict[str, Layout]:
+    return {name: group if isinstance(group, Layout) else group.layout for name, group in _by_name(kv).items()}
+
+
+def bound_sources(kv: KV, copier: "Callable[[torch.device], Copier]") -> dict[str, Source]:
+    """The groups that have addresses."""
+    return {
+        name: Source(group, copier(group.device))
+        for name, group in _by_name(kv).items()
+        if isinstance(group, PagedKV) and group.device.type != "meta"
+    }
+
+
+def _by_name(kv: KV) -> Mapping[str, PagedKV | Layout]:
+    groups = kv if isinstance(kv, Mapping) else {DEFAULT_GROUP: kv}
+    for name, group in groups.items():
+        if not isinstance(name, str):
+            raise LayoutError(f"a group's name must be a string, not {name!r}")
+        if not isinstance(group, PagedKV | Layout):
+            raise LayoutError(
+                f"kv must be a kvplug.PagedKV or Layout, or a mapping of them, not {type(group).__name__}"
+            )
+    return groups

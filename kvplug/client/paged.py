@@ -1,0 +1,140 @@
+"""An engine's KV memory."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from kvplug import _native
+from kvplug.client.regions import Region, Run, checked_tensor, merge_adjacent, run_of_region, runs_of_tensor
+from kvplug.core.errors import LayoutError, checked_int, checked_str
+from kvplug.core.keys import fingerprint
+from kvplug.core.layout import Layout
+
+if TYPE_CHECKING:
+    import torch
+
+
+class PagedKV:
+    """The blocks of one group of layers: tensors of any dtype, shape and strides, whose axis 0 counts blocks.
+
+    By default the group is full attention. With `window`, a hit needs only that many tokens before its end. With
+    `recurrent`, block i is the state after `(i + 1) * block_size` tokens, and a hit needs only the last.
+    `replicated` says that all tensor-parallel ranks hold the same bytes. `layers` and `format` go into the keys.
+
+    Tensors on the "meta" device give a layout without addresses.
+    """
+
+    layout: Layout
+    block_count: int
+    device: "torch.device"
+
+    def __init__(
+        self,
+        tensors: "Iterable[torch.Tensor] | Mapping[str, torch.Tensor] | torch.Tensor",
+        block_size: int,
+        *,
+        window: int | None = None,
+        recurrent: bool = False,
+        replicated: bool = False,
+        layers: Iterable[int | str] | None = None,
+        format: str = "",
+    ) -> None:
+        if isinstance(tensors, Mapping):
+            layers = list(tensors) if layers is None else layers
+            tensors = tensors.values()
+        listed: Any = [tensors] if hasattr(tensors, "shape") or not isinstance(tensors, Iterable) else tensors
+        checked = [checked_tensor(f"tensor {index}", tensor) for index, tensor in enumerate(listed)]
+
+        runs, contents = [], []
+        for index, tensor in enumerate(checked):
+            if len(tensor) != len(checked[0]):
+                raise LayoutError(f"tensor {index} has {len(tensor)} blocks, but tensor 0 has {len(checked[0])}")
+            own_runs, axis_order = runs_of_tensor(f"tensor {index}", tensor)
+            runs += own_runs
+            contents.append([str(tensor.dtype), tensor.shape[1:], axis_order, len(own_runs)])
+        group = _group(block_size, window, recurrent, replicated, layers, format)
+        self._describe(checked, runs, contents, len(checked[0]) if checked else 0, group)
+
+    @classmethod
+    def from_regions(
+        cls,
+        regions: Iterable[Region],
+        block_size: int,
+        *,
+        block_count: int,
+        format: str,
+        window: int | None = None,
+        recurrent: bool = False,
+        replicated: bool = False,
+        layers: Iterable[int | str] | None = None,
+    ) -> "PagedKV":
+        """For memory whose axis 0 does not count blocks. Regions have no shape, so `format` must describe them."""
+        block_count = checked_int("block_count", block_count, 1, LayoutError)
+        tensors, runs = [], []
+        for index, region in enumerate(regions if isinstance(regions, Iterable) else [regions]):
+            if not isinstance(region, Region):
+                raise LayoutError(f"region {index} must be a kvplug.Region, not {type(region).__name__}")
+            tensors.append(checked_tensor(f"the tensor of region {index}", region.tensor))
+            runs.append(run_of_region(f"region {index}", region, block_count))
+        contents = [[str(tensor.dtype), run.length] for tensor, run in zip(tensors, runs, strict=True)]
+        group = _group(block_size, window, recurrent, replicated, layers, format)
+        kv = cls.__new__(cls)
+        kv._describe(tensors, runs, contents, block_count, group)
+        return kv
+
+    def __repr__(self) -> str:
+        return f"<PagedKV of {self.block_count} blocks on {self.device}: {self.layout}>"
+
+    def _describe(
+        self, tensors: "list[torch.Tensor]", runs: list[Run], contents: object, block_count: int, group: dict[str, Any]
+    ) -> None:
+        if not tensors:
+            raise LayoutError("a PagedKV needs at least one tensor")
+        if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
+            raise LayoutError(f"the tensors of a group must share a device, but are on {' and '.join(sorted(devices))}")
+        self.device, self.block_count = tensors[0].device, block_count
+        self._runs, joined = merge_adjacent(runs)
+        self.layout = Layout(
+            block_bytes=sum(run.length for run in runs),
+            dtype="+".join(sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors})),
+            arrangement=fingerprint([contents, joined]).hex()[:32],
+            **group,
+        )
+        if self.device.type == "meta":
+            return
+        # Holding the storages keeps the addresses valid, whatever becomes of the tensors.
+        self._storages = {id(run.storage): run.storage for run in runs}.values()
+        self._allocations = self._current_allocations()
+        regions = [(storage.data_ptr(), storage.nbytes(), *place) for storage, *place in self._runs]
+        try:
+            self._memory = _native.BlockMemory(regions, block_count)  # type: ignore[arg-type]
+        except ValueError as error:
+            raise LayoutError(str(error)) from None
+
+    def _current_allocations(self) -> list[tuple[int, int]]:
+        return [(storage.data_ptr(), storage.nbytes()) for storage in self._storages]
+
+    def _check_in_place(self) -> None:
+        if self._current_allocations() != self._allocations:
+            raise LayoutError("a tensor's memory was resized or moved; make a new PagedKV and bind that")
+
+
+def _group(
+    block_size: int,
+    window: int | None,
+    recurrent: bool,
+    replicated: bool,
+    layers: Iterable[int | str] | None,
+    format: str,
+) -> dict[str, Any]:
+    if recurrent and window is not None:
+        raise LayoutError("a group is either recurrent or has a window")
+    if isinstance(layers, str) or not isinstance(layers, Iterable | None):
+        raise LayoutError(f"layers must list the group's layers, as range(16, 32) does, not be {layers!r}")
+    return {
+        "block_size": checked_int("block_size", block_size, 1, LayoutError),
+        "kind": "recurrent" if recurrent else "full" if window is None else "window",
+        "window": None if window is None else checked_int("window", window, 1, LayoutError),
+        "replicated": bool(replicated),
+        "layers": () if layers is None else tuple(map(str, layers)),
+        "format": checked_str("format", format),
+    }

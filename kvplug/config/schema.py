@@ -1,0 +1,102 @@
+"""The settings that kvplug itself knows. Each plugin declares its own."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Meta
+
+from kvplug.config.convert import convert, where
+from kvplug.config.files import read_settings
+from kvplug.core.errors import ConfigError
+from kvplug.core.sizes import Size
+
+T = TypeVar("T")
+
+ENVIRONMENT_VARIABLE = "KVPLUG_CONFIG"
+
+Entry: TypeAlias = str | dict[str, Any]
+"""A provider's name, or a table of its options with the name under `type`."""
+
+
+class CopyConfig(msgspec.Struct, frozen=True, kw_only=True):
+    threads: Annotated[int, Meta(ge=1, le=256)] | None = None
+    kernel_below: Size = Size(32 * 1024)
+    kernel_blocks: Annotated[int, Meta(ge=1, le=1024)] = 12
+
+
+class _Settings(msgspec.Struct, frozen=True, kw_only=True):
+    server: str | None = None
+    chunk_tokens: Annotated[int, Meta(ge=1, le=2**24)] = 256
+    hasher: str = "sha256"
+    eviction: Entry = "lru"
+    hold_seconds: Annotated[float, Meta(gt=0, le=86400)] = 30.0
+    copy: CopyConfig = CopyConfig()
+    tiers: list[Entry] = []
+    plugins: list[Entry] = []
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A place in the config that names a plugin."""
+
+    name: str
+    table: Mapping[str, Any]
+    source: Path | None = None
+    place: str = ""
+
+    def __str__(self) -> str:
+        return where(self.source, self.place)
+
+    def options(self, kind: type[T]) -> T:
+        return convert(self.table, kind, self.source, self.place)
+
+
+class Config(_Settings, frozen=True, kw_only=True):
+    """The keys of a config file, as attributes; docs/config.md explains them."""
+
+    source: Path | None = None
+    """The file that they came from, against whose folder relative paths are resolved."""
+
+    def choice(self, key: str) -> Choice:
+        return self._choice(getattr(self, key), key)
+
+    def choices(self, key: str) -> list[Choice]:
+        return [self._choice(entry, f"{key}[{position}]") for position, entry in enumerate(getattr(self, key))]
+
+    def _choice(self, entry: Entry, place: str) -> Choice:
+        table: dict[str, Any] = {"type": entry} if isinstance(entry, str) else dict(entry)
+        name = table.pop("type", None)
+        if not isinstance(name, str):
+            raise ConfigError(f"{where(self.source, place)}: needs a `type` that names a plugin; found {list(entry)}")
+        return Choice(name, table, self.source, place)
+
+
+ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | None
+
+
+def load_config(config: ConfigSource = None) -> Config:
+    """Check a mapping, a file or a `Config`. With None: the file that KVPLUG_CONFIG names, else the defaults."""
+    if config is None:
+        config = os.environ.get(ENVIRONMENT_VARIABLE) or {}
+    settings: object
+    if isinstance(config, Config):
+        settings = msgspec.structs.asdict(config)
+        source = settings.pop("source")
+        if isinstance(config.copy, CopyConfig):
+            settings["copy"] = msgspec.structs.asdict(config.copy)
+    elif isinstance(config, Mapping):
+        settings, source = config, None
+    elif isinstance(config, str | os.PathLike):
+        source = Path(os.path.expanduser(config)).absolute()
+        settings = read_settings(source)
+    else:
+        raise ConfigError(f"a config is a mapping, a path or a kvplug.Config, not {type(config).__name__}")
+
+    if isinstance(settings, Mapping):
+        # In YAML, `tiers:` with its entries commented out is null.
+        settings = {k: v for k, v in settings.items() if v is not None or k not in ("tiers", "plugins", "copy")}
+    return Config(**msgspec.structs.asdict(convert(settings, _Settings, source)), source=source)

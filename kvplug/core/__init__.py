@@ -1,0 +1,1 @@
+"""Keys, layouts, tier contracts and the service. Nothing here touches KV bytes, sockets or torch."""

@@ -1,0 +1,83 @@
+"""What the service tells observers, and the thread that tells them."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import msgspec
+
+from kvplug.core.faults import Faults
+
+_MOST_WAITING = 10_000
+_IDLE_SECONDS = 1.0
+
+
+class ChunksStored(msgspec.Struct, frozen=True):
+    """These chunks became visible in a tier."""
+
+    tier: str
+    keys: list[bytes]
+
+
+class ChunksRemoved(msgspec.Struct, frozen=True):
+    """These chunks left a tier."""
+
+    tier: str
+    keys: list[bytes]
+
+
+class LookedUp(msgspec.Struct, frozen=True):
+    model: str
+    asked_tokens: int
+    hit_tokens: int
+
+
+Event: TypeAlias = ChunksStored | ChunksRemoved | LookedUp
+Observer: TypeAlias = Callable[[Sequence[Event]], object]
+
+
+class Events:
+    """Delivers events in order and in batches, on a thread of its own, so that no observer can slow a request."""
+
+    def __init__(self, observers: Mapping[str, Observer], faults: Faults) -> None:
+        self.dropped = 0
+        self._observers = dict(observers)
+        self._faults = faults
+        self._waiting: list[Event] = []
+        self._delivering = False
+        self._thread: threading.Thread | None = None
+        self._changed = threading.Condition()
+
+    def emit(self, event: Event) -> None:
+        if not self._observers:
+            return
+        with self._changed:
+            if len(self._waiting) >= _MOST_WAITING:
+                self.dropped += 1
+                return
+            self._waiting.append(event)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._deliver, name="kvplug-events", daemon=True)
+                self._thread.start()
+            self._changed.notify_all()
+
+    def flush(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._waiting or self._delivering), timeout)
+
+    def _deliver(self) -> None:
+        while batch := self._next_batch():
+            for name, observer in self._observers.items():
+                with self._faults.contained(f"plugin {name!r}"):
+                    observer(batch)
+
+    def _next_batch(self) -> tuple[Event, ...]:
+        """Empty after a quiet spell: the thread then ends, and so never keeps an abandoned cache alive."""
+        with self._changed:
+            self._delivering = False
+            self._changed.notify_all()
+            if not self._changed.wait_for(lambda: self._waiting, _IDLE_SECONDS):
+                self._thread = None
+            batch, self._waiting = tuple(self._waiting), []
+            self._delivering = bool(batch)
+            return batch

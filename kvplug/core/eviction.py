@@ -1,0 +1,26 @@
+"""The contract of an eviction policy."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+
+class EvictionPolicy(ABC):
+    """Orders cached chunks by how little they would be missed.
+
+    The caller guarantees one call at a time, and no other call while it is reading `victims`. Methods must not block.
+    """
+
+    @abstractmethod
+    def touch(self, keys: Sequence[bytes]) -> None:
+        """These cached chunks of one prompt, head first, were just used or stored. Some may be new."""
+
+    @abstractmethod
+    def discard(self, key: bytes) -> None:
+        """This chunk has left the cache."""
+
+    @abstractmethod
+    def victims(self) -> Iterator[bytes]:
+        """Every chunk, the one to evict first in front; a prompt's tail before its head, without which it is useless.
+
+        Yielding a chunk does not evict it: the caller passes over those in use, and stops when it has enough.
+        """

@@ -1,0 +1,49 @@
+"""The one place where exceptions are caught broadly: around plugins' code and copies."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kvplug.core.errors import KVPlugError, PluginError
+
+log = logging.getLogger("kvplug")
+
+
+class Faults:
+    """Turns run-time failures into counts and log lines. Safe from several threads."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def contained(self, source: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001
+            self.record(source, error)
+
+    def record(self, source: str, error: Exception) -> None:
+        with self._lock:
+            self._counts[source] += 1
+            count = self._counts[source]
+        # The 1st, 2nd, 4th, 8th...: a fault on every request must not flood the engine's log.
+        if count.bit_count() == 1:
+            log.warning("%s failed (%d so far): %s", source, count, error, exc_info=error if count == 1 else None)
+
+    def counts(self) -> dict[str, int]:
+        with self._lock:
+            return dict(self._counts)
+
+
+@contextmanager
+def starting(what: str, remedy: str = "") -> Iterator[None]:
+    """At start-up, a plugin's failure is one clear error."""
+    try:
+        yield
+    except KVPlugError:
+        raise
+    except Exception as error:
+        raise PluginError(f"{what} failed: {type(error).__name__}: {error}{remedy}") from error

@@ -1,0 +1,196 @@
+"""What a chunk is called: a namespace, and a digest chained over everything in the prompt up to its end."""
+
+import hashlib
+import json
+import operator
+import re
+import sys
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+from kvplug.core.errors import InputError, checked_int, checked_str
+
+NAMESPACE_BYTES = 24
+DIGEST_BYTES = 32
+_TOKEN_BYTES = 4
+
+# Each kind of hashed message starts with a byte of its own, so none can be mistaken for another.
+_SEED, _TEXT_CHUNK, _MEDIA_CHUNK, _OPAQUE = b"S", b"T", b"M", b"O"
+
+Hasher: TypeAlias = Callable[[bytes], bytes]
+"""A cryptographic hash with 32 bytes of output. It is called from several threads."""
+
+Tokens: TypeAlias = Iterable[Any]
+"""Token ids: a list, a tuple, or a one-dimensional array or tensor of integers."""
+
+
+def canonical(value: object) -> bytes:
+    """JSON that is equal for equal values in every process, and different for different strings."""
+    # With ASCII escapes, an emoji and the two surrogates that spell it would be written alike.
+    text = json.dumps(value, sort_keys=True, ensure_ascii=False, separators=(",", ":"))
+    return text.encode("utf-8", "surrogatepass")
+
+
+def fingerprint(value: object) -> bytes:
+    return hashlib.sha256(canonical(value)).digest()
+
+
+class Key(NamedTuple):
+    """The name of one stored chunk. Tiers and policies see `bytes(key)`; people see `str(key)`."""
+
+    namespace: bytes
+    digest: bytes
+
+    def __bytes__(self) -> bytes:
+        return self.namespace + self.digest
+
+    def __str__(self) -> str:
+        return f"{self.namespace.hex()}-{self.digest.hex()}"
+
+    @classmethod
+    def parse(cls, key: str | bytes) -> "Key":
+        """The inverse of both `str` and `bytes`."""
+        if isinstance(key, bytes) and len(key) == NAMESPACE_BYTES + DIGEST_BYTES:
+            return cls(key[:NAMESPACE_BYTES], key[NAMESPACE_BYTES:])
+        pattern = f"([0-9a-f]{{{2 * NAMESPACE_BYTES}}})-([0-9a-f]{{{2 * DIGEST_BYTES}}})"
+        if isinstance(key, str) and (match := re.fullmatch(pattern, key)):
+            return cls(bytes.fromhex(match[1]), bytes.fromhex(match[2]))
+        raise InputError(f"{key!r} is not a kvplug key")
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image, a sound or embeddings in place of the tokens [start, start + tokens). `id` names its content."""
+
+    id: str
+    start: int
+    tokens: int
+
+    def __post_init__(self) -> None:
+        checked_str("a media id", self.id)
+        object.__setattr__(self, "start", checked_int("a media item's start", self.start, 0))
+        object.__setattr__(self, "tokens", checked_int("a media item's tokens", self.tokens, 1))
+
+
+@dataclass(frozen=True)
+class Keys:
+    """The digests of a prompt's whole chunks, from `Model.keys` or `Model.opaque_keys`. Immutable."""
+
+    chunk_tokens: int
+    hasher: Hasher = field(repr=False, compare=False)
+    digests: tuple[bytes, ...] = field(default=(), repr=False)
+    opaque: bool = False
+    _seed: bytes = field(default=b"", repr=False)
+    _tail: bytes = field(default=b"", repr=False)  # the packed tokens after the last whole chunk
+    _media: tuple[Media, ...] = field(default=(), repr=False)  # the items that reach past that chunk
+
+    @classmethod
+    def empty(
+        cls, hasher: Hasher, chunk_tokens: int, salt: str | None, tags: Mapping[str, str] | None, opaque: bool = False
+    ) -> "Keys":
+        if salt is not None:
+            checked_str("salt", salt)
+        if not isinstance(tags, Mapping | None):
+            raise InputError(f"tags must be a mapping of strings, not {type(tags).__name__}")
+        checked = {checked_str("a tag's name", k): checked_str(f"tag {k!r}", v) for k, v in (tags or {}).items()}
+        return cls(chunk_tokens, hasher, opaque=opaque, _seed=hasher(_SEED + canonical([salt, checked])))
+
+    def __len__(self) -> int:
+        return len(self.digests)
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens the whole chunks cover."""
+        return len(self.digests) * self.chunk_tokens
+
+    def extend(self, more: Tokens, *, media: Iterable[Media] = ()) -> "Keys":
+        """The keys of this prompt followed by `more`: tokens, or the engine's keys if these are opaque.
+
+        Only what is new is hashed. Media positions count from the start of the whole prompt.
+        """
+        if not self.opaque:
+            return self._chain(self._tail + _packed(more), self._media + self._checked_media(media))
+        if media:
+            raise InputError("opaque keys take no media: the engine's keys must cover them")
+        digests = (self.hasher(_OPAQUE + self._seed + key) for key in _opaque_bytes(more))
+        return replace(self, digests=(*self.digests, *digests))
+
+    def _checked_media(self, media: Iterable[Media]) -> tuple[Media, ...]:
+        items = tuple(as_list("media", media))
+        known = self.tokens + len(self._tail) // _TOKEN_BYTES
+        for item in items:
+            if not isinstance(item, Media):
+                raise InputError(f"media must be a list of kvplug.Media, not of {type(item).__name__}")
+            if item.start < known:
+                raise InputError(f"media {item.id!r} starts at token {item.start}, but {known} already have keys")
+        return items
+
+    def _chain(self, packed: bytes, media: tuple[Media, ...]) -> "Keys":
+        size = self.chunk_tokens * _TOKEN_BYTES
+        count = len(packed) // size
+        labels = self._media_labels(media, count)
+        hasher, digests = self.hasher, []
+        digest = self.digests[-1] if self.digests else self._seed
+        for chunk in range(count):
+            message = digest + packed[chunk * size : (chunk + 1) * size]
+            digest = hasher(_MEDIA_CHUNK + message + labels[chunk] if chunk in labels else _TEXT_CHUNK + message)
+            digests.append(digest)
+        end = self.tokens + count * self.chunk_tokens
+        unfinished = tuple(item for item in media if item.start + item.tokens > end)
+        return replace(self, digests=(*self.digests, *digests), _tail=packed[count * size :], _media=unfinished)
+
+    def _media_labels(self, media: tuple[Media, ...], count: int) -> dict[int, bytes]:
+        """For each of the next `count` chunks that media overlap, what names those media."""
+        items: dict[int, list[tuple[int, int, str]]] = {}
+        for item in media:
+            first = item.start // self.chunk_tokens - len(self)
+            last = (item.start + item.tokens - 1) // self.chunk_tokens - len(self)
+            for chunk in range(max(first, 0), min(last + 1, count)):
+                items.setdefault(chunk, []).append((item.start, item.tokens, item.id))
+        return {chunk: canonical(sorted(found)) for chunk, found in items.items()}
+
+
+def as_list(name: str, values: Any) -> list[Any]:
+    """A list of the elements of an ordered collection, array or tensor."""
+    if type(values) is list:
+        return values
+    elements = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(elements, str | bytes | bytearray | Set | Mapping) or not isinstance(elements, Iterable):
+        raise InputError(f"{name} must be a list, not {type(elements).__name__}")
+    return list(elements)
+
+
+def _packed(tokens: Tokens) -> bytes:
+    ids = as_list("tokens", tokens)
+    try:
+        packed = array("I", ids)
+    except (TypeError, OverflowError):
+        raise _first_bad_token(ids) from None
+    if sys.byteorder == "big":
+        packed.byteswap()
+    return packed.tobytes()
+
+
+def _first_bad_token(ids: list[Any]) -> InputError:
+    for position, token in enumerate(ids):
+        if isinstance(token, list | tuple):
+            return InputError("tokens must be one prompt, not a batch: they have more than one dimension")
+        try:
+            value = operator.index(token)
+        except TypeError:
+            return InputError(f"token {token!r} at position {position} is not an integer")
+        if not 0 <= value < 2**32:
+            return InputError(f"token {value} at position {position} is {'negative' if value < 0 else 'too large'}")
+    return InputError("the tokens changed while they were read")
+
+
+def _opaque_bytes(keys: Iterable[Any]) -> Iterable[bytes]:
+    for key in as_list("opaque keys", keys):
+        if isinstance(key, bytes):
+            yield b"b" + key
+        elif isinstance(key, str):
+            yield b"s" + key.encode("utf-8", "surrogatepass")
+        else:
+            raise InputError(f"an opaque key must be bytes or a string, not {type(key).__name__}")

@@ -1,0 +1,77 @@
+"""What one group's blocks hold, and which rank holds them. No addresses: those are bound in the client."""
+
+from typing import Literal
+
+import msgspec
+
+from kvplug.core.errors import LayoutError, checked_int
+
+
+class Layout(msgspec.Struct, frozen=True, kw_only=True):
+    """One group of layers on one rank, as `PagedKV.layout` derives it. msgspec can carry it to a scheduler."""
+
+    block_size: int
+    """Tokens a block."""
+    block_bytes: int
+    dtype: str
+    arrangement: str
+    """A digest of which element each byte of a stored block belongs to."""
+    format: str = ""
+    """What the dtype and shape do not say, such as "fp8_e4m3" for tensors of bytes."""
+    kind: Literal["full", "window", "recurrent"] = "full"
+    window: int | None = None
+    """How many tokens before a hit's end a window group needs."""
+    replicated: bool = False
+    """Whether every tensor-parallel rank holds the same bytes."""
+    layers: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        checked_int("block_size", self.block_size, 1, LayoutError)
+        checked_int("block_bytes", self.block_bytes, 1, LayoutError)
+        if self.kind == "window":
+            checked_int("window", self.window, 1, LayoutError)
+        elif self.kind not in ("full", "recurrent") or self.window is not None:
+            raise LayoutError(f"a group cannot be of kind {self.kind!r} with window={self.window}")
+
+    def blocks_per_chunk(self, chunk_tokens: int) -> int:
+        """A recurrent group stores only the state at a chunk's end."""
+        return 1 if self.kind == "recurrent" else chunk_tokens // self.block_size
+
+    def chunk_bytes(self, chunk_tokens: int) -> int:
+        return self.blocks_per_chunk(chunk_tokens) * self.block_bytes
+
+    def first_needed_token(self, start: int, end: int) -> int:
+        """Where a load must begin to take an engine that has the tokens before `start` on to `end`."""
+        reach = 1 if self.kind == "recurrent" else self.window or end
+        return max(start, end - reach)
+
+    def needed_chunks(self, start: int, end: int, chunk_tokens: int) -> range:
+        """The chunks that such a load reads. `end` is a chunk's end."""
+        if end <= start:
+            return range(0)
+        return range(self.first_needed_token(start, end) // chunk_tokens, end // chunk_tokens)
+
+
+class Rank(msgspec.Struct, frozen=True, kw_only=True):
+    """A worker's place in tensor, pipeline and context parallelism. Data-parallel replicas have equal ranks."""
+
+    tp: int = 0
+    tp_size: int = 1
+    pp: int = 0
+    pp_size: int = 1
+    cp: int = 0
+    cp_size: int = 1
+
+    def __post_init__(self) -> None:
+        for axis in ("tp", "pp", "cp"):
+            index, size = getattr(self, axis), getattr(self, f"{axis}_size")
+            if type(index) is not int or type(size) is not int or not 0 <= index < size < 2**31:
+                raise LayoutError(f"a rank needs integers with 0 <= {axis} < {axis}_size, not {index!r} and {size!r}")
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        return self.tp_size, self.pp_size, self.cp_size
+
+    @property
+    def world_size(self) -> int:
+        return self.tp_size * self.pp_size * self.cp_size

@@ -1,0 +1,52 @@
+"""Everything but the prompt that decides a chunk's bytes."""
+
+import msgspec
+
+from kvplug.core.errors import LayoutError
+from kvplug.core.keys import NAMESPACE_BYTES, fingerprint
+from kvplug.core.layout import Layout, Rank
+
+_MODEL_PREFIX_BYTES = 8
+
+
+def model_prefix(name: str) -> bytes:
+    """What all the keys of the models with this name begin with."""
+    return fingerprint(name)[:_MODEL_PREFIX_BYTES]
+
+
+class Identity(msgspec.Struct, frozen=True, kw_only=True):
+    """What all the ranks of an engine have in common."""
+
+    name: str
+    revision: str
+    engine: str = ""
+    settings: str = "{}"
+    """Canonical JSON."""
+    hasher: str
+
+
+class Registration(msgspec.Struct, frozen=True, kw_only=True):
+    """One rank's account of its KV."""
+
+    identity: Identity
+    chunk_tokens: int
+    groups: dict[str, Layout]
+    rank: Rank = Rank()
+    instance: str = ""
+    """Which ranks belong together, when identities do not tell. It is no part of any key."""
+
+    def __post_init__(self) -> None:
+        if not self.groups:
+            raise LayoutError("a model needs at least one group of KV")
+        for name, layout in self.groups.items():
+            if self.chunk_tokens < 1 or self.chunk_tokens % layout.block_size:
+                raise LayoutError(f"a chunk of {self.chunk_tokens} tokens is not whole blocks of group {name!r}")
+            if self.rank.pp_size > 1 and not layout.layers:
+                raise LayoutError(f"group {name!r} must name its `layers`: pipelines can be split in many ways")
+
+    def namespace(self, group: str) -> bytes:
+        layout = self.groups[group]
+        rank = msgspec.structs.replace(self.rank, tp=0) if layout.replicated else self.rank
+        described = [msgspec.structs.asdict(part) for part in (self.identity, layout, rank)]
+        digest = fingerprint([self.chunk_tokens, group, *described])
+        return (model_prefix(self.identity.name) + digest)[:NAMESPACE_BYTES]

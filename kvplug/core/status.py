@@ -1,0 +1,46 @@
+"""A snapshot of a cache."""
+
+import msgspec
+
+
+class TierStatus(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    capacity_bytes: int
+    used_bytes: int
+    held_bytes: int
+    """What holds and leases keep from eviction."""
+    chunks: int
+    stored_chunks: int
+    evicted_chunks: int
+    details: dict[str, int]
+
+
+class ModelStatus(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    revision: str
+    engine: str
+    chunk_tokens: int
+    ranks: int
+    """Lookups miss until this reaches `world_size`."""
+    world_size: int
+    references: int
+
+
+class Counters(msgspec.Struct, kw_only=True):
+    lookups: int = 0
+    asked_tokens: int = 0
+    hit_tokens: int = 0
+    dropped_chunks: int = 0
+    """Offered for storing when there was no room."""
+    expired_holds: int = 0
+    dropped_events: int = 0
+
+
+class Status(msgspec.Struct, frozen=True, kw_only=True):
+    tiers: list[TierStatus]
+    models: list[ModelStatus]
+    holds: int
+    leases: int
+    counters: Counters
+    faults: dict[str, int]
+    """How often each plugin or kind of copy has failed."""

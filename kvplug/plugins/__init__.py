@@ -1,0 +1,5 @@
+"""Finds the plugins that a config names, and imports only those."""
+
+from kvplug.plugins.manager import Kind, Plugins
+
+__all__ = ["Kind", "Plugins"]

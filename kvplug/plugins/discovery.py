@@ -1,0 +1,52 @@
+"""Entry points: reading their metadata imports nothing."""
+
+from collections import defaultdict
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from kvplug.config import Choice
+from kvplug.core.errors import PluginError, suggestion
+from kvplug.core.faults import starting
+from kvplug.hookspecs import PLUGIN_API
+
+GROUP = "kvplug"
+
+# Used for nothing but advice: the folder under plugins/ from which each of the project's own plugins installs.
+_FOLDERS = {
+    **{engine: engine for engine in ("transformers", "vllm", "sglang", "trtllm")},
+    **{tier: f"storage_{tier}" for tier in ("disk", "gds", "valkey", "s3")},
+}
+
+
+class Installed:
+    def __init__(self) -> None:
+        self._points: dict[str, dict[str, EntryPoint]] = defaultdict(dict)
+        for point in entry_points(group=GROUP):
+            self._points[point.name][point.value] = point
+
+    def load(self, choice: Choice) -> Any:
+        point = self._point(choice)
+        what = f"plugin {choice.name!r} from {_distribution(point)}"
+        with starting(f"{choice}: importing {what}", ". Reinstall it with what it needs, or take it out of the config"):
+            plugin = point.load()
+        if (version := getattr(plugin, "PLUGIN_API", PLUGIN_API)) != PLUGIN_API:
+            raise PluginError(f"{choice}: {what} is for plugin API {version}, and this kvplug has API {PLUGIN_API}")
+        return plugin
+
+    def _point(self, choice: Choice) -> EntryPoint:
+        points = list(self._points.get(choice.name, {}).values())
+        if len(points) > 1:
+            rivals = " and ".join(sorted(map(_distribution, points)))
+            raise PluginError(f"{choice}: {rivals} both offer {choice.name!r}; uninstall one")
+        if points:
+            return points[0]
+        if folder := _FOLDERS.get(choice.name):
+            advice = f"It is in kvplug-{folder.replace('_', '-')}: in a checkout, `pip install ./plugins/{folder}`"
+        else:
+            nearest = suggestion(choice.name, {*self._points, *_FOLDERS})
+            advice = f"Install the package with that entry point in the group {GROUP!r}. If it is misspelt, {nearest}"
+        raise PluginError(f"{choice}: no plugin named {choice.name!r} is installed. {advice}")
+
+
+def _distribution(point: EntryPoint) -> str:
+    return f"{point.dist.name} {point.dist.version}" if point.dist else point.value
