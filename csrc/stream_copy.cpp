@@ -16,9 +16,12 @@ void plain_copy(char* destination, const char* source, uint64_t length) { std::m
 
 constexpr uint64_t kLineBytes = 64;
 constexpr uint64_t kLeastStreamedBytes = 512;
+// The hardware's prefetcher stops at each 4 KiB page. A prefetch past the source's end is harmless.
+constexpr uint64_t kPrefetchBytes = 1024;
 
 __attribute__((target("avx2"))) void stream_lines_avx2(char* destination, const char* source, uint64_t length) {
     for (uint64_t at = 0; at < length; at += kLineBytes) {
+        __builtin_prefetch(source + at + kPrefetchBytes);
         const __m256i low = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source + at));
         const __m256i high = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source + at + 32));
         _mm256_stream_si256(reinterpret_cast<__m256i*>(destination + at), low);
@@ -28,6 +31,7 @@ __attribute__((target("avx2"))) void stream_lines_avx2(char* destination, const 
 
 __attribute__((target("avx512f"))) void stream_lines_avx512(char* destination, const char* source, uint64_t length) {
     for (uint64_t at = 0; at < length; at += kLineBytes) {
+        __builtin_prefetch(source + at + kPrefetchBytes);
         _mm512_stream_si512(reinterpret_cast<__m512i*>(destination + at), _mm512_loadu_si512(source + at));
     }
 }

@@ -1,5 +1,7 @@
 """Builds the service that a config describes."""
 
+import time
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from kvplug.config import Choice, Config
@@ -23,7 +25,9 @@ def create_hasher(config: Config, plugins: Plugins) -> Hasher:
     return hasher
 
 
-def create_service(config: Config, plugins: Plugins, faults: Faults, cleanup: ExitStack) -> Service:
+def create_service(
+    config: Config, plugins: Plugins, faults: Faults, cleanup: ExitStack, clock: Callable[[], float] = time.monotonic
+) -> Service:
     """What must be closed goes on `cleanup`, also when this fails half-way."""
     policy = plugins.create(Kind.EVICTION_POLICY, config.choice("eviction"))
     choices = config.choices("tiers") or [_DEFAULT_TIER]
@@ -36,5 +40,11 @@ def create_service(config: Config, plugins: Plugins, faults: Faults, cleanup: Ex
             raise ConfigError(f"{choice}: this version of kvplug runs one direct tier, and no tier below it")
         tiers.append(tier)
     return Service(
-        choices[0].name, tiers[0], policy, faults, hold_seconds=config.hold_seconds, observers=plugins.observers()
+        choices[0].name,
+        tiers[0],
+        policy,
+        faults,
+        hold_seconds=config.hold_seconds,
+        observers=plugins.observers(),
+        clock=clock,
     )

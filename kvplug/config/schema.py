@@ -1,5 +1,6 @@
 """The settings that kvplug itself knows. Each plugin declares its own."""
 
+import difflib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -71,7 +72,9 @@ class Config(_Settings, frozen=True, kw_only=True):
         table: dict[str, Any] = {"type": entry} if isinstance(entry, str) else dict(entry)
         name = table.pop("type", None)
         if not isinstance(name, str):
-            raise ConfigError(f"{where(self.source, place)}: needs a `type` that names a plugin; found {list(entry)}")
+            typos = difflib.get_close_matches("type", [str(key) for key in table], n=1)
+            problem = f"unknown key {typos[0]!r}; the nearest is 'type'" if typos else "needs a `type`"
+            raise ConfigError(f"{where(self.source, place)}: {problem}, which names a plugin")
         return Choice(name, table, self.source, place)
 
 

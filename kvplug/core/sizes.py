@@ -15,7 +15,7 @@ class Size(int):
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         match = _SIZE.fullmatch(str(value).strip()) if isinstance(value, str | int) else None
-        if match is None:
+        if match is None or ("." in match[1] and not match[2]):
             raise ValueError(f"{value!r} is not a size; write it like '512MiB', '1.5GiB' or '5GB'")
         number, prefix, binary = match.groups()
         power = _PREFIXES.index(prefix.upper()) + 1 if prefix else 0

@@ -1,0 +1,36 @@
+# Each target sets up .venv first, and rebuilds the extension when its sources have changed.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+export PATH := $(abspath $(BIN)):$(PATH)
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test bench lint install
+
+demo: install
+	$(BIN)/kvplug demo $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+bench: install
+	$(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(VENV)/.project
+
+$(VENV)/.requirements: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --requirement $<
+	touch $@
+
+$(VENV)/.project: $(VENV)/.requirements pyproject.toml CMakeLists.txt $(wildcard csrc/*) $(PLUGINS:=/pyproject.toml)
+	SKBUILD_BUILD_DIR=build/native $(BIN)/pip install --quiet --no-build-isolation --editable . $(addprefix --editable ,$(PLUGINS))
+	$(BIN)/kvplug --version
+	touch $@

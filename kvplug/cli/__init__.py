@@ -1,0 +1,34 @@
+"""The `kvplug` command."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import kvplug
+from kvplug.cli.demo import demo
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvplug {kvplug.__version__} ({'with CUDA' if kvplug.with_cuda else 'CPU-only build'})")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show version and build.")] = False,
+) -> None:
+    """A KV-cache layer for LLM serving."""
+
+
+def main() -> None:
+    logging.basicConfig(format="%(name)s: %(levelname)s: %(message)s")
+    try:
+        app()
+    except kvplug.KVPlugError as error:
+        sys.exit(f"kvplug: {error}")

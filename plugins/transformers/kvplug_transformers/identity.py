@@ -1,0 +1,60 @@
+"""Everything about a loaded model that decides its KV."""
+
+import hashlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import transformers
+
+# What PEFT's layers keep outside their tensors.
+_ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+
+
+def weights_digest(model: torch.nn.Module) -> str:
+    """Of every byte: a sample would miss an edit to a few rows."""
+    with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
+        digests = pool.map(_tensor_digest, _tensors(model).items())
+        return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def weights_stamp(model: torch.nn.Module) -> list[tuple[object, ...]]:
+    """Quick, and changes when a parameter is replaced or written through torch's tracked operations."""
+    return [
+        (id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
+        for tensor in model.parameters()
+    ]
+
+
+def settings(model: Any) -> dict[str, Any]:
+    config = model.config.to_dict()
+    config.pop("_name_or_path", None)
+    on_cpu = model.device.type == "cpu"
+    return {
+        "config": json.dumps(_with_text_keys(config), sort_keys=True, default=str),
+        "attention": str(model.config._attn_implementation),
+        "device": torch.backends.cpu.get_cpu_capability() if on_cpu else model.device.type,
+        "transformers": transformers.__version__,
+        "adapters": [
+            [name, *(repr(getattr(module, state, None)) for state in _ADAPTER_STATE)]
+            for name, module in model.named_modules()
+            if hasattr(type(module), "adapter_layer_names")
+        ],
+    }
+
+
+def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(model.named_buffers()), **dict(model.named_parameters())}
+
+
+def _tensor_digest(item: tuple[str, torch.Tensor]) -> bytes:
+    name, tensor = item
+    digest = hashlib.sha256(repr((name, tensor.dtype, tuple(tensor.shape))).encode())
+    digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def _with_text_keys(value: Any) -> Any:
+    """Configs mix integer and string keys, which cannot be sorted together."""
+    return {str(key): _with_text_keys(item) for key, item in value.items()} if isinstance(value, dict) else value

@@ -1,0 +1,102 @@
+"""The choice of a copier, with stand-ins for the GPU that run the same plans on the CPU."""
+
+import mmap
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import kvplug
+from kvplug import _native
+from kvplug.client import copiers
+from kvplug.client.copiers import selftest
+from kvplug.client.copiers.native import CudaCopier
+from kvplug.client.copiers.through_torch import TorchCopier
+from kvplug.core.faults import Faults
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    gpu = SimpleNamespace(broken=None, pinnable=True, pinned=False, calls=[], faults=Faults())
+
+    class Executor:
+        def __init__(self, device):
+            pass
+
+        def run(self, name, copy):
+            gpu.calls.append(name)
+            if gpu.broken == f"{name} raises":
+                raise RuntimeError("an illegal memory access was encountered")
+            if gpu.broken != f"{name} does nothing" and (gpu.broken != "loads do nothing" or len(gpu.calls) % 2):
+                copy()
+
+        def run_dma(self, plan, ready):
+            self.run("dma", lambda: plan.run_on_cpu(1, "memcpy"))
+
+        def run_kernel(self, plan, ready, thread_blocks):
+            self.run("kernel", lambda: plan.run_kernel_on_cpu(thread_blocks))
+
+    def pin(memory, device):
+        if not gpu.pinnable:
+            raise RuntimeError("out of memory")
+        gpu.pinned = True
+
+    monkeypatch.setattr(_native, "GpuExecutor", Executor, raising=False)
+    monkeypatch.setattr(_native.Plan, "is_pinned", property(lambda _: gpu.pinned))
+    monkeypatch.setattr(CudaCopier, "fence", lambda _: SimpleNamespace(cuda_event=1))
+    monkeypatch.setattr(selftest, "_pin", pin)
+    monkeypatch.setattr(copiers, "_why_not_native", lambda _: None)
+    gpu.choose = lambda: copiers.accelerator_copier(CPU, kvplug.CopyConfig(), gpu.faults)
+    return gpu
+
+
+def test_both_executors_are_tried_both_ways(gpu, caplog):
+    assert isinstance(gpu.choose(), CudaCopier)
+    assert (gpu.calls, caplog.text) == (["dma", "dma", "kernel", "kernel"], "")
+
+
+@pytest.mark.parametrize(
+    "broken", ["dma raises", "kernel raises", "dma does nothing", "kernel does nothing", "loads do nothing"]
+)
+def test_a_failed_self_test_warns_and_falls_back_to_torch(gpu, caplog, broken):
+    gpu.broken = broken
+    assert isinstance(gpu.choose(), TorchCopier)
+    assert "through torch" in caplog.text
+    assert sum(gpu.faults.counts().values()) == 1
+
+
+@pytest.mark.parametrize(
+    ("fragment", "pinnable", "pinned", "expected"),
+    [(8192, True, True, "kernel"), (32768, True, True, "dma"), (8192, True, False, "dma"), (8192, False, True, "dma")],
+)
+def test_the_kernel_takes_small_fragments_in_pinned_memory_once_tested(gpu, fragment, pinnable, pinned, expected):
+    gpu.pinnable = pinnable
+    copier = gpu.choose()
+    gpu.pinned = pinned
+    kv = kvplug.PagedKV([torch.zeros(4, fragment, dtype=torch.uint8)], 1)
+    copiers.Copy(copier, kv, [2, 0], True, copier.fence()).run(kvplug.HostMemory(mmap.mmap(-1, 65536)), [[(0, 65536)]])
+    assert gpu.calls[-1] == expected
+
+
+def test_another_accelerator_copies_through_torch(caplog):
+    assert isinstance(copiers.accelerator_copier(CPU, kvplug.CopyConfig(), Faults()), TorchCopier)
+    assert "only CPUs and CUDA" in caplog.text
+
+
+def test_a_device_that_nothing_can_copy_is_refused(monkeypatch):
+    monkeypatch.setattr(TorchCopier, "execute", lambda *_: None)
+    with pytest.raises(kvplug.LayoutError, match="cannot copy"):
+        copiers.accelerator_copier(CPU, kvplug.CopyConfig(), Faults())
+
+
+def test_a_cpu_only_build_says_so(monkeypatch):
+    monkeypatch.setattr(_native, "with_cuda", False)
+    assert "built CPU-only" in copiers._why_not_native(torch.device("cuda:0"))
+
+
+@pytest.mark.skipif(not _native.with_cuda, reason="built without CUDA")
+def test_the_real_runtime_fails_cleanly_on_a_device_that_is_not_there():
+    with pytest.raises(RuntimeError, match="cuda"):
+        _native.GpuExecutor(999)

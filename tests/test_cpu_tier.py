@@ -1,0 +1,101 @@
+import mmap
+import os
+import random
+import time
+
+import pytest
+
+import kvplug
+from kvplug.builtin.cpu import tier
+from kvplug.builtin.cpu.allocator import Allocator
+from kvplug.builtin.cpu.limits import memory_limit
+from kvplug.builtin.cpu.mapping import PoolMapping
+
+MIB = 2**20
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.005)
+
+
+@pytest.fixture
+def descriptor():
+    descriptor = os.memfd_create("test")
+    os.ftruncate(descriptor, 80 * MIB)
+    yield descriptor
+    os.close(descriptor)
+
+
+def test_the_allocator_never_overlaps_never_fails_and_merges_back():
+    rng, allocator, live, free = random.Random(0), Allocator(1000), [], set(range(1000))
+    for _ in range(3000):
+        size = rng.choice([1, 3, 20, 111])
+        while len(free) < size:
+            extents = live.pop(rng.randrange(len(live)))
+            allocator.free(extents)
+            free.update(*(range(at, at + length) for at, length in extents))
+        live.append(allocator.allocate(size))
+        taken = [byte for at, length in live[-1] for byte in range(at, at + length)]
+        assert len(taken) == len(free.intersection(taken)) == size
+        free.difference_update(taken)
+    for extents in live:
+        allocator.free(extents)
+    assert allocator.allocate(1000) == [(0, 1000)]
+
+
+def test_the_pool_is_faulted_in_ahead_of_use(descriptor):
+    mapping = PoolMapping(descriptor, 80 * MIB)
+    wait_until(lambda: mapping.faulted_bytes == 80 * MIB)
+    assert os.fstat(descriptor).st_blocks * 512 == 80 * MIB
+    mapping.close()
+
+
+class PinnedOnPaper(kvplug.HostMemory):
+    pinned_bytes = 0
+
+    def pin_next_piece(self, device):
+        self.pinned_bytes = min(self.pinned_bytes + 32 * MIB, self.size)
+
+    def unpin(self):
+        self.pinned_bytes = 0
+
+
+def test_the_pool_is_pinned_to_its_end_and_unpinned_on_close(descriptor, monkeypatch):
+    monkeypatch.setattr(kvplug, "HostMemory", PinnedOnPaper)
+    mapping = PoolMapping(descriptor, 80 * MIB)
+    memory = mapping.memory
+    mapping.pin(0)
+    wait_until(lambda: mapping.pinned_bytes == 80 * MIB)
+    mapping.close()
+    assert memory.pinned_bytes == 0
+
+
+def test_failed_pinning_is_a_warning(descriptor, caplog):
+    mapping = PoolMapping(descriptor, 80 * MIB)
+    mapping.pin(999)
+    wait_until(lambda: "pinning the pool stopped" in caplog.text)
+    assert mapping.pinned_bytes == 0
+    mapping.close()
+
+
+def test_a_pool_beyond_the_memory_limit_is_refused_with_both_sizes(monkeypatch):
+    monkeypatch.setattr(tier, "memory_limit", lambda: 2**31)
+    with pytest.raises(kvplug.ConfigError, match=r"tiers\[0\].* 3 GiB .* 2 GiB"):
+        kvplug.Cache({"tiers": [{"type": "cpu", "size": "3GiB"}]})
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "7000"}, 7000),
+        ("0::/outside", {"memory.max": "5000"}, 5000),
+        ("3:cpu:/\n4:memory:/a", {"memory/a/memory.limit_in_bytes": "6000"}, 6000),
+        ("0::/", {}, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE),
+    ],
+)
+def test_control_groups_limit_memory(tmp_path, membership, files, expected):
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert memory_limit(tmp_path / "membership", tmp_path) == expected

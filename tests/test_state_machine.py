@@ -1,0 +1,4 @@
+from kvplug.testing.stateful import SETTINGS, ServiceMachine
+
+TestService = ServiceMachine.TestCase
+TestService.settings = SETTINGS
