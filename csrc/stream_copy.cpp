@@ -16,35 +16,48 @@ void plain_copy(char* destination, const char* source, uint64_t length) { std::m
 
 constexpr uint64_t kLineBytes = 64;
 constexpr uint64_t kLeastStreamedBytes = 512;
-// The hardware's prefetcher stops at each 4 KiB page. A prefetch past the source's end is harmless.
-constexpr uint64_t kPrefetchBytes = 1024;
+// The hardware prefetches within a 4 KiB page only, so reading several pages in turn keeps more loads in flight.
+constexpr uint64_t kPageBytes = 4096;
+constexpr uint64_t kPagesAtOnce = 4;
+constexpr uint64_t kStepBytes = 2 * kLineBytes;
 
-__attribute__((target("avx2"))) void stream_lines_avx2(char* destination, const char* source, uint64_t length) {
-    for (uint64_t at = 0; at < length; at += kLineBytes) {
-        __builtin_prefetch(source + at + kPrefetchBytes);
-        const __m256i low = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source + at));
-        const __m256i high = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source + at + 32));
-        _mm256_stream_si256(reinterpret_cast<__m256i*>(destination + at), low);
-        _mm256_stream_si256(reinterpret_cast<__m256i*>(destination + at + 32), high);
-    }
+__attribute__((target("avx2"))) inline void stream_step_avx2(char* destination, const char* source) {
+    constexpr int kCount = kStepBytes / sizeof(__m256i);
+    __m256i values[kCount];
+    for (int i = 0; i < kCount; ++i) values[i] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source) + i);
+    for (int i = 0; i < kCount; ++i) _mm256_stream_si256(reinterpret_cast<__m256i*>(destination) + i, values[i]);
 }
 
-__attribute__((target("avx512f"))) void stream_lines_avx512(char* destination, const char* source, uint64_t length) {
-    for (uint64_t at = 0; at < length; at += kLineBytes) {
-        __builtin_prefetch(source + at + kPrefetchBytes);
-        _mm512_stream_si512(reinterpret_cast<__m512i*>(destination + at), _mm512_loadu_si512(source + at));
-    }
+__attribute__((target("avx512f"))) inline void stream_step_avx512(char* destination, const char* source) {
+    const __m512i low = _mm512_loadu_si512(source), high = _mm512_loadu_si512(source + kLineBytes);
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(destination), low);
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(destination + kLineBytes), high);
 }
 
 // Only whole destination lines are streamed: a partly written one costs more than it saves.
-template <CopyFunction stream_lines>
-void streaming_copy(char* destination, const char* source, uint64_t length) {
+template <void (*stream_step)(char*, const char*)>
+inline void streaming_copy(char* destination, const char* source, uint64_t length) {
     if (length < kLeastStreamedBytes) return plain_copy(destination, source, length);
-    const uint64_t head = -reinterpret_cast<uint64_t>(destination) % kLineBytes;
-    const uint64_t body = (length - head) / kLineBytes * kLineBytes;
-    plain_copy(destination, source, head);
-    stream_lines(destination + head, source + head, body);
-    plain_copy(destination + head + body, source + head + body, length - head - body);
+    uint64_t at = -reinterpret_cast<uint64_t>(destination) % kLineBytes;
+    plain_copy(destination, source, at);
+    for (; length - at >= kPagesAtOnce * kPageBytes; at += kPagesAtOnce * kPageBytes) {
+        for (uint64_t step = at; step < at + kPageBytes; step += kStepBytes) {
+            for (uint64_t page = 0; page < kPagesAtOnce * kPageBytes; page += kPageBytes) {
+                stream_step(destination + step + page, source + step + page);
+            }
+        }
+    }
+    for (; length - at >= kStepBytes; at += kStepBytes) stream_step(destination + at, source + at);
+    plain_copy(destination + at, source + at, length - at);
+}
+
+// `flatten` compiles the loops above into each, for its instruction set.
+__attribute__((target("avx2"), flatten)) void copy_avx2(char* destination, const char* source, uint64_t length) {
+    streaming_copy<stream_step_avx2>(destination, source, length);
+}
+
+__attribute__((target("avx512f"), flatten)) void copy_avx512(char* destination, const char* source, uint64_t length) {
+    streaming_copy<stream_step_avx512>(destination, source, length);
 }
 
 #endif
@@ -52,8 +65,8 @@ void streaming_copy(char* destination, const char* source, uint64_t length) {
 std::vector<std::pair<std::string, CopyFunction>> supported_copies() {
     std::vector<std::pair<std::string, CopyFunction>> copies;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f")) copies.emplace_back("avx512", streaming_copy<stream_lines_avx512>);
-    if (__builtin_cpu_supports("avx2")) copies.emplace_back("avx2", streaming_copy<stream_lines_avx2>);
+    if (__builtin_cpu_supports("avx512f")) copies.emplace_back("avx512", copy_avx512);
+    if (__builtin_cpu_supports("avx2")) copies.emplace_back("avx2", copy_avx2);
 #endif
     copies.emplace_back("memcpy", plain_copy);
     return copies;
