@@ -9,32 +9,41 @@ ROWS = []
 
 
 @pytest.fixture
-def against_floor(benchmark, request):
-    """Times `work` and `floor` in alternate rounds, and records the ratio of their median speeds."""
+def report(request, benchmark):
+    def report(text, **figures):
+        benchmark.extra_info.update(figures)
+        ROWS.append(f"{request.node.name}: {text.format(**figures)}")
 
-    def measure(work, floor, *, floor_name, setup=lambda: None, rounds=15, nbytes=None):
+    return report
+
+
+@pytest.fixture
+def against_floor(benchmark, report):
+    """Times `work` and `floor` in alternate rounds, and reports their medians."""
+
+    def measure(work, floor, *, floor_name, rounds=25, nbytes=None, between=lambda: None):
         floor_seconds = []
 
         def before_round():
+            between()
             began = time.perf_counter()
             floor()
             floor_seconds.append(time.perf_counter() - began)
-            setup()
+            between()
 
         benchmark.pedantic(work, setup=before_round, rounds=rounds, warmup_rounds=1)
-        if benchmark.stats:
-            ours, theirs = benchmark.stats.stats.median, statistics.median(floor_seconds[1:])
-            benchmark.extra_info["speed_over_floor"] = theirs / ours
-
-            def show(seconds):
-                return f"{nbytes / seconds / 1e9:.1f} GB/s" if nbytes else f"{seconds * 1e3:.3f} ms"
-
-            ROWS.append(f"{request.node.name:48} {theirs / ours:5.2f}x  {show(ours)}; {floor_name}: {show(theirs)}")
+        ours, theirs = benchmark.stats.stats.median, statistics.median(floor_seconds[1:])
+        if nbytes:
+            text = f"{{speed:.2f}}x the speed of {floor_name} ({{ours:.1f}} and {{floor:.1f}} GB/s)"
+            report(text, speed=theirs / ours, ours=nbytes / ours / 1e9, floor=nbytes / theirs / 1e9)
+        else:
+            text = f"{{time:.2f}}x the time of {floor_name} ({{ours:.3f}} and {{floor:.3f}} ms)"
+            report(text, time=ours / theirs, ours=ours * 1e3, floor=theirs * 1e3)
 
     return measure
 
 
 def pytest_terminal_summary(terminalreporter):
-    terminalreporter.section("speed as a multiple of the floor's (medians; higher is better)")
+    terminalreporter.section("figures")
     for row in ROWS:
         terminalreporter.line(row)

@@ -3,16 +3,20 @@
 import ctypes
 import itertools
 import random
-import time
+from contextlib import ExitStack
 
 import pytest
 import torch
 
 import kvplug
+from kvplug.testing import ServerProcess, wait_until
 
 TOKENS, BLOCK_SIZE, LAYERS, HEADS, HEAD_SIZE = 4096, 16, 32, 8, 128
 BLOCKS = TOKENS // BLOCK_SIZE
 NBYTES = TOKENS * LAYERS * 2 * HEADS * HEAD_SIZE * 2
+POOL = {"tiers": [{"type": "cpu", "size": 2 * NBYTES}]}
+SHUFFLED = random.Random(0).sample(range(2 * BLOCKS), 2 * BLOCKS)
+SOURCES, DESTINATIONS = SHUFFLED[:BLOCKS], SHUFFLED[BLOCKS:]
 
 
 @pytest.fixture(scope="module")
@@ -28,40 +32,43 @@ def tensors():
     return [torch.randint(2**15, shape, dtype=torch.int16).view(torch.bfloat16) for _ in range(2 * LAYERS)]
 
 
-@pytest.fixture(params=[None, 1], ids=["all threads", "one thread"])
-def model(request, tensors):
-    with kvplug.Cache({"tiers": [{"type": "cpu", "size": 2 * NBYTES}], "copy": {"threads": request.param}}) as cache:
-        while cache.status().tiers[0].details["faulted_in_bytes"] < 2 * NBYTES:
-            time.sleep(0.05)
-        yield cache.register("llama-3.1-8b", revision="", kv=kvplug.PagedKV(tensors, BLOCK_SIZE))
-
-
 @pytest.fixture
-def blocks():
-    shuffled = random.Random(0).sample(range(2 * BLOCKS), 2 * BLOCKS)
-    return shuffled[:BLOCKS], shuffled[BLOCKS:]
+def copying(tensors):
+    """Makes a function that stores a new prompt, or retrieves a cached one, in a pool that is ready."""
+    with ExitStack() as cleanup:
+
+        def copying(operation, config):
+            cache = cleanup.enter_context(kvplug.Cache(config))
+            model = cache.register("llama-3.1-8b", revision="", kv=kvplug.PagedKV(tensors, BLOCK_SIZE))
+            wait_until(lambda: cache.status().tiers[0].details["faulted_in_bytes"] == 2 * NBYTES)
+            salts = map(str, itertools.count())
+
+            def store():
+                assert model.store(model.keys(range(TOKENS), salt=next(salts)), SOURCES).result().tokens == TOKENS
+
+            def retrieve():
+                with model.lookup(model.keys(range(TOKENS), salt="1")) as hit:
+                    assert model.retrieve(hit, DESTINATIONS).result().tokens == TOKENS
+
+            for tensor in tensors:
+                tensor[DESTINATIONS] = 0
+            for step in (store, store, retrieve):
+                step()
+            assert all(torch.equal(t.view(torch.int16)[DESTINATIONS], t.view(torch.int16)[SOURCES]) for t in tensors)
+            return {"store": store, "retrieve": retrieve}[operation]
+
+        yield copying
 
 
-def test_store(against_floor, memcpy, model, blocks):
-    salts = map(str, itertools.count())
-
-    def store():
-        keys = model.keys(range(TOKENS), salt=next(salts))
-        assert model.store(keys, blocks[0]).result().tokens == TOKENS
-
-    against_floor(store, memcpy, floor_name="memcpy", nbytes=NBYTES)
+@pytest.mark.parametrize("threads", [None, 1], ids=["all threads", "one thread"])
+@pytest.mark.parametrize("operation", ["store", "retrieve"])
+def test_embedded(against_floor, memcpy, copying, operation, threads):
+    work = copying(operation, {**POOL, "copy": {"threads": threads}})
+    against_floor(work, memcpy, floor_name="memcpy", nbytes=NBYTES)
 
 
-def test_retrieve(against_floor, memcpy, model, blocks, tensors):
-    sources, destinations = blocks
-    model.store(model.keys(range(TOKENS)), sources).result()
-    for tensor in tensors:
-        tensor[destinations] = 0
-
-    def retrieve():
-        with model.lookup(model.keys(range(TOKENS))) as hit:
-            assert model.retrieve(hit, destinations).result().tokens == TOKENS
-
-    against_floor(retrieve, memcpy, floor_name="memcpy", nbytes=NBYTES)
-    for tensor in tensors:
-        assert torch.equal(tensor.view(torch.int16)[destinations], tensor.view(torch.int16)[sources])
+@pytest.mark.parametrize("operation", ["store", "retrieve"])
+def test_through_the_server(against_floor, copying, operation):
+    with ServerProcess(POOL) as server:
+        work, embedded = copying(operation, server.config), copying(operation, POOL)
+        against_floor(work, embedded, floor_name="the embedded cache", nbytes=NBYTES)

@@ -6,6 +6,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "checksum.h"
 #include "cpu_executor.h"
 #include "kernel_body.h"
 
@@ -38,6 +39,13 @@ struct BufferMemory {
 uint32_t checked_thread_blocks(uint32_t count) {
     if (count == 0 || count > kMostThreadBlocks) throw std::invalid_argument("thread_blocks is out of range");
     return count;
+}
+
+uint64_t checksum_of(const std::vector<nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>>& buffers) {
+    std::vector<std::pair<const char*, uint64_t>> pieces;
+    for (const auto& buffer : buffers) pieces.emplace_back(reinterpret_cast<const char*>(buffer.data()), buffer.size());
+    const nb::gil_scoped_release released;
+    return checksum(pieces);
 }
 
 void bind_memory(nb::module_& module) {
@@ -118,6 +126,7 @@ NB_MODULE(_native, module) {
     nb::set_leak_warnings(false);
     module.attr("SKIP_BLOCK") = kSkipBlock;
     module.def("instruction_sets", &instruction_sets);
+    module.def("checksum", &checksum_of, "buffers"_a.noconvert());
     bind_memory(module);
     bind_plan(module);
     bind_gpu(module);

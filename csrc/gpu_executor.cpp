@@ -51,7 +51,10 @@ cudaError_t copy_as_batch([[maybe_unused]] Descriptors& batch, [[maybe_unused]] 
 GpuExecutor::GpuExecutor(int device) : device_(device) {
     const DeviceScope scope(device_);
     try {
-        check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+        // The highest priority, or the kernel's few blocks would wait behind all of a prefill's.
+        int lowest = 0, highest = 0;
+        check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "cudaDeviceGetStreamPriorityRange");
+        check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, highest), "cudaStreamCreateWithPriority");
         // Blocking, so that the waiting thread sleeps instead of taking a core from the engine.
         check(cudaEventCreateWithFlags(&done_, cudaEventBlockingSync | cudaEventDisableTiming), "cudaEventCreateWithFlags");
         reserve_tables(kInitialTableBytes);

@@ -1,26 +1,38 @@
-"""A KV-cache layer for LLM serving. Every public name is here, or in `kvplug.hookspecs` or `kvplug.testing`."""
+"""A KV-cache layer for LLM serving. Every public name is here, or in `hookspecs`, `connector` or `testing`."""
 
 from kvplug._native import HostMemory, with_cuda
 from kvplug.client.cache import Cache
+from kvplug.client.exports import Export
 from kvplug.client.model import Model
 from kvplug.client.paged import PagedKV
 from kvplug.client.regions import Region
 from kvplug.client.results import Hit, Loaded, Stored
 from kvplug.config import Config, CopyConfig, load_config
-from kvplug.core.errors import ClosedError, ConfigError, InputError, KVPlugError, LayoutError, PluginError
+from kvplug.core.errors import (
+    ClosedError,
+    ConfigError,
+    InputError,
+    KVPlugError,
+    LayoutError,
+    PluginError,
+    ProtocolError,
+    UnavailableError,
+)
 from kvplug.core.events import ChunksRemoved, ChunksStored, Event, LookedUp
 from kvplug.core.eviction import EvictionPolicy
 from kvplug.core.keys import Hasher, Key, Keys, Media
 from kvplug.core.layout import Layout, Rank
 from kvplug.core.sizes import Size, format_size
 from kvplug.core.status import Status
-from kvplug.core.tiers import BackingTier, BlockCopy, Buffers, Codec, DirectTier, Location, Mover
+from kvplug.core.tiers import BackingLimits, BackingTier, BlockCopy, Buffers, Codec, DirectTier, Location, Mover, Usage
 from kvplug.hookspecs import PLUGIN_API, Demo, DemoAnswer, Engine, Provider, Request, hookimpl
+from kvplug.server.protocol import Offloaded
 
 __version__ = "0.1.0"
 
 __all__ = [
     "PLUGIN_API",
+    "BackingLimits",
     "BackingTier",
     "BlockCopy",
     "Buffers",
@@ -38,6 +50,7 @@ __all__ = [
     "Engine",
     "Event",
     "EvictionPolicy",
+    "Export",
     "Hasher",
     "Hit",
     "HostMemory",
@@ -53,8 +66,10 @@ __all__ = [
     "Media",
     "Model",
     "Mover",
+    "Offloaded",
     "PagedKV",
     "PluginError",
+    "ProtocolError",
     "Provider",
     "Rank",
     "Region",
@@ -62,6 +77,8 @@ __all__ = [
     "Size",
     "Status",
     "Stored",
+    "UnavailableError",
+    "Usage",
     "format_size",
     "hookimpl",
     "load_config",

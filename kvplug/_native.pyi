@@ -9,6 +9,9 @@ with_cuda: bool
 def instruction_sets() -> list[str]:
     """The ways in which this CPU can copy, the best first."""
 
+def checksum(buffers: Sequence[bytes | memoryview]) -> int:
+    """Of the buffers joined; see docs/format.md."""
+
 class HostMemory:
     """A mapping that blocks are copied to and from. The mapping cannot be closed while this lives."""
 

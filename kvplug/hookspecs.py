@@ -2,7 +2,8 @@
 
 A plugin is the module or class behind an entry point of the group `kvplug`. It is imported only if the config uses the
 entry point's name, and may then implement any of these hooks by marking functions with `@kvplug.hookimpl`.
-Implementations are not `async`, and their arguments have no defaults. docs/plugins.md has examples.
+Implementations are not `async`, and their arguments have no defaults. Providers are offered by modules; the other hooks
+are called only on what the config lists under `plugins`. docs/plugins.md has examples.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +16,7 @@ import pluggy
 from kvplug.core.events import Event
 from kvplug.core.eviction import EvictionPolicy
 from kvplug.core.keys import Hasher, Keys
-from kvplug.core.tiers import BackingTier, Codec, DirectTier
+from kvplug.core.tiers import BackingTier, Codec, DirectTier, Mover
 
 PLUGIN_API = 1
 """The version of these contracts. A plugin states the one that it was written for as its own `PLUGIN_API`."""
@@ -41,6 +42,8 @@ class Provider(Generic[T_co]):
     name: str
     create: Callable[[Any], T_co]
     options: type[msgspec.Struct] = NoOptions
+    attach: Callable[[list[int]], Mover] | None = None
+    """For a direct tier: makes its worker's half from what `share` gave. The descriptors outlive that mover."""
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@ import sys
 import textwrap
 import threading
 import types
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
 
 import kvplug
 from kvplug.client.copiers import Copy
-from kvplug.testing import assert_idle
+from kvplug.testing import MockTier, ServerProcess, assert_idle
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -39,6 +40,24 @@ def open_cache():
 @pytest.fixture
 def cache(open_cache):
     return open_cache()
+
+
+@pytest.fixture
+def start_server():
+    with ExitStack() as servers:
+
+        def start(size="4MiB", below=(), **config):
+            tiers = [{"type": "cpu", "size": size}, *(tier.config for tier in below)]
+            return servers.enter_context(ServerProcess({"tiers": tiers, "chunk_tokens": 8, **config}))
+
+        yield start
+
+
+@pytest.fixture
+def tier(tmp_path):
+    tier = MockTier(tmp_path / "tier")
+    yield tier
+    tier.misbehave()
 
 
 @pytest.fixture

@@ -19,52 +19,74 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def gpu(monkeypatch):
-    gpu = SimpleNamespace(broken=None, pinnable=True, pinned=False, calls=[], faults=Faults())
+    gpu = SimpleNamespace(broken=None, pinnable=True, pinned=False, calls=[], executors=[], faults=Faults())
+    events = []
 
     class Executor:
         def __init__(self, device):
             pass
 
-        def run(self, name, copy):
+        def run(self, name, ready, copy):
+            assert ready == events[-1]
             gpu.calls.append(name)
+            gpu.executors.append(self)
             if gpu.broken == f"{name} raises":
-                raise RuntimeError("an illegal memory access was encountered")
+                raise RuntimeError("invalid argument")
             if gpu.broken != f"{name} does nothing" and (gpu.broken != "loads do nothing" or len(gpu.calls) % 2):
                 copy()
 
         def run_dma(self, plan, ready):
-            self.run("dma", lambda: plan.run_on_cpu(1, "memcpy"))
+            self.run("dma", ready, lambda: plan.run_on_cpu(1, "memcpy"))
 
         def run_kernel(self, plan, ready, thread_blocks):
-            self.run("kernel", lambda: plan.run_kernel_on_cpu(thread_blocks))
+            self.run("kernel", ready, lambda: plan.run_kernel_on_cpu(thread_blocks))
 
     def pin(memory, device):
         if not gpu.pinnable:
             raise RuntimeError("out of memory")
         gpu.pinned = True
 
+    def fence(copier):
+        events.append(len(events) + 1)
+        return SimpleNamespace(cuda_event=events[-1])
+
     monkeypatch.setattr(_native, "GpuExecutor", Executor, raising=False)
     monkeypatch.setattr(_native.Plan, "is_pinned", property(lambda _: gpu.pinned))
-    monkeypatch.setattr(CudaCopier, "fence", lambda _: SimpleNamespace(cuda_event=1))
-    monkeypatch.setattr(selftest, "_pin", pin)
+    monkeypatch.setattr(CudaCopier, "fence", fence)
+    monkeypatch.setattr(selftest, "_pin_next_piece", pin)
     monkeypatch.setattr(copiers, "_why_not_native", lambda _: None)
     gpu.choose = lambda: copiers.accelerator_copier(CPU, kvplug.CopyConfig(), gpu.faults)
     return gpu
 
 
-def test_both_executors_are_tried_both_ways(gpu, caplog):
+def test_both_executors_are_tried_both_ways_on_a_stream_each(gpu, caplog):
     assert isinstance(gpu.choose(), CudaCopier)
-    assert (gpu.calls, caplog.text) == (["dma", "dma", "kernel", "kernel"], "")
+    assert (gpu.calls, caplog.text) == (["dma"] * 6 + ["kernel"] * 2, "")
+    assert gpu.executors[0] is not gpu.executors[1]
 
 
-@pytest.mark.parametrize(
-    "broken", ["dma raises", "kernel raises", "dma does nothing", "kernel does nothing", "loads do nothing"]
-)
+@pytest.mark.parametrize("broken", ["dma raises", "dma does nothing", "loads do nothing"])
 def test_a_failed_self_test_warns_and_falls_back_to_torch(gpu, caplog, broken):
     gpu.broken = broken
     assert isinstance(gpu.choose(), TorchCopier)
     assert "through torch" in caplog.text
     assert sum(gpu.faults.counts().values()) == 1
+
+
+@pytest.mark.parametrize("broken", ["kernel raises", "kernel does nothing"])
+def test_dma_takes_the_place_of_a_kernel_that_fails(gpu, caplog, broken):
+    gpu.broken = broken
+    assert gpu.choose().kernel_below == 0
+    assert "DMA takes its place" in caplog.text
+
+
+def test_two_mistakes_that_cancel_are_noticed():
+    class Shifted(TorchCopier):
+        def execute(self, copy, plan, memory, chunks):
+            super().execute(copy, plan, memory, [[(offset + 1, length)] for ((offset, length),) in chunks])
+
+    with pytest.raises(RuntimeError, match="reached host memory changed"):
+        selftest.round_trip(Shifted(CPU), CPU, selftest.host_memory())
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,14 @@ CALLS = [
     (lambda t: t.model.retrieve(t.new, range(4)), "hit that lookup returned"),
     (lambda t: t.model.lookup(t.new, end="8"), "end must be"),
     (lambda t: t.model.put(["a"], [0]), "too few blocks"),
+    (lambda t: t.model.put(["a"], [0, 1, 2]), "too many blocks"),
+    (lambda t: t.model.keys(META[0]), "meta device"),
+    (lambda t: t.model.lookup(t.new, seconds=-1), "seconds must be"),
+    (lambda t: t.cache.clear(tier="cup"), "nearest is 'cpu'"),
+    (lambda t: t.cache.offload("m", "e", t.new, range(4)), "needs a server"),
+    (lambda t: PagedKV({t.tensor}, 4), "order differs"),
+    (lambda t: PagedKV([t.tensor[1:], t.tensor[:-1]], 4), "different blocks overlap"),
+    (lambda t: kvplug.Layout(block_size=1, block_bytes=1, dtype=torch.half, arrangement=""), "must be strings"),
     (lambda t: t.model.put([1], [0, 1]), "bytes or a string"),
     (lambda t: t.model.exists("abc"), "must be a list"),
     (lambda t: t.model.get(["a"], [0, 1], group="kw"), "nearest is 'kv'"),
@@ -112,8 +120,9 @@ def test_a_hit_serves_only_its_own_model_and_only_until_released(t):
         t.model.retrieve(t.hit, range(4))
 
 
-def test_memory_that_has_moved_is_not_copied(t):
-    t.tensor.resize_(1000, 4, 8)
+@pytest.mark.parametrize("move", [lambda x: x.resize_(1000, 4, 8), lambda x: setattr(x, "data", x.clone())])
+def test_memory_that_has_moved_is_not_copied(t, move):
+    move(t.tensor)
     with pytest.raises(kvplug.LayoutError, match="resized or moved"):
         t.model.store(t.new, range(4))
 

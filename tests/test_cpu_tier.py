@@ -1,7 +1,6 @@
 import mmap
 import os
 import random
-import time
 
 import pytest
 
@@ -10,13 +9,9 @@ from kvplug.builtin.cpu import tier
 from kvplug.builtin.cpu.allocator import Allocator
 from kvplug.builtin.cpu.limits import memory_limit
 from kvplug.builtin.cpu.mapping import PoolMapping
+from kvplug.testing import MockEngine, MockRequest, wait_until
 
 MIB = 2**20
-
-
-def wait_until(condition):
-    while not condition():
-        time.sleep(0.005)
 
 
 @pytest.fixture
@@ -45,7 +40,8 @@ def test_the_allocator_never_overlaps_never_fails_and_merges_back():
 
 
 def test_the_pool_is_faulted_in_ahead_of_use(descriptor):
-    mapping = PoolMapping(descriptor, 80 * MIB)
+    mapping = PoolMapping(descriptor)
+    mapping.fault_in(allocate=True)
     wait_until(lambda: mapping.faulted_bytes == 80 * MIB)
     assert os.fstat(descriptor).st_blocks * 512 == 80 * MIB
     mapping.close()
@@ -63,7 +59,8 @@ class PinnedOnPaper(kvplug.HostMemory):
 
 def test_the_pool_is_pinned_to_its_end_and_unpinned_on_close(descriptor, monkeypatch):
     monkeypatch.setattr(kvplug, "HostMemory", PinnedOnPaper)
-    mapping = PoolMapping(descriptor, 80 * MIB)
+    mapping = PoolMapping(descriptor)
+    mapping.fault_in(allocate=True)
     memory = mapping.memory
     mapping.pin(0)
     wait_until(lambda: mapping.pinned_bytes == 80 * MIB)
@@ -72,7 +69,8 @@ def test_the_pool_is_pinned_to_its_end_and_unpinned_on_close(descriptor, monkeyp
 
 
 def test_failed_pinning_is_a_warning(descriptor, caplog):
-    mapping = PoolMapping(descriptor, 80 * MIB)
+    mapping = PoolMapping(descriptor)
+    mapping.fault_in(allocate=True)
     mapping.pin(999)
     wait_until(lambda: "pinning the pool stopped" in caplog.text)
     assert mapping.pinned_bytes == 0
@@ -99,3 +97,30 @@ def test_control_groups_limit_memory(tmp_path, membership, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert memory_limit(tmp_path / "membership", tmp_path) == expected
+
+
+def test_a_client_faults_in_only_what_the_server_has_paid_for(descriptor):
+    os.posix_fallocate(descriptor, 0, 20 * MIB)
+    mapping = PoolMapping(descriptor)
+    mapping.fault_in(allocate=False)
+    wait_until(lambda: mapping.faulted_bytes == 16 * MIB)
+    mapping.close()
+    assert os.fstat(descriptor).st_blocks * 512 == 20 * MIB
+
+
+def test_registering_memory_prepares_its_device(cache, monkeypatch):
+    prepared = []
+    monkeypatch.setattr(tier._PoolMover, "prepare", lambda _, device: prepared.append(device))
+    MockEngine(cache, tp_size=2)
+    assert prepared == ["cpu"]
+
+
+def test_an_allocation_that_fails_leaks_nothing(open_cache, monkeypatch):
+    cache = open_cache(faults=True)
+    engine, request = MockEngine(cache), MockRequest(range(32))
+    allocate, allowed = tier.CpuTier.allocate, iter(range(2))
+    with monkeypatch.context() as patch:
+        patch.setattr(tier.CpuTier, "allocate", lambda *arguments: (next(allowed), allocate(*arguments))[1])
+        assert engine.save(request) == 16
+    assert cache.status().tiers[0].used_bytes == 2 * 4096
+    assert engine.save(request) == engine.load(request) == 32

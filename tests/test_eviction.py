@@ -78,6 +78,18 @@ def test_nothing_is_evicted_for_a_chunk_that_cannot_fit(open_cache):
     assert small.load(prompt(2, 3)) == 24
 
 
+def test_nothing_is_evicted_for_a_hybrid_prompt_whose_state_does_not_fit(open_cache):
+    cache = open_cache(size=8 * CHUNK)
+    other, hybrid = (
+        MockEngine(cache, "other"),
+        MockEngine(cache, groups=[MockGroup(), MockGroup("state", recurrent=True)]),
+    )
+    other.save(prompt(1, 8))
+    blocks = {"kv": range(20), "state": [None] * 19 + [0]}
+    assert hybrid.models[0].store(hybrid.keys(prompt(2, 10)), blocks).result().tokens == 0
+    assert other.load(prompt(1, 8)) == 64
+
+
 def test_models_of_odd_sizes_churn_in_one_pool(open_cache):
     cache, rng = open_cache(size=50 * CHUNK), random.Random(0)
     engines = [MockEngine(cache, f"m{n}", groups=[MockGroup(block_shape=(n, 7, 33))], blocks=12) for n in (1, 5, 13)]

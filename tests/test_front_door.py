@@ -12,7 +12,8 @@ import torch
 
 import kvplug
 from kvplug.client.copiers import Copy
-from kvplug.testing import MockEngine, MockRequest
+from kvplug.client.copiers.native import CpuCopier
+from kvplug.testing import MockEngine, MockRequest, wait_until
 
 
 def paged(blocks=32, **options):
@@ -175,6 +176,26 @@ def test_a_failed_copy_is_a_counted_miss(open_cache, monkeypatch, caplog):
     assert engine.load(MockRequest(range(16))) == 16
 
 
+def test_memory_that_moves_under_a_queued_copy_is_not_read(open_cache, pause_copies):
+    tensors, kv = paged()
+    model = open_cache(faults=True).register("m", revision="", kv=kv)
+    gate = pause_copies()
+    future = model.store(model.keys(range(8)), [0, 1])
+    tensors[0].resize_(10000, 4, 8)
+    gate.resume.set()
+    assert future.result().tokens == 0
+
+
+def test_a_copy_follows_the_fence_of_the_thread_that_asked(cache, monkeypatch):
+    fences = []
+    monkeypatch.setattr(CpuCopier, "fence", lambda _: threading.current_thread())
+    monkeypatch.setattr(CpuCopier, "execute", lambda _, copy, *rest: fences.append(copy.fence))
+    model = cache.register("m", revision="", kv=paged()[1])
+    model.put(["a"], [0, 1]).result()
+    model.get(["a"], [0, 1]).result()
+    assert fences == [threading.current_thread()] * 2
+
+
 def test_many_threads_in_a_small_pool_get_only_right_bytes(open_cache):
     engine = MockEngine(open_cache(size=12 * 4096))
 
@@ -208,6 +229,14 @@ def test_close_finishes_transfers_and_frees_everything(pause_copies):
     assert (pool_mappings(), len(os.listdir("/proc/self/fd"))) == before[:2]
     assert not [thread for thread in set(threading.enumerate()) - before[2] if "kvplug" in thread.name]
     cache.close()
+
+
+def test_an_abandoned_cache_frees_everything():
+    gc.collect()
+    mappings, threads = pool_mappings(), set(threading.enumerate())
+    MockEngine(kvplug.Cache({"chunk_tokens": 8})).save(MockRequest(range(8)))
+    gc.collect()
+    wait_until(lambda: pool_mappings() == mappings and set(threading.enumerate()) <= threads)
 
 
 def test_closing_under_load_gives_results_or_closed_errors():
@@ -258,6 +287,18 @@ def test_import_brings_in_neither_torch_nor_a_plugin():
 def test_a_cache_needs_no_torch_and_may_be_left_open_at_exit():
     result = run_python("import sys, kvplug; cache = kvplug.Cache(); print('torch' in sys.modules)")
     assert (result.returncode, result.stdout, result.stderr) == (0, "False\n", "")
+
+
+def test_threads_go_on_serving_after_the_main_thread_has_returned():
+    result = run_python("""
+import threading, kvplug
+def serve():
+    threading.main_thread().join()
+    print(cache._runtime.stores.submit(None, lambda: "ran").result())
+cache = kvplug.Cache()
+threading.Thread(target=serve).start()
+""")
+    assert result.stdout == "ran\n"
 
 
 def test_a_forked_child_is_refused_and_harms_nothing():

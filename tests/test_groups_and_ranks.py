@@ -75,6 +75,12 @@ def test_a_hybrid_load_that_lacks_its_state_delivers_nothing(cache):
         engine.check(REQUEST, blocks, model.rank, 0, 0)
 
 
+def test_one_slot_is_not_stored_as_several_states(cache):
+    engine = MockEngine(cache, groups=[STATE])
+    with pytest.raises(kvplug.InputError, match=r"7 appears twice.*give None"):
+        engine.models[0].store(engine.keys(REQUEST), [7] * 12)
+
+
 def test_an_unknown_kind_of_group_is_refused():
     with pytest.raises(kvplug.LayoutError, match="chunked"):
         kvplug.Layout(block_size=4, block_bytes=4, dtype="", arrangement="", kind="chunked")

@@ -1,6 +1,7 @@
 """Holds and leases keep their chunks, and never outlive their use."""
 
 import itertools
+import threading
 import time
 
 import pytest
@@ -23,7 +24,7 @@ def test_a_hold_keeps_its_chunks_until_the_block_ends(open_cache):
     with engine.models[0].lookup(engine.keys(SHARED)):
         assert engine.save(FILLER) == 16
         with pytest.raises(AssertionError, match="not idle"):
-            assert_idle(cache)
+            assert_idle(cache, seconds=0)
         assert engine.load(SHARED) == 16
     assert engine.save(FILLER) == 32
 
@@ -116,6 +117,15 @@ def test_closing_a_model_ends_its_holds_and_no_others(cache):
         stale.release()
         status = cache.status()
         assert (status.holds, status.leases, status.tiers[0].held_bytes) == (1, 0, 2 * CHUNK)
+
+
+def test_closing_a_model_waits_for_its_copies(cache, pause_copies):
+    engine, gate = MockEngine(cache), pause_copies()
+    future = engine.models[0].store(engine.keys(SHARED), range(4))
+    assert gate.reached.wait(10)
+    threading.Timer(0.05, gate.resume.set).start()
+    engine.close()
+    assert future.result(0).tokens == 16
 
 
 def test_any_order_on_a_shared_prefix_leaves_the_pool_evictable(open_cache):

@@ -54,6 +54,8 @@ def test_a_missing_plugin_says_what_to_install(monkeypatch):
         ("@kvplug.hookimpl\ndef kvplug_stroe(request): ...", "kvplug_stroe is no hook; the nearest is 'kvplug_store'"),
         ("@kvplug.hookimpl\ndef kvplug_store(tokens): ...", "tokens"),
         ("@kvplug.hookimpl\ndef kvplug_store(request=None): ...", "default"),
+        ("@kvplug.hookimpl\ndef kvplug_store(request): yield", "wrapper=True"),
+        ("@kvplug.hookimpl(trylast=True)\ndef kvplug_store(request): ...", "place in line"),
         ("@kvplug.hookimpl\nasync def kvplug_store(request): ...", "async"),
     ],
 )
@@ -132,7 +134,7 @@ def test_wrappers_get_options_run_in_the_configs_order_and_are_closed(install_pl
 )
 def test_a_plugin_can_shorten_or_veto_but_not_invent(open_cache, install_plugin, groups, hook, body, expected):
     install_plugin("gate", f"@kvplug.hookimpl\ndef kvplug_{hook}(request): {body}")
-    engine = MockEngine(open_cache(plugins=["gate"], faults=body == "1 / 0"), groups=groups)
+    engine = MockEngine(open_cache(plugins=["gate"], faults=not body.startswith("request")), groups=groups)
     assert engine.save(REQUEST) == (expected if hook == "store" else 32)
     with engine.blocks_for(REQUEST) as blocks, engine.models[0].lookup(engine.keys(REQUEST)) as hit:
         assert engine.models[0].retrieve(hit, blocks).result().tokens == expected
@@ -174,6 +176,13 @@ def test_a_stuck_observer_delays_no_request(open_cache, install_plugin, monkeypa
     assert [engine.load(REQUEST) for _ in range(20)] == [32] * 20
     assert cache.status().counters.dropped_events >= 10
     resume.set()
+
+
+def test_choosing_a_provider_activates_no_wrapper(open_cache, install_plugin):
+    install_plugin(
+        "mine", POLICY.format("self.keys") + "    @kvplug.hookimpl\n    def kvplug_store(request): request.veto()"
+    )
+    assert MockEngine(open_cache(eviction="mine")).save(REQUEST) == 32
 
 
 POLICY = """

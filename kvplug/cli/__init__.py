@@ -8,9 +8,11 @@ import typer
 
 import kvplug
 from kvplug.cli.demo import demo
+from kvplug.cli.server import clear, serve, status
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(demo)
+for command in (serve, status, clear, demo):
+    app.command()(command)
 
 
 def _show_version(wanted: bool) -> None:

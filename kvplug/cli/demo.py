@@ -1,20 +1,17 @@
 """`kvplug demo`."""
 
 import json
-from collections.abc import Sequence
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from kvplug.config import Choice, load_config
 from kvplug.config.files import read_text
 from kvplug.core.errors import InputError, PluginError
-from kvplug.hookspecs import Demo, DemoAnswer
+from kvplug.hookspecs import Demo
 from kvplug.plugins import Kind, Plugins
 
 
@@ -40,31 +37,15 @@ def demo(
     if run is None:
         raise PluginError(f"engine {engine!r} has no demo")
 
-    progress = Console(stderr=True, markup=False, highlight=False)
-    progress.print("Loading the model. Each question is answered twice, and a full prefill is slow on a CPU.")
+    print("Each question is answered twice, and a full prefill is slow on a CPU.", file=sys.stderr)
     answers = []
     for answer in run(request):
         answers.append(answer)
-        progress.print(f"\nQ{len(answers)}: {answer.question}\nA{len(answers)}: {answer.answer}")
+        print(f"\nQ{len(answers)}: {answer.question}\nA{len(answers)}: {answer.answer}", file=sys.stderr)
     if as_json:
         print(json.dumps([asdict(answer) for answer in answers], indent=2))
     else:
-        Console().print("", _table(answers))
+        from kvplug.cli.tables import print_demo
+
+        print_demo(answers)
     raise typer.Exit(0 if all(answer.agrees for answer in answers) else 1)
-
-
-def _table(answers: Sequence[DemoAnswer]) -> Table:
-    table = Table("", title="Time to first token", caption="The first question finds the cache empty, and fills it.")
-    for heading in ("Prompt tokens", "Reused tokens", "Without kvplug", "With kvplug", "Sooner", "Same answer"):
-        table.add_column(heading, justify="right")
-    for number, answer in enumerate(answers, 1):
-        table.add_row(
-            f"Q{number}",
-            f"{answer.prompt_tokens:,}",
-            f"{answer.reused_tokens:,}",
-            f"{answer.seconds_without:.3f} s",
-            f"{answer.seconds_with:.3f} s",
-            f"{answer.seconds_without / answer.seconds_with:.1f}x",
-            Text("yes", "green") if answer.agrees else Text("NO", "bold red"),
-        )
-    return table

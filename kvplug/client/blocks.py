@@ -1,19 +1,21 @@
 """Checks a caller's block ids, and picks those that each chunk is copied from or to."""
 
-import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from kvplug._native import SKIP_BLOCK
 from kvplug.client.paged import PagedKV
-from kvplug.core.errors import InputError
+from kvplug.core.errors import InputError, as_int, checked_int, checked_str
 from kvplug.core.keys import as_list
+from kvplug.core.ranges import Ranges, to_ranges
 
 Blocks: TypeAlias = Iterable[Any] | Mapping[str, Iterable[Any]]
 """A prompt's block ids from its first token on, with None for an absent block; by name if there are several groups."""
 
 ChunkBlocks: TypeAlias = dict[int, list[int]]
 """For some chunks of a prompt, by position, the block ids of one group."""
+
+_CLOBBERS = "a load would overwrite it"
 
 
 class BlockTable:
@@ -23,6 +25,9 @@ class BlockTable:
         self._chunk_tokens = chunk_tokens
         self._ids = self._checked(as_list(f"the blocks of group {group!r}", ids), kv.block_count)
 
+    def listed(self) -> list[int | None]:
+        return [None if block == SKIP_BLOCK else block for block in self._ids]
+
     def to_store(self, start: int, end: int) -> ChunkBlocks:
         """The chunks that overlap the tokens [start, end), less those with an absent block."""
         self._require(end // self._layout.block_size, f"{end} tokens")
@@ -30,7 +35,11 @@ class BlockTable:
         chunks = {chunk: self._ids[self._slots(chunk)] for chunk in positions}
         if self._layout.kind == "full":
             self._refuse_absent(self._slots(positions.start).start, end // self._layout.block_size)
-        return {chunk: ids for chunk, ids in chunks.items() if SKIP_BLOCK not in ids}
+        chunks = {chunk: ids for chunk, ids in chunks.items() if SKIP_BLOCK not in ids}
+        if self._layout.kind != "full":
+            # An engine's null block, or its one slot for a request's state, would be cached as other tokens' KV.
+            self._refuse_repeats([block for ids in chunks.values() for block in ids], [], "give None for absent blocks")
+        return chunks
 
     def to_load(self, start: int, end: int) -> ChunkBlocks:
         """What takes an engine from `start` to `end`. Other blocks are skipped: other requests may share them."""
@@ -38,7 +47,7 @@ class BlockTable:
         first, stop = self._layout.first_needed_token(start, end) // size, end // size
         self._require(stop, f"{end} tokens")
         self._refuse_absent(first, stop)
-        self._refuse_repeats(self._ids[first:stop], self._ids[:first])
+        self._refuse_repeats(self._ids[first:stop], self._ids[:first], _CLOBBERS)
         ids = [SKIP_BLOCK] * first + self._ids[first:stop]
         return {chunk: ids[self._slots(chunk)] for chunk in self._layout.needed_chunks(start, end, self._chunk_tokens)}
 
@@ -46,9 +55,11 @@ class BlockTable:
         """Without positions: each key in turn has as many blocks as a chunk stores."""
         width = self._layout.blocks_per_chunk(self._chunk_tokens)
         self._require(count * width, f"{count} keys")
+        if len(self._ids) > count * width:
+            raise InputError(f"too many blocks in group {self._group!r}: {count} keys take {width} each, and no more")
         self._refuse_absent(0, count * width)
         if loading:
-            self._refuse_repeats(self._ids[: count * width], [])
+            self._refuse_repeats(self._ids, [], _CLOBBERS)
         return {chunk: self._ids[chunk * width : (chunk + 1) * width] for chunk in range(count)}
 
     def _slots(self, chunk: int) -> slice:
@@ -64,11 +75,7 @@ class BlockTable:
         if block is None:
             return SKIP_BLOCK
         where = f"at position {position} of group {self._group!r}"
-        try:
-            number = operator.index(block)
-        except TypeError:
-            number = None
-        if number is None or isinstance(block, bool):
+        if (number := as_int(block)) is None:
             raise InputError(f"block id {block!r} {where} is not an integer")
         if not 0 <= number < block_count:
             raise InputError(f"block id {number} {where} is out of range: there are {block_count} blocks")
@@ -83,11 +90,11 @@ class BlockTable:
             position = self._ids.index(SKIP_BLOCK, first)
             raise InputError(f"the block at position {position} of group {self._group!r} is None, but is needed")
 
-    def _refuse_repeats(self, written: list[int], kept: list[int]) -> None:
+    def _refuse_repeats(self, written: list[int], kept: list[int], reason: str) -> None:
         seen = set(kept)
         for block in written:
             if block in seen:
-                raise InputError(f"block id {block} appears twice in group {self._group!r}, so a load would clobber it")
+                raise InputError(f"block id {block} appears twice in group {self._group!r}: {reason}")
             seen.add(block)
 
 
@@ -99,3 +106,14 @@ def block_tables(groups: Mapping[str, PagedKV], blocks: Blocks, chunk_tokens: in
     if blocks.keys() != groups.keys():
         raise InputError(f"blocks are given for the groups {list(blocks)}, but the model has {list(groups)}")
     return {group: BlockTable(group, kv, blocks[group], chunk_tokens) for group, kv in groups.items()}
+
+
+def as_ranges(blocks: Blocks) -> Ranges | dict[str, Ranges]:
+    """For another process, which checks them against its own memory."""
+
+    def ranges(ids: Iterable[Any]) -> Ranges:
+        return to_ranges(b if b is None else checked_int("a block id", b, 0) for b in as_list("blocks", ids))
+
+    if isinstance(blocks, Mapping):
+        return {checked_str("a group's name", group): ranges(ids) for group, ids in blocks.items()}
+    return ranges(blocks)

@@ -1,28 +1,40 @@
 """The front door."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
 from typing import Any
 
+import msgspec
+
+from kvplug.client.blocks import Blocks, as_ranges
+from kvplug.client.callbacks import refuse_in_callback
 from kvplug.client.groups import KV, bound_sources, layouts_of
+from kvplug.client.links.embedded import Embedded
 from kvplug.client.model import Model
 from kvplug.client.runtime import Runtime
 from kvplug.config import Config, ConfigSource, load_config
-from kvplug.core.errors import InputError, checked_int, checked_str
-from kvplug.core.keys import canonical
+from kvplug.core import calls
+from kvplug.core.errors import InputError, checked_int, checked_seconds, checked_str
+from kvplug.core.keys import DIGEST_BYTES, Keys, Media, Tokens, as_list, canonical, portable
 from kvplug.core.layout import Rank
 from kvplug.core.namespace import Identity, Registration
 from kvplug.core.status import Status
+from kvplug.server.protocol import Offload, Offloaded
 
 
 class Cache:
     """A KV cache, from a mapping, the path of a file, a `Config`, or else KVPLUG_CONFIG or the defaults.
 
+    With `server` in the config, it is that server's client. Without, it lives in this process, unless `private_server`
+    is given: then all processes that give that name and the same config share a server, which ends when they have.
+
     It and its models are safe from several threads.
     """
 
-    def __init__(self, config: ConfigSource = None) -> None:
-        self._runtime = Runtime(load_config(config))
+    def __init__(self, config: ConfigSource = None, *, private_server: str | None = None) -> None:
+        name = None if private_server is None else checked_str("private_server", private_server)
+        self._runtime = Runtime(load_config(config), name)
 
     @property
     def config(self) -> Config:
@@ -54,9 +66,9 @@ class Cache:
         if not isinstance(rank, Rank | None):
             raise InputError(f"rank must be a kvplug.Rank, not {type(rank).__name__}")
         identity = Identity(
-            name=checked_str("name", name),
-            revision=checked_str("revision", revision),
-            engine=checked_str("engine", engine),
+            name=_text("name", name),
+            revision=_text("revision", revision),
+            engine=_text("engine", engine),
             settings=_canonical_settings(settings),
             hasher=self.config.hasher,
         )
@@ -68,7 +80,7 @@ class Cache:
             chunk_tokens=hint + -hint % unit,
             groups=groups,
             rank=rank or Rank(),
-            instance=checked_str("instance", instance),
+            instance=_text("instance", instance),
         )
         sources = bound_sources(kv, runtime.copier)
         return Model(runtime, runtime.open_session(registration), sources)
@@ -78,11 +90,65 @@ class Cache:
         self._runtime.flush()
 
     def status(self) -> Status:
+        """The service's, with this process's faults added. Raises UnavailableError while the server is away."""
+        runtime = self._runtime
+        runtime.check_open()
+        refuse_in_callback()
+        status: Status = runtime.backend.link().call(calls.GetStatus())
+        return msgspec.structs.replace(status, faults={**status.faults, **runtime.faults.counts()})
+
+    def clear(self, *, model: str | None = None, tier: str | None = None) -> None:
+        """Remove the KV of all models or those of one name, from all tiers or one, for every client.
+
+        Raises UnavailableError if the server or a tier does not confirm it.
+        """
+        call = calls.Clear(
+            model if model is None else _text("model", model), tier if tier is None else _text("tier", tier)
+        )
         self._runtime.check_open()
-        return self._runtime.service.status()
+        self._runtime.drain()
+        self._runtime.backend.link().call(call)
+
+    def keys(
+        self,
+        tokens: Tokens,
+        *,
+        chunk_tokens: int,
+        salt: str | None = None,
+        tags: Mapping[str, str] | None = None,
+        media: Iterable[Media] = (),
+    ) -> Keys:
+        """As `Model.keys`, for a process that has no model. `status` shows each model's `chunk_tokens`."""
+        self._runtime.check_open()
+        empty = Keys.empty(self._runtime.hasher, checked_int("chunk_tokens", chunk_tokens, 1), salt, tags)
+        return empty.extend(tokens, media=media)
+
+    def offload(
+        self, model: str, export: str, keys: Keys | Iterable[bytes], blocks: Blocks, *, seconds: float = 10
+    ) -> "Future[Offloaded]":
+        """Ask the workers that hold `export` to store its blocks under `keys`, or their digests.
+
+        This, or the future, raises UnavailableError while the server is away.
+        """
+        runtime = self._runtime
+        runtime.check_open()
+        if isinstance(runtime.backend, Embedded):
+            raise InputError("offloading is a request between processes, so it needs a server")
+        digests = keys.digests if isinstance(keys, Keys) else as_list("keys", keys)
+        if not all(isinstance(digest, bytes) and len(digest) == DIGEST_BYTES for digest in digests):
+            raise InputError(f"keys must be a kvplug.Keys, or digests of {DIGEST_BYTES} bytes each")
+        call = Offload(
+            _text("model", model),
+            _text("export", export),
+            digests,
+            keys.chunk_tokens if isinstance(keys, Keys) else None,
+            as_ranges(blocks),
+            checked_seconds("seconds", seconds),
+        )
+        return runtime.backend.link().submit(call)
 
     def close(self) -> None:
-        """Finish the stores and retrieves that have begun, then free the pool. Closing twice is harmless."""
+        """Finish the transfers that have begun, then free the pool or leave the server. Closing twice is harmless."""
         self._runtime.close()
 
     def __enter__(self) -> "Cache":
@@ -92,10 +158,14 @@ class Cache:
         self.close()
 
 
+def _text(name: str, value: object) -> str:
+    return portable(checked_str(name, value))
+
+
 def _canonical_settings(settings: Mapping[str, Any] | None) -> str:
     if not isinstance(settings, Mapping | None):
         raise InputError(f"settings must be a mapping, not {type(settings).__name__}")
     try:
-        return canonical(dict(settings or {})).decode("utf-8", "surrogatepass")
+        return portable(canonical(dict(settings or {})).decode("utf-8", "surrogatepass"))
     except (TypeError, ValueError) as error:
         raise InputError(f"settings must hold only JSON values: {error}") from None

@@ -7,6 +7,7 @@ from kvplug.client.copiers import Copier
 from kvplug.client.paged import PagedKV
 from kvplug.client.transfers import Source
 from kvplug.core.errors import LayoutError
+from kvplug.core.keys import portable
 from kvplug.core.layout import Layout
 
 if TYPE_CHECKING:
@@ -33,8 +34,8 @@ def bound_sources(kv: KV, copier: "Callable[[torch.device], Copier]") -> dict[st
 def _by_name(kv: KV) -> Mapping[str, PagedKV | Layout]:
     groups = kv if isinstance(kv, Mapping) else {DEFAULT_GROUP: kv}
     for name, group in groups.items():
-        if not isinstance(name, str):
-            raise LayoutError(f"a group's name must be a string, not {name!r}")
+        if not isinstance(name, str) or portable(name) != name:
+            raise LayoutError(f"a group's name must be text, not {name!r}")
         if not isinstance(group, PagedKV | Layout):
             raise LayoutError(
                 f"kv must be a kvplug.PagedKV or Layout, or a mapping of them, not {type(group).__name__}"

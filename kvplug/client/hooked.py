@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import pluggy
 
-from kvplug.core.errors import ClosedError
+from kvplug.core.errors import ClosedError, PluginError
 from kvplug.core.faults import Faults
 from kvplug.core.keys import Keys
 from kvplug.hookspecs import Request, hookimpl
@@ -25,7 +25,9 @@ class HookedRequest(Request, Generic[T]):
     def _through(self, hook: pluggy.HookCaller, faults: Faults) -> "Future[T] | None":
         """None if a plugin or a fault kept it from starting."""
         with faults.contained(hook.name):
-            hook(request=self)
+            answer = hook(request=self)
+            if self._future is None and self._closed is None:
+                raise PluginError(f"a plugin returned {answer!r}, which kept the request from running; use `veto`")
         if self._closed:
             raise self._closed
         # Never the hook's own result: a wrapper that fails after the core ran must not orphan a hold or a copy.

@@ -1,20 +1,22 @@
 """One rank of one model, and what can be done with its KV."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import TypeVar
 
-from kvplug.client.blocks import Blocks, BlockTable, ChunkBlocks, block_tables
+from kvplug.client.blocks import Blocks, BlockTable, block_tables
+from kvplug.client.callbacks import refuse_in_callback
+from kvplug.client.exports import Export
 from kvplug.client.groups import KV, bound_sources, layouts_of
 from kvplug.client.hooked import HookedRequest
 from kvplug.client.results import Hit, Loaded, Stored
 from kvplug.client.runtime import Runtime
 from kvplug.client.session import Session, Ticket
-from kvplug.client.transfers import Presence, Source, Transfer, resolved
-from kvplug.core.errors import InputError, LayoutError, checked_int, suggestion
+from kvplug.client.transfers import Get, Put, Retrieve, Source, Store, Transfer
+from kvplug.core.errors import InputError, LayoutError, checked_int, checked_seconds, checked_str, suggestion
 from kvplug.core.keys import Key, Keys, Media, Tokens
 from kvplug.core.layout import Layout, Rank
-from kvplug.core.prefix import longest_end
 from kvplug.core.registry import groups_difference
 
 T = TypeVar("T")
@@ -83,74 +85,76 @@ class Model:
         namespace = self._registration.namespace(self._group(group))
         return [Key(namespace, digest) for digest in self._checked(keys).digests]
 
-    def lookup(self, keys: Keys, *, start: int = 0, end: int | None = None) -> Hit:
-        """The longest run of tokens from `start` that every group on every rank can restore."""
-        return self.lookup_async(keys, start=start, end=end).result()
+    def lookup(self, keys: Keys, *, start: int = 0, end: int | None = None, seconds: float | None = None) -> Hit:
+        """The longest run of tokens from `start` that every group on every rank can restore.
 
-    def lookup_async(self, keys: Keys, *, start: int = 0, end: int | None = None) -> "Future[Hit]":
+        It brings chunks up from backing tiers for at most `seconds`, by default the config's `lookup_seconds`.
+        """
+        refuse_in_callback()
+        return self.lookup_async(keys, start=start, end=end, seconds=seconds).result()
+
+    def lookup_async(
+        self, keys: Keys, *, start: int = 0, end: int | None = None, seconds: float | None = None
+    ) -> "Future[Hit]":
         """`lookup` without blocking. To give up, `cancel` the future, or if that is too late release its hit."""
         start, end = self._range(keys, start, end)
+        patience = self._runtime.config.lookup_seconds if seconds is None else checked_seconds("seconds", seconds)
+
+        def hit(end: int, hold: Ticket | None) -> Hit:
+            return Hit(keys, start, end, self._scope, hold)
 
         def begin(end: int) -> "Future[Hit]":
-            found = self._session.lookup(keys.digests[: end // self.chunk_tokens], start)
-            hold = None if found.hold is None else Ticket(self._session, found.hold)
-            return resolved(Hit(keys, start, found.end, self._scope, hold))
+            return self._session.lookup(keys.digests[: end // self.chunk_tokens], start, patience, hit)
 
         request = HookedRequest(self.name, keys, start, end, begin)
         future = request._through(self._runtime.plugins.hook.kvplug_lookup, self._runtime.faults)
-        return future or resolved(Hit(keys, start, start, self._scope))
+        return future or _resolved(hit(start, None))
 
     def store(self, keys: Keys, blocks: Blocks, *, start: int = 0, end: int | None = None) -> "Future[Stored]":
         """Copy the chunks that are not cached yet, as many as there is room for, head first."""
         start, end = self._range(keys, start, end)
-        tables = self._tables(self._registration.groups, blocks)
-        return self._transfer(
-            keys,
-            start,
-            end,
-            select=lambda end: {group: table.to_store(start, end) for group, table in tables.items()},
-            result=lambda cached: Stored(start, self._restorable(cached, start)),
-            to_host=True,
-        )
+        return self._begin(Store(self._session, self._sources, self._tables(blocks), keys, start, end))
 
     def retrieve(self, hit: Hit, blocks: Blocks, *, end: int | None = None) -> "Future[Loaded]":
         """Copy a hit into this rank's blocks. No block before its start, or outside a window, is written."""
         if not isinstance(hit, Hit):
             raise InputError(f"retrieve takes the hit that lookup returned, not {type(hit).__name__}")
-        start, end = self._range(hit.keys, hit.start, hit.end if end is None else end, limit=hit.end)
+        start, end = self._range(hit.keys, hit.start, end, limit=hit.end)
         if hit._scope != self._scope:
             raise InputError("the hit comes from another model or cache")
-        tables = self._tables(self._registration.groups, blocks)
-
-        def delivered(present: Presence) -> int:
-            reached = self._restorable(present, start)
-            # Blocks were picked for the window or state at the very end, so such a load is all or nothing.
-            needs_end = any(layout.kind != "full" for layout in self._registration.groups.values())
-            whole = all(reached == len(flags) * self.chunk_tokens for flags in present.values())
-            return reached if whole or not needs_end else start
-
-        return self._transfer(
-            hit.keys,
-            start,
-            end,
-            select=lambda end: {group: table.to_load(start, end) for group, table in tables.items()},
-            result=lambda present: Loaded(start, delivered(present)),
-            to_host=False,
-            useful=lambda present: delivered(present) // self.chunk_tokens,
-            hit=hit,
-        )
+        transfer = Retrieve(self._session, self._sources, self._tables(blocks), hit.keys, start, end)
+        return self._begin(transfer, finished=hit._borrow())
 
     def exists(self, keys: OpaqueKeys, *, group: str | None = None) -> list[bool]:
-        """For each key, whether this rank's chunk of one group is cached. Nothing is held."""
-        return self._session.exists(self._as_keys(keys).digests)[self._group(group)]
+        """For each key, whether some tier has this rank's chunk of one group. Nothing is held."""
+        refuse_in_callback()
+        digests, seconds = self._as_keys(keys).digests, self._runtime.config.lookup_seconds
+        return self._session.exists(digests, self._group(group), seconds)
 
     def put(self, keys: OpaqueKeys, blocks: Blocks, *, group: str | None = None) -> "Future[list[bool]]":
         """Store one group's chunks, each by itself, and say for each key whether it is cached now."""
-        return self._per_key(self._as_keys(keys), blocks, self._group(group), to_host=True)
+        keys = self._as_keys(keys)
+        tables = self._tables(blocks, self._group(group))
+        return self._begin(Put(self._session, self._sources, tables, keys, 0, keys.tokens))
 
     def get(self, keys: OpaqueKeys, blocks: Blocks, *, group: str | None = None) -> "Future[list[bool]]":
         """Load one group's chunks without a lookup, and say for each key whether it arrived."""
-        return self._per_key(self._as_keys(keys), blocks, self._group(group), to_host=False)
+        keys = self._as_keys(keys)
+        tables = self._tables(blocks, self._group(group))
+        return self._begin(Get(self._session, self._sources, tables, keys, 0, keys.tokens))
+
+    def export(self, name: str, blocks: Blocks) -> Export:
+        """Let other processes have these computed blocks of one prompt saved, through `Cache.offload`.
+
+        Every rank exports under the same name, which the engine must never use again for other KV.
+        """
+        self._runtime.check_open(self._session)
+        listed = {group: table.listed() for group, table in self._tables(blocks).items()}
+        fenced = {group: replace(source, fence=source.copier.fence()) for group, source in self._sources.items()}
+        exports = self._runtime.exports
+        export = Export(exports, Model(self._runtime, self._session, fenced), checked_str("name", name), listed)
+        exports.add(export)
+        return export
 
     def close(self) -> None:
         """Finish its transfers, end its holds and unregister it, in all its bindings. Its KV stays cached."""
@@ -165,63 +169,46 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.name!r}, {self.chunk_tokens} tokens a chunk>"
 
-    def _per_key(self, keys: Keys, blocks: Blocks, group: str, to_host: bool) -> "Future[list[bool]]":
-        table = self._tables([group], blocks)[group]
-        return self._transfer(
-            keys,
-            0,
-            keys.tokens,
-            select=lambda end: {group: table.for_keys(end // self.chunk_tokens, loading=not to_host)},
-            result=lambda present: (present.get(group, []) + [False] * len(keys))[: len(keys)],
-            to_host=to_host,
+    def _keys_of(self, digests: Sequence[bytes]) -> Keys:
+        """Keys that were made in another process."""
+        return Keys(self.chunk_tokens, self._runtime.hasher, tuple(digests), opaque=True)
+
+    def _hit_of(self, keys: Keys, start: int, end: int) -> Hit:
+        """A hit that another process holds."""
+        return Hit(keys, start, end, self._scope)
+
+    def _begin(self, transfer: Transfer[T], finished: Callable[[], None] = lambda: None) -> "Future[T]":
+        """`finished` is called, once or more, before the future is done or when it is cancelled."""
+        runtime, hooks = self._runtime, self._runtime.plugins.hook
+        lane, hook = (
+            (runtime.stores, hooks.kvplug_store) if transfer.to_host else (runtime.loads, hooks.kvplug_retrieve)
         )
 
-    def _transfer(
-        self,
-        keys: Keys,
-        start: int,
-        end: int,
-        *,
-        select: Callable[[int], dict[str, ChunkBlocks]],
-        result: Callable[[Presence], T],
-        to_host: bool,
-        useful: Callable[[Presence], int] | None = None,
-        hit: Hit | None = None,
-    ) -> "Future[T]":
-        """`select` picks the blocks up to an end, and `result` says what it means that some chunks got through."""
-        runtime, nothing = self._runtime, result({})
-        # Before the hooks, so that the caller's mistakes raise and are not counted as a plugin's.
-        selected = select(end) if end > start else {}
-        give_back = hit._borrow() if hit else lambda: None
+        def run() -> T:
+            result = transfer.run()
+            with runtime.faults.contained("releasing a hit"):
+                finished()
+            return result
 
-        def begin(shortened: int) -> "Future[T]":
-            if shortened == start:
-                give_back()
-                return resolved(nothing)
-            blocks = selected if shortened == end else select(shortened)
-            digests = keys.digests[: shortened // self.chunk_tokens]
-            transfer = Transfer(self._session, runtime.mover, self._sources, digests, blocks)
+        def begin(end: int) -> "Future[T]":
+            if end == transfer.start:
+                return _resolved(transfer.result({}))
+            if end != transfer.end:
+                transfer.stop_at(end)
             with runtime.admitting(self._session):
-                if to_host:
-                    return runtime.stores.submit(self._session, lambda: result(transfer.store()), nothing, give_back)
-                return runtime.loads.submit(self._session, lambda: result(transfer.load(useful)), nothing, give_back)
+                return lane.submit(self._session, run)
 
-        hook = runtime.plugins.hook.kvplug_store if to_host else runtime.plugins.hook.kvplug_retrieve
-        future = None
+        future = _resolved(transfer.result({}))
         try:
-            future = HookedRequest(self.name, keys, start, end, begin)._through(hook, runtime.faults)
+            request = HookedRequest(self.name, transfer.keys, transfer.start, transfer.end, begin)
+            future = request._through(hook, runtime.faults) or future
         finally:
-            if future is None:
-                give_back()
-        return future or resolved(nothing)
+            future.add_done_callback(lambda _: finished())
+        return future
 
-    def _restorable(self, present: Presence, start: int) -> int:
-        parts = [(self._registration.groups[group], flags) for group, flags in present.items()]
-        return longest_end(parts, start, self.chunk_tokens)
-
-    def _tables(self, groups: Iterable[str], blocks: Blocks) -> dict[str, BlockTable]:
+    def _tables(self, blocks: Blocks, only: str | None = None) -> dict[str, BlockTable]:
         memory = {}
-        for group in groups:
+        for group in self._registration.groups if only is None else [only]:
             if group not in self._sources:
                 raise InputError(f"group {group!r} has a layout but no memory; use the model that `bind` returns")
             memory[group] = self._sources[group].kv
@@ -255,3 +242,9 @@ class Model:
         if name is not None and name not in groups:
             raise InputError(f"the model has no group {name!r}; {suggestion(name, groups)}")
         return groups[0] if name is None else name
+
+
+def _resolved(value: T) -> "Future[T]":
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future

@@ -1,12 +1,20 @@
 """An engine's KV memory."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import TYPE_CHECKING, Any
 
 from kvplug import _native
-from kvplug.client.regions import Region, Run, checked_tensor, merge_adjacent, run_of_region, runs_of_tensor
+from kvplug.client.regions import (
+    Region,
+    Run,
+    checked_tensor,
+    merge_adjacent,
+    refuse_overlaps,
+    run_of_region,
+    runs_of_tensor,
+)
 from kvplug.core.errors import LayoutError, checked_int, checked_str
-from kvplug.core.keys import fingerprint
+from kvplug.core.keys import fingerprint, portable
 from kvplug.core.layout import Layout
 
 if TYPE_CHECKING:
@@ -41,6 +49,8 @@ class PagedKV:
         if isinstance(tensors, Mapping):
             layers = list(tensors) if layers is None else layers
             tensors = tensors.values()
+        elif isinstance(tensors, Set):
+            raise LayoutError("tensors must be in a list: a set's order differs between processes")
         listed: Any = [tensors] if hasattr(tensors, "shape") or not isinstance(tensors, Iterable) else tensors
         checked = [checked_tensor(f"tensor {index}", tensor) for index, tensor in enumerate(listed)]
 
@@ -92,6 +102,7 @@ class PagedKV:
         if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
             raise LayoutError(f"the tensors of a group must share a device, but are on {' and '.join(sorted(devices))}")
         self.device, self.block_count = tensors[0].device, block_count
+        refuse_overlaps(runs, block_count)
         self._runs, joined = merge_adjacent(runs)
         self.layout = Layout(
             block_bytes=sum(run.length for run in runs),
@@ -101,8 +112,7 @@ class PagedKV:
         )
         if self.device.type == "meta":
             return
-        # Holding the storages keeps the addresses valid, whatever becomes of the tensors.
-        self._storages = {id(run.storage): run.storage for run in runs}.values()
+        self._tensors = list({id(tensor): tensor for tensor in tensors}.values())
         self._allocations = self._current_allocations()
         regions = [(storage.data_ptr(), storage.nbytes(), *place) for storage, *place in self._runs]
         try:
@@ -111,7 +121,7 @@ class PagedKV:
             raise LayoutError(str(error)) from None
 
     def _current_allocations(self) -> list[tuple[int, int]]:
-        return [(storage.data_ptr(), storage.nbytes()) for storage in self._storages]
+        return [(tensor.data_ptr(), tensor.untyped_storage().nbytes()) for tensor in self._tensors]
 
     def _check_in_place(self) -> None:
         if self._current_allocations() != self._allocations:
@@ -135,6 +145,6 @@ def _group(
         "kind": "recurrent" if recurrent else "full" if window is None else "window",
         "window": None if window is None else checked_int("window", window, 1, LayoutError),
         "replicated": bool(replicated),
-        "layers": () if layers is None else tuple(map(str, layers)),
-        "format": checked_str("format", format),
+        "layers": () if layers is None else tuple(portable(str(layer)) for layer in layers),
+        "format": portable(checked_str("format", format)),
     }

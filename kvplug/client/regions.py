@@ -39,6 +39,8 @@ def checked_tensor(name: str, tensor: "torch.Tensor") -> "torch.Tensor":
         raise LayoutError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise LayoutError(f"{name} is sparse, nested or quantized; kvplug needs plain strided memory")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise LayoutError(f"{name} is a {type(tensor).__name__}, which wraps its memory; pass the tensor inside")
     if tensor.dim() == 0 or tensor.numel() == 0:
         raise LayoutError(f"{name} has shape {tuple(tensor.shape)}, and so holds no blocks")
     return tensor
@@ -81,6 +83,17 @@ def run_of_region(name: str, region: Region, block_count: int) -> Run:
     if (end := offset + (block_count - 1) * stride + length) > extent:
         raise LayoutError(f"{block_count} blocks of {name} end at byte {end}, but its tensor spans {extent}")
     return Run(tensor.untyped_storage(), int(tensor.storage_offset()) * width + offset, stride, length)
+
+
+def refuse_overlaps(runs: list[Run], block_count: int) -> None:
+    """Runs whose blocks interleave in a storage must fit in one stride, or one block's bytes would be another's."""
+    first, reach = None, 0
+    for run in sorted(runs, key=lambda run: (id(run.storage), run.offset)) if block_count > 1 else ():
+        if first is None or run.storage is not first.storage or run.offset >= reach:
+            first, reach = run, 0
+        elif run.stride != first.stride or run.offset + run.length > first.offset + first.stride:
+            raise LayoutError(f"different blocks overlap, in the regions at bytes {first.offset} and {run.offset}")
+        reach = max(reach, run.offset + (block_count - 1) * run.stride + run.length)
 
 
 def merge_adjacent(runs: list[Run]) -> tuple[list[Run], list[list[int]]]:

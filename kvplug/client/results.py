@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from kvplug.client.callbacks import refuse_in_callback
 from kvplug.client.session import Ticket
 from kvplug.core.errors import ClosedError
 from kvplug.core.keys import Keys
@@ -44,8 +45,8 @@ class Hit:
 
     def claim(self) -> bool:
         """Keep the hold from expiring, for tokens promised to an engine. False if it has already ended."""
-        with self._lock:
-            return not self._released and (self._hold is None or self._hold.claim())
+        refuse_in_callback()
+        return self._claim(wait=True)
 
     def release(self) -> None:
         """Retrieves that have begun are unaffected. Releasing twice is harmless."""
@@ -61,6 +62,10 @@ class Hit:
 
     def __repr__(self) -> str:
         return f"Hit(start={self.start}, end={self.end})"
+
+    def _claim(self, wait: bool) -> bool:
+        hold = self._hold
+        return not self._released and (hold is None or hold.claim(wait))
 
     def _borrow(self) -> Callable[[], None]:
         """Puts off the release until the function returned has been called, once or more."""

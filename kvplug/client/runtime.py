@@ -1,36 +1,45 @@
 """What the models of one cache share."""
 
+import atexit
 import os
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from kvplug.assembly import create_hasher, create_service
+from kvplug.assembly import create_hasher
+from kvplug.client.callbacks import refuse_in_callback
 from kvplug.client.copiers import Copier, choose_copier
+from kvplug.client.exports import Exports
 from kvplug.client.hooked import CoreHooks
+from kvplug.client.lanes import Lane
+from kvplug.client.links import Backend
+from kvplug.client.links.embedded import Embedded
 from kvplug.client.session import Session
-from kvplug.client.transfers import Lane
 from kvplug.config import Config
-from kvplug.core.errors import ClosedError, ConfigError
+from kvplug.core import calls
+from kvplug.core.errors import ClosedError
 from kvplug.core.faults import Faults
 from kvplug.core.namespace import Registration
-from kvplug.plugins import Plugins
+from kvplug.plugins import Plugins, Side
 
 if TYPE_CHECKING:
     import torch
 
-# An observer is a plugin's code, and may hang.
-_OBSERVER_SECONDS = 5.0
+_open: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Writes are finished, and no daemon thread is inside the extension when Python shuts down, which would abort."""
+    for runtime in list(_open):
+        runtime.close()
 
 
 class Runtime:
-    def __init__(self, config: Config) -> None:
-        if config.server is not None:
-            raise ConfigError("server: this version of kvplug runs only embedded; remove the setting")
-        self.config = config
-        self.faults = Faults()
-        self.stores, self.loads = Lane("store", self.faults), Lane("retrieve", self.faults)
+    def __init__(self, config: Config, private_name: str | None) -> None:
+        self.faults, self.exports = Faults(), Exports()
         self._process = os.getpid()
         self._closed = False
         self._sessions: set[Session] = set()
@@ -41,15 +50,19 @@ class Runtime:
             self.plugins = Plugins()
             cleanup.callback(self.plugins.close, self.faults)
             self.plugins.add_core(CoreHooks())
-            self.plugins.activate(config.choices("plugins"))
-            self.hasher = create_hasher(config, self.plugins)
-            self.service = create_service(config, self.plugins, self.faults, cleanup)
-            self.mover = self.service.tier.mover()
+            self.backend = self._open_backend(config, private_name, cleanup)
+            self.config = self.backend.config
+            self.hasher = create_hasher(self.config, self.plugins)
+            self.stores, self.loads = Lane("store"), Lane("retrieve")
+            cleanup.callback(self.loads.close)
             self._cleanup = cleanup.pop_all()
+        # The collector may run under any lock, so a cache that was abandoned is closed on its own thread.
+        weakref.finalize(self, self.stores.stop, self._cleanup.close).atexit = False
+        _open.add(self)
 
     def check_open(self, session: Session | None = None) -> None:
         if os.getpid() != self._process:
-            # The child has a copy of the index and shares the pool, so each would overwrite the other's chunks.
+            # The child has none of the threads, and a copy of the index or of the sockets.
             raise ClosedError("this cache was opened before a fork; open one in each process")
         if self._closed:
             raise ClosedError("the cache is closed")
@@ -57,58 +70,71 @@ class Runtime:
             raise ClosedError(f"model {session.registration.identity.name!r} is closed")
 
     @contextmanager
-    def admitting(self, session: Session | None = None) -> Iterator[None]:
+    def admitting(self, session: Session) -> Iterator[None]:
         """What starts in here is seen, and waited for, by a close."""
         with self._admitting:
             self.check_open(session)
             yield
 
     def open_session(self, registration: Registration) -> Session:
-        with self.admitting():
-            session = Session(self.service, registration)
+        refuse_in_callback()
+        with self._setting_up:
+            self.check_open()
+            session = Session(self.backend, registration, self.faults)
             self._sessions.add(session)
             return session
 
     def copier(self, device: "torch.device") -> Copier:
+        if copier := self._copiers.get(device):
+            return copier
         with self._setting_up:
             self.check_open()
             if device not in self._copiers:
                 self._copiers[device] = choose_copier(device, self.config.copy, self.faults)
-                self.mover.prepare(str(device))
+                self.backend.prepare(str(device))
             return self._copiers[device]
+
+    def drain(self, session: Session | None = None) -> None:
+        refuse_in_callback()
+        for lane in (self.stores, self.loads):
+            lane.drain(session)
 
     def flush(self) -> None:
         self.check_open()
-        self._refuse_lane_threads()
-        self.stores.drain()
-        self.loads.drain()
-        self.service.events.flush(_OBSERVER_SECONDS)
+        self.drain()
+        with self.faults.contained("flush"):
+            self.backend.link().call(calls.Flush())
+        if isinstance(self.backend, Embedded):
+            self.backend.service.pool.events.flush()
 
     def close_session(self, session: Session) -> None:
         if os.getpid() != self._process:
             return
-        self._refuse_lane_threads()
+        refuse_in_callback()
         with self._admitting:
             self._sessions.discard(session)
-        self.stores.drain(session)
-        self.loads.drain(session)
+        self.drain(session)
         session.close()
 
     def close(self) -> None:
         if os.getpid() != self._process:
             return
-        self._refuse_lane_threads()
+        refuse_in_callback()
         with self._admitting:
             self._closed = True
         self.stores.close()
         self.loads.close()
-        for session in list(self._sessions):
-            self.close_session(session)
-        self.service.events.flush(_OBSERVER_SECONDS)
         with self._setting_up:
+            while self._sessions:
+                self._sessions.pop().close()
             self._copiers.clear()
             self._cleanup.close()
 
-    def _refuse_lane_threads(self) -> None:
-        self.stores.refuse_own_thread()
-        self.loads.refuse_own_thread()
+    def _open_backend(self, config: Config, private_name: str | None, cleanup: ExitStack) -> Backend:
+        if config.server is None and private_name is None:
+            self.plugins.activate(config.choices("plugins"), Side.ENGINE | Side.SERVICE)
+            return Embedded(config, self.plugins, self.faults, cleanup)
+        from kvplug.client.links.remote import Remote  # only now, since ZeroMQ is slow to import
+
+        self.plugins.activate(config.choices("plugins"), Side.ENGINE)
+        return Remote(config, private_name, self.plugins, self.faults, self.exports.answer, cleanup)

@@ -1,52 +1,82 @@
-"""One registration's line to the service."""
+"""One registration's requests to the service."""
 
-from collections.abc import Sequence
+import secrets
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
+from kvplug.client.links import Backend, Link
+from kvplug.core import calls
+from kvplug.core.errors import ClosedError, UnavailableError
+from kvplug.core.faults import Faults
 from kvplug.core.namespace import Registration
-from kvplug.core.service import Chunks, Found, Lease, Service
 
-
-class Session:
-    """The service's calls for one model. Closing it ends every hold and lease that was taken through it."""
-
-    def __init__(self, service: Service, registration: Registration) -> None:
-        self.registration = registration
-        self._service = service
-        self._owner = service.register(registration)
-
-    def lookup(self, digests: Sequence[bytes], start: int) -> Found:
-        return self._service.lookup(self._owner, digests, start)
-
-    def claim(self, hold: int) -> bool:
-        return self._service.claim(self._owner, hold)
-
-    def release(self, ticket: int) -> None:
-        self._service.release(self._owner, ticket)
-
-    def exists(self, digests: Sequence[bytes]) -> dict[str, list[bool]]:
-        return self._service.exists(self._owner, digests)
-
-    def read(self, digests: Sequence[bytes], wanted: Chunks) -> Lease:
-        return self._service.read(self._owner, digests, wanted)
-
-    def reserve(self, digests: Sequence[bytes], offered: Chunks) -> Lease:
-        return self._service.reserve(self._owner, digests, offered)
-
-    def commit(self, digests: Sequence[bytes], ticket: int) -> dict[str, list[bool]]:
-        return self._service.commit(self._owner, digests, ticket)
-
-    def close(self) -> None:
-        self._service.unregister(self._owner)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Ticket:
-    session: Session
+    link: Link
+    owner: int
     number: int
 
-    def claim(self) -> bool:
-        return self.session.claim(self.number)
+    def claim(self, wait: bool) -> bool:
+        call = calls.Claim(self.owner, self.number)
+        if not wait:
+            self.link.send(call)
+            return True
+        with suppress(UnavailableError, ClosedError):
+            return bool(self.link.call(call))
+        return False
 
     def release(self) -> None:
-        self.session.release(self.number)
+        self.link.send(calls.Release(self.owner, self.number))
+
+
+class Session:
+    """Closing it ends every hold and lease that was taken through it."""
+
+    def __init__(self, backend: Backend, registration: Registration, faults: Faults) -> None:
+        self.backend, self.registration, self.faults = backend, registration, faults
+        self.owner = secrets.randbits(63)
+        backend.register(self.owner, registration)
+
+    def lookup(
+        self, digests: Sequence[bytes], start: int, seconds: float, hit: Callable[[int, Ticket | None], T]
+    ) -> "Future[T]":
+        """`hit` makes the result from an end and its hold. Any failure is a counted miss."""
+        result: Future[T] = Future()
+        try:
+            link = self.backend.link()
+        except UnavailableError as error:
+            self.faults.record("lookup", error)
+            result.set_result(hit(start, None))
+            return result
+
+        def answered(answer: "Future[Any]") -> None:
+            end, hold = start, None
+            if not answer.cancelled():
+                with self.faults.contained("lookup"), suppress(ClosedError):
+                    found = answer.result()
+                    end, hold = found.end, found.ticket and Ticket(link, self.owner, found.ticket)
+            try:
+                result.set_result(hit(end, hold))
+            except InvalidStateError:  # cancelled
+                if hold:
+                    hold.release()
+
+        answer = link.submit(calls.Lookup(self.owner, digests, start, seconds))
+        result.add_done_callback(lambda _: result.cancelled() and answer.cancel())
+        answer.add_done_callback(answered)
+        return result
+
+    def exists(self, digests: Sequence[bytes], group: str, seconds: float) -> list[bool]:
+        with self.faults.contained("exists"):
+            found: list[bool] = self.backend.link().call(calls.Exists(self.owner, digests, group, seconds))
+            return found
+        return [False] * len(digests)
+
+    def close(self) -> None:
+        self.backend.unregister(self.owner)

@@ -1,29 +1,22 @@
-"""Stores and loads: lease, copy, and give the lease back, off the engine's thread."""
+"""Stores and loads: lease, copy, and give the lease back."""
 
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
-from kvplug.client.blocks import ChunkBlocks
+from kvplug.client.blocks import BlockTable, ChunkBlocks
 from kvplug.client.copiers import Copier, Copy
 from kvplug.client.paged import PagedKV
+from kvplug.client.results import Loaded, Stored
 from kvplug.client.session import Session
-from kvplug.core.errors import InputError
-from kvplug.core.faults import Faults
+from kvplug.core import calls
+from kvplug.core.keys import Keys
+from kvplug.core.prefix import longest_end
+from kvplug.core.service import Presence
 from kvplug.core.tiers import Location, Mover
 
 T = TypeVar("T")
-
-Presence = dict[str, list[bool]]
-"""By group, a flag for each chunk of a prompt."""
-
-
-def resolved(value: T) -> "Future[T]":
-    future: Future[T] = Future()
-    future.set_result(value)
-    return future
 
 
 @dataclass(frozen=True)
@@ -32,106 +25,140 @@ class Source:
 
     kv: PagedKV
     copier: Copier
+    fence: Any = None
+    """Set where the copy is asked for from another thread than the one that computed the blocks."""
 
 
-class Transfer:
-    """Some chunks of one prompt on their way. Made on the engine's thread, whose queued work the copy must follow."""
+class Transfer(ABC, Generic[T]):
+    """The tokens [start, end) of a prompt on their way.
+
+    It is made on the engine's thread, where bad blocks raise and the engine's queued work is fenced, and run on a lane.
+    """
+
+    to_host: ClassVar[bool]
 
     def __init__(
         self,
         session: Session,
-        mover: Mover,
         sources: Mapping[str, Source],
-        digests: Sequence[bytes],
-        blocks: Mapping[str, ChunkBlocks],
+        tables: Mapping[str, BlockTable],
+        keys: Keys,
+        start: int,
+        end: int,
     ) -> None:
-        self._session, self._mover, self._sources, self._digests, self._blocks = (
-            session,
-            mover,
-            sources,
-            digests,
-            blocks,
-        )
-        self._chunks = {group: list(chunks) for group, chunks in blocks.items()}
-        self._fences = {group: sources[group].copier.fence() for group in blocks}
+        self.keys, self.start = keys, start
+        self._session, self._sources, self._tables = session, sources, tables
+        self.stop_at(end)
+        self._fences = {group: sources[group].fence or sources[group].copier.fence() for group in tables}
 
-    def store(self) -> Presence:
-        """Says what is cached afterwards."""
-        lease = self._session.reserve(self._digests, self._chunks)
-        try:
-            self._move(lease.locations, to_host=True)
-            return self._session.commit(self._digests, lease.ticket)
-        except BaseException:
-            self._session.release(lease.ticket)
-            raise
+    @abstractmethod
+    def result(self, through: Presence) -> T:
+        """What it means to the caller that these chunks got through. With `{}`, none did."""
 
-    def load(self, useful: Callable[[Presence], int] | None = None) -> Presence:
-        """Says what was delivered. Of what is still cached, only the first `useful` chunks are copied."""
-        lease = self._session.read(self._digests, self._chunks)
-        try:
-            stop = useful(self._presence(lease.locations)) if useful else len(self._digests)
-            locations = {
-                group: {chunk: at for chunk, at in found.items() if chunk < stop}
-                for group, found in lease.locations.items()
-            }
-            self._move(locations, to_host=False)
-            return self._presence(locations)
-        finally:
-            self._session.release(lease.ticket)
+    @abstractmethod
+    def _select(self, table: BlockTable) -> ChunkBlocks: ...
 
-    def _presence(self, locations: Mapping[str, Mapping[int, Location]]) -> Presence:
-        return {group: [chunk in found for chunk in range(len(self._digests))] for group, found in locations.items()}
+    def stop_at(self, end: int) -> None:
+        self.end = end
+        self._blocks = {group: self._select(table) for group, table in self._tables.items() if end > self.start}
 
-    def _move(self, locations: Mapping[str, Mapping[int, Location]], to_host: bool) -> None:
+    def run(self) -> T:
+        """A failure is counted, and nothing gets through."""
+        digests = self.keys.digests[: self.end // self.keys.chunk_tokens]
+        positions = {group: list(chunks) for group, chunks in self._blocks.items()}
+        with self._session.faults.contained("store" if self.to_host else "retrieve"):
+            return self.result((self._store if self.to_host else self._load)(digests, positions))
+        return self.result({})
+
+    def _store(self, digests: Sequence[bytes], positions: dict[str, list[int]]) -> Presence:
+        owner = self._session.owner
+        with self._session.backend.copying() as (link, mover):
+            lease = link.call(calls.Reserve(owner, digests, positions))
+            try:
+                self._move(mover, lease.locations)
+                cached: Presence = link.call(calls.Commit(owner, digests, positions, lease.ticket))
+            except BaseException:
+                link.send(calls.Release(owner, lease.ticket))
+                raise
+        return cached
+
+    def _load(self, digests: Sequence[bytes], positions: dict[str, list[int]]) -> Presence:
+        def presence(locations: Mapping[str, Mapping[int, Location]]) -> Presence:
+            return {group: [chunk in found for chunk in range(len(digests))] for group, found in locations.items()}
+
+        with self._session.backend.copying() as (link, mover):
+            lease = link.call(self._read(digests, positions))
+            try:
+                stop = self._useful_chunks(presence(lease.locations))
+                useful = {g: {c: at for c, at in found.items() if c < stop} for g, found in lease.locations.items()}
+                self._move(mover, useful)
+            finally:
+                link.send(calls.Release(self._session.owner, lease.ticket))
+        return presence(useful)
+
+    def _read(self, digests: Sequence[bytes], positions: dict[str, list[int]]) -> calls.Read:
+        return calls.Read(self._session.owner, digests, positions, promised=True, seconds=0)
+
+    def _useful_chunks(self, leased: Presence) -> int:
+        return len(self.keys)
+
+    def _move(self, mover: Mover, locations: Mapping[str, Mapping[int, Location]]) -> None:
         for group, found in locations.items():
             if found:
                 source = self._sources[group]
                 blocks = [block for chunk in found for block in self._blocks[group][chunk]]
-                copy = Copy(source.copier, source.kv, blocks, to_host, self._fences[group])
-                self._mover.move(copy, list(found.values()))
+                mover.move(Copy(source.copier, source.kv, blocks, self.to_host, self._fences[group]), [*found.values()])
+
+    def _restorable(self, present: Presence) -> int:
+        groups = self._session.registration.groups
+        return longest_end([(groups[g], flags) for g, flags in present.items()], self.start, self.keys.chunk_tokens)
 
 
-class Lane:
-    """A thread that runs transfers in order. Loads and stores have one each, so neither waits for the other."""
+class Store(Transfer[Stored]):
+    to_host = True
 
-    def __init__(self, name: str, faults: Faults) -> None:
-        self._name = name
-        self._faults = faults
-        self._thread: threading.Thread | None = None
-        self._executor = ThreadPoolExecutor(1, f"kvplug {name}", self._note_thread)
-        self._pending: dict[Future[Any], Session] = {}
+    def result(self, through: Presence) -> Stored:
+        return Stored(self.start, self._restorable(through))
 
-    def submit(self, session: Session, work: Callable[[], T], failed: T, finally_: Callable[[], None]) -> "Future[T]":
-        """A failure is counted and gives `failed`. `finally_` runs before the future resolves, or on a cancel."""
+    def _select(self, table: BlockTable) -> ChunkBlocks:
+        return table.to_store(self.start, self.end)
 
-        def run() -> T:
-            try:
-                with self._faults.contained(self._name):
-                    return work()
-                return failed
-            finally:
-                finally_()
 
-        def forget(future: "Future[T]") -> None:
-            if future.cancelled():
-                finally_()
-            del self._pending[future]
+class Retrieve(Transfer[Loaded]):
+    to_host = False
 
-        future = self._executor.submit(run)
-        self._pending[future] = session
-        future.add_done_callback(forget)
-        return future
+    def result(self, through: Presence) -> Loaded:
+        end = self._restorable(through)
+        # Blocks were picked for the window or state at the very end, so such a load is all or nothing.
+        needs_end = any(layout.kind != "full" for layout in self._session.registration.groups.values())
+        return Loaded(self.start, self.start if needs_end and end < self.end else end)
 
-    def drain(self, session: Session | None = None) -> None:
-        """Wait for what has been submitted, by one session or by all."""
-        wait([future for future, owner in self._pending.copy().items() if session in (None, owner)])
+    def _select(self, table: BlockTable) -> ChunkBlocks:
+        return table.to_load(self.start, self.end)
 
-    def refuse_own_thread(self) -> None:
-        if threading.current_thread() is self._thread:
-            raise InputError("a future's callback cannot flush or close: it runs on the thread that it would wait for")
+    def _useful_chunks(self, leased: Presence) -> int:
+        return self.result(leased).end // self.keys.chunk_tokens
 
-    def close(self) -> None:
-        self._executor.shutdown()
 
-    def _note_thread(self) -> None:
-        self._thread = threading.current_thread()
+class _PerKey(Transfer[list[bool]]):
+    def result(self, through: Presence) -> list[bool]:
+        (group,) = self._tables
+        flags = through.get(group, [])
+        return flags + [False] * (len(self.keys) - len(flags))
+
+    def _select(self, table: BlockTable) -> ChunkBlocks:
+        chunks = table.for_keys(len(self.keys), loading=not self.to_host)
+        return {chunk: ids for chunk, ids in chunks.items() if chunk < self.end // self.keys.chunk_tokens}
+
+
+class Put(_PerKey):
+    to_host = True
+
+
+class Get(_PerKey):
+    to_host = False
+
+    def _read(self, digests: Sequence[bytes], positions: dict[str, list[int]]) -> calls.Read:
+        """No lookup has brought the chunks up from backing tiers."""
+        seconds = self._session.backend.config.lookup_seconds
+        return calls.Read(self._session.owner, digests, positions, promised=False, seconds=seconds)

@@ -25,6 +25,8 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    except ValueError as error:
+        raise ConfigError(f"cannot read {str(path)!r}: {error}") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

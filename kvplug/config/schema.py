@@ -14,10 +14,12 @@ from kvplug.config.convert import convert, where
 from kvplug.config.files import read_settings
 from kvplug.core.errors import ConfigError
 from kvplug.core.sizes import Size
+from kvplug.core.tiers import BackingLimits
 
 T = TypeVar("T")
 
 ENVIRONMENT_VARIABLE = "KVPLUG_CONFIG"
+_TABLES = ("tiers", "plugins", "copy", "backing")
 
 Entry: TypeAlias = str | dict[str, Any]
 """A provider's name, or a table of its options with the name under `type`."""
@@ -31,6 +33,11 @@ class CopyConfig(msgspec.Struct, frozen=True, kw_only=True):
 
 class _Settings(msgspec.Struct, frozen=True, kw_only=True):
     server: str | None = None
+    server_group: str | Annotated[int, Meta(ge=0, lt=2**32 - 1)] | None = None
+    connect_seconds: Annotated[float, Meta(ge=0, le=86400)] = 5.0
+    lookup_seconds: Annotated[float, Meta(ge=0, le=86400)] = 3.0
+    drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = 8.0
+    backing: BackingLimits = BackingLimits()
     chunk_tokens: Annotated[int, Meta(ge=1, le=2**24)] = 256
     hasher: str = "sha256"
     eviction: Entry = "lru"
@@ -61,6 +68,8 @@ class Config(_Settings, frozen=True, kw_only=True):
 
     source: Path | None = None
     """The file that they came from, against whose folder relative paths are resolved."""
+    given: tuple[str, ...] = ()
+    """The keys that were set, and not left to their defaults."""
 
     def choice(self, key: str) -> Choice:
         return self._choice(getattr(self, key), key)
@@ -87,10 +96,7 @@ def load_config(config: ConfigSource = None) -> Config:
         config = os.environ.get(ENVIRONMENT_VARIABLE) or {}
     settings: object
     if isinstance(config, Config):
-        settings = msgspec.structs.asdict(config)
-        source = settings.pop("source")
-        if isinstance(config.copy, CopyConfig):
-            settings["copy"] = msgspec.structs.asdict(config.copy)
+        settings, source = _settings_of(config), config.source
     elif isinstance(config, Mapping):
         settings, source = config, None
     elif isinstance(config, str | os.PathLike):
@@ -101,5 +107,16 @@ def load_config(config: ConfigSource = None) -> Config:
 
     if isinstance(settings, Mapping):
         # In YAML, `tiers:` with its entries commented out is null.
-        settings = {k: v for k, v in settings.items() if v is not None or k not in ("tiers", "plugins", "copy")}
-    return Config(**msgspec.structs.asdict(convert(settings, _Settings, source)), source=source)
+        settings = {k: v for k, v in settings.items() if v is not None or k not in _TABLES}
+    checked = msgspec.structs.asdict(convert(settings, _Settings, source))
+    assert isinstance(settings, Mapping)
+    return Config(**checked, source=source, given=tuple(sorted(settings)))
+
+
+def _settings_of(config: Config) -> dict[str, Any]:
+    """As a file would give them, so that they are checked in the same way."""
+    return {
+        key: msgspec.structs.asdict(value) if isinstance(value, msgspec.Struct) else value
+        for key, default in msgspec.structs.asdict(_Settings()).items()
+        if (value := getattr(config, key)) != default or key in config.given
+    }

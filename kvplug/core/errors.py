@@ -30,6 +30,14 @@ class ClosedError(KVPlugError):
     """The cache, model or hit is no longer open."""
 
 
+class UnavailableError(KVPlugError):
+    """The server or a tier cannot be reached. Lookups, stores and retrieves miss instead of raising this."""
+
+
+class ProtocolError(KVPlugError):
+    """A message is malformed, too large, or of another version."""
+
+
 def suggestion(word: object, choices: Iterable[str]) -> str:
     """The end of an error message: the nearest valid choice, then all of them."""
     valid = sorted(choices)
@@ -39,14 +47,25 @@ def suggestion(word: object, choices: Iterable[str]) -> str:
     return f"the nearest is {nearest!r} (valid: {', '.join(valid)})"
 
 
-def checked_int(name: str, value: Any, least: int, error: type[InputError] = InputError) -> int:
+def as_int(value: Any) -> int | None:
+    """numpy's and torch's integers count; a bool or a float does not."""
     try:
-        number = operator.index(value)
+        return None if isinstance(value, bool) else operator.index(value)
     except TypeError:
-        number = None
-    if number is None or isinstance(value, bool) or not least <= number < 2**63:
+        return None
+
+
+def checked_int(name: str, value: Any, least: int, error: type[InputError] = InputError) -> int:
+    number = as_int(value)
+    if number is None or not least <= number < 2**63:
         raise error(f"{name} must be an integer of at least {least}, not {value!r}")
     return number
+
+
+def checked_seconds(name: str, value: Any) -> float:
+    if not isinstance(value, int | float) or not 0 <= value <= 86400:
+        raise InputError(f"{name} must be a number of seconds from 0 to 86400, not {value!r}")
+    return float(value)
 
 
 def checked_str(name: str, value: object) -> str:

@@ -10,6 +10,7 @@ from kvplug.core.faults import Faults
 
 _MOST_WAITING = 10_000
 _IDLE_SECONDS = 1.0
+_FLUSH_SECONDS = 2.0  # an observer may hang
 
 
 class ChunksStored(msgspec.Struct, frozen=True):
@@ -61,9 +62,9 @@ class Events:
                 self._thread.start()
             self._changed.notify_all()
 
-    def flush(self, timeout: float) -> None:
+    def flush(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not (self._waiting or self._delivering), timeout)
+            self._changed.wait_for(lambda: not (self._waiting or self._delivering), _FLUSH_SECONDS)
 
     def _deliver(self) -> None:
         while batch := self._next_batch():

@@ -31,7 +31,8 @@ class Faults:
             count = self._counts[source]
         # The 1st, 2nd, 4th, 8th...: a fault on every request must not flood the engine's log.
         if count.bit_count() == 1:
-            log.warning("%s failed (%d so far): %s", source, count, error, exc_info=error if count == 1 else None)
+            surprising = count == 1 and not isinstance(error, KVPlugError | TimeoutError)
+            log.warning("%s failed (%d so far): %s", source, count, error, exc_info=error if surprising else None)
 
     def counts(self) -> dict[str, int]:
         with self._lock:

@@ -1,11 +1,13 @@
 """Which chunks the first tier holds, which of them are in use, and which give way."""
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+import math
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain
 
 from kvplug.core.events import ChunksRemoved, ChunksStored, Events
 from kvplug.core.eviction import EvictionPolicy
 from kvplug.core.faults import Faults
+from kvplug.core.status import TierStatus
 from kvplug.core.tiers import DirectTier, Location
 
 _POLICY = "the eviction policy"
@@ -22,10 +24,12 @@ class Index:
         self.reserved: dict[bytes, Location] = {}
         """Chunks that are being written."""
         self.pins: dict[Location, int] = {}
+        self._cleared: dict[Location, bytes] = {}  # freed when their pins or reservations end
         self.used_bytes = 0
         self.pinned_bytes = 0
         self.stored_chunks = 0
         self.evicted_chunks = 0
+        self.clears = 0
         self._policy = policy
         self._events = events
         self._faults = faults
@@ -47,50 +51,95 @@ class Index:
         for location in locations:
             if count := pins.pop(location) - 1:
                 pins[location] = count
+            elif location in self._cleared:
+                del self._cleared[location]
+                self.free(location)
         self.pinned_bytes -= (before - len(pins)) * size
 
-    def make_room(self, demands: Sequence[int], keep: Container[bytes]) -> int:
+    def make_room(self, demands: Sequence[int], keep: Container[bytes], budget: float = math.inf) -> int:
         """Evict until as many of the leading demands fit as can, and say how many. Evicts nothing in vain."""
+        totals = [total for total in accumulate(demands) if total <= budget]
         free = self.tier.capacity - self.used_bytes
-        victims = self._victims(sum(demands) - free, keep)
+        victims = self._victims(max(totals, default=0) - free, keep)
         reachable = free + sum(victims.values())
-        met = [total for total in accumulate(demands) if total <= reachable]
+        met = [total for total in totals if total <= reachable]
 
         evicted = []
-        for key in victims:
-            if not met or self.tier.capacity - self.used_bytes >= met[-1]:
+        for key, size in victims.items():
+            if not met or free >= met[-1]:
                 break
-            self._free(self.locations.pop(key))
             evicted.append(key)
-        if evicted:
-            self.evicted_chunks += len(evicted)
-            self._events.emit(ChunksRemoved(self.name, evicted))
-            with self._faults.contained(_POLICY):
-                for key in evicted:
-                    self._policy.discard(key)
+            free += size
+        self.evicted_chunks += len(evicted)
+        self._remove(evicted)
         return len(met)
 
-    def reserve(self, key: bytes, size: int) -> Location:
-        location = self.reserved[key] = self.tier.allocate(size)
+    def allocate(self, size: int) -> Location:
+        location = self.tier.allocate(size)
         self.used_bytes += size
         return location
 
-    def commit(self, keys: list[bytes]) -> None:
-        """Make reserved chunks visible."""
-        for key in keys:
-            self.locations[key] = self.reserved.pop(key)
-        if keys:
-            self.touch(keys)
-            self.stored_chunks += len(keys)
-            self._events.emit(ChunksStored(self.name, keys))
-
-    def abandon(self, keys: Iterable[bytes]) -> None:
-        for key in keys:
-            self._free(self.reserved.pop(key))
-
-    def _free(self, location: Location) -> None:
+    def free(self, location: Location) -> None:
         self.used_bytes -= self.tier.footprint_of(location)
         self.tier.free(location)
+
+    def insert(self, chunks: Mapping[bytes, Location]) -> None:
+        """Make chunks visible. None of them may be cached already."""
+        if chunks:
+            self.locations.update(chunks)
+            self.touch(list(chunks))
+            self.stored_chunks += len(chunks)
+            self._events.emit(ChunksStored(self.name, list(chunks)))
+
+    def reserve(self, key: bytes, size: int) -> Location:
+        location = self.reserved[key] = self.allocate(size)
+        return location
+
+    def settle(self, keys: Iterable[bytes], commit: bool) -> None:
+        """End reservations. A chunk that was cleared meanwhile, or has come up from a backing tier, is not kept."""
+        kept = {}
+        for key in keys:
+            location = self.reserved.pop(key)
+            if self._cleared.pop(location, None) is None and commit and key not in self.locations:
+                kept[key] = location
+            else:
+                self.free(location)
+        self.insert(kept)
+
+    def clear(self, prefix: bytes) -> int:
+        self.clears += 1
+        self._cleared.update({location: key for key, location in self.reserved.items() if key.startswith(prefix)})
+        keys = [key for key in self.locations if key.startswith(prefix)]
+        self._remove(keys)
+        return len(keys)
+
+    def cleared_but_pinned(self) -> dict[bytes, Location]:
+        return {key: location for location, key in self._cleared.items() if location in self.pins}
+
+    def status(self) -> TierStatus:
+        return TierStatus(
+            name=self.name,
+            capacity_bytes=self.tier.capacity,
+            used_bytes=self.used_bytes,
+            held_bytes=self.pinned_bytes,
+            chunks=len(self.locations),
+            stored_chunks=self.stored_chunks,
+            evicted_chunks=self.evicted_chunks,
+            details=self.tier.details(),
+        )
+
+    def _remove(self, keys: list[bytes]) -> None:
+        for key in keys:
+            location = self.locations.pop(key)
+            if location in self.pins:
+                self._cleared[location] = key
+            else:
+                self.free(location)
+        if keys:
+            self._events.emit(ChunksRemoved(self.name, keys))
+            with self._faults.contained(_POLICY):
+                for key in keys:
+                    self._policy.discard(key)
 
     def _victims(self, shortfall: int, keep: Container[bytes]) -> dict[bytes, int]:
         victims: dict[bytes, int] = {}

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import operator
 import re
 import sys
 from array import array
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
-from kvplug.core.errors import InputError, checked_int, checked_str
+from kvplug.core.errors import InputError, as_int, checked_int, checked_str
 
 NAMESPACE_BYTES = 24
 DIGEST_BYTES = 32
@@ -31,6 +30,11 @@ def canonical(value: object) -> bytes:
     # With ASCII escapes, an emoji and the two surrogates that spell it would be written alike.
     text = json.dumps(value, sort_keys=True, ensure_ascii=False, separators=(",", ":"))
     return text.encode("utf-8", "surrogatepass")
+
+
+def portable(text: str) -> str:
+    """Text that UTF-8 can carry. Only strings with lone surrogates change, and no two strings give the same result."""
+    return "\ufffd" + ascii(text) if re.search("^\ufffd|[\ud800-\udfff]", text) else text
 
 
 def fingerprint(value: object) -> bytes:
@@ -156,6 +160,8 @@ def as_list(name: str, values: Any) -> list[Any]:
     """A list of the elements of an ordered collection, array or tensor."""
     if type(values) is list:
         return values
+    if getattr(values, "is_meta", False):
+        raise InputError(f"{name} are on the meta device, and so have no values")
     elements = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(elements, str | bytes | bytearray | Set | Mapping) or not isinstance(elements, Iterable):
         raise InputError(f"{name} must be a list, not {type(elements).__name__}")
@@ -177,9 +183,7 @@ def _first_bad_token(ids: list[Any]) -> InputError:
     for position, token in enumerate(ids):
         if isinstance(token, list | tuple):
             return InputError("tokens must be one prompt, not a batch: they have more than one dimension")
-        try:
-            value = operator.index(token)
-        except TypeError:
+        if (value := as_int(token)) is None:
             return InputError(f"token {token!r} at position {position} is not an integer")
         if not 0 <= value < 2**32:
             return InputError(f"token {value} at position {position} is {'negative' if value < 0 else 'too large'}")

@@ -28,6 +28,8 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         checked_int("block_size", self.block_size, 1, LayoutError)
         checked_int("block_bytes", self.block_bytes, 1, LayoutError)
+        if not all(isinstance(text, str) for text in (self.dtype, self.arrangement, self.format, *self.layers)):
+            raise LayoutError("a layout's dtype, arrangement, format and layers must be strings")
         if self.kind == "window":
             checked_int("window", self.window, 1, LayoutError)
         elif self.kind not in ("full", "recurrent") or self.window is not None:

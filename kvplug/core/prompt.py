@@ -1,23 +1,63 @@
 """One prompt's chunks, over all the groups and ranks of an engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, chain
+from typing import Any, TypeAlias
 
 from kvplug.core.index import Index
-from kvplug.core.prefix import restorable_ends
+from kvplug.core.layout import Layout
+from kvplug.core.prefix import longest_end, restorable_ends
 from kvplug.core.registry import Member, Part
 from kvplug.core.tiers import Location
 
+Positions: TypeAlias = Mapping[str, Sequence[int]]
+"""For each of a rank's groups, some positions in a prompt's digests."""
+
+Chunks: TypeAlias = dict[bytes, Part]
+"""Keys, head first, and what each belongs to."""
+
+_BELOW: Location = b"in a backing tier"
+
 
 class Prompt:
-    """A view of the index as it is now; it does not follow later changes."""
+    """A view of the index as it is now. The keys in `below` count as cached, though they have no location yet."""
 
-    def __init__(self, index: Index, member: Member, digests: Sequence[bytes]) -> None:
-        self._index = index
-        self._chunk_tokens = member.registration.chunk_tokens
+    def __init__(self, index: Index, member: Member, digests: Sequence[bytes], below: Container[bytes] = ()) -> None:
+        self._index, self._below = index, below
+        self.member = member
+        self.chunk_tokens = member.registration.chunk_tokens
+        self.tokens = len(digests) * self.chunk_tokens
         self.keys = {part: [part.namespace + digest for digest in digests] for part in member.deployment.parts}
-        self.locations = {part: list(map(index.locations.get, keys)) for part, keys in self.keys.items()}
+        locate = self._locate if below else index.locations.get
+        self.locations = {part: list(map(locate, keys)) for part, keys in self.keys.items()}
         self.own_parts = {part.group: part for part in self.keys if member.namespaces.get(part.group) == part.namespace}
+
+    def is_available(self, key: bytes) -> bool:
+        return self._locate(key) is not None
+
+    def presence(self) -> dict[str, list[bool]]:
+        return {group: list(map(bool, self.locations[part])) for group, part in self.own_parts.items()}
+
+    def own_chunks(self, positions: Positions) -> Chunks:
+        places = sorted((chunk, group) for group, chunks in positions.items() for chunk in chunks)
+        return {self.keys[self.own_parts[group]][chunk]: self.own_parts[group] for chunk, group in places}
+
+    def own_locations(self, wanted: Positions, more: Mapping[bytes, Location]) -> dict[Part, dict[int, Location]]:
+        found = {}
+        for group, chunks in wanted.items():
+            part = self.own_parts[group]
+            keys, locations = self.keys[part], self.locations[part]
+            found[part] = {chunk: at for chunk in chunks if (at := locations[chunk] or more.get(keys[chunk]))}
+        return found
+
+    def chunks_from(self, start: int) -> Chunks:
+        first = start // self.chunk_tokens
+        return {key: part for part, keys in self.keys.items() for key in keys[first:]}
+
+    def could_grow(self, start: int) -> bool:
+        """Whether a hit from `start` ends before the prompt does."""
+        return longest_end(self._parts(), start, self.chunk_tokens) < self.tokens
 
     def head_first(self, chunks: int) -> list[bytes]:
         """The keys of the first chunks. All the parts of a chunk stay together, so that they age together."""
@@ -25,8 +65,7 @@ class Prompt:
 
     def hit_end(self, start: int, budget: int | None) -> int:
         """The furthest restorable end whose chunks, those already pinned aside, take at most `budget` bytes."""
-        parts = [(part.layout, found) for part, found in self.locations.items()]
-        ends = restorable_ends(parts, start, self._chunk_tokens)
+        ends = restorable_ends(self._parts(), start, self.chunk_tokens) if self.member.has_all_ranks else []
         if not ends:
             return start
         if budget is None or sum(part.size * len(self._needed(part, start, ends[-1])) for part in self.keys) <= budget:
@@ -47,7 +86,11 @@ class Prompt:
         needed = {part: self._needed(part, start, end) for part in self.keys}
         return {part: [*filter(None, self.locations[part][r.start : r.stop])] for part, r in needed.items()}
 
-    def missing(self, offered: Mapping[str, Sequence[int]]) -> dict[int, list[Part]]:
+    def needed_chunks(self, start: int, end: int) -> Chunks:
+        places = [(chunk, part) for part in self.keys for chunk in self._needed(part, start, end)]
+        return {self.keys[part][chunk]: part for chunk, part in sorted(places, key=lambda place: place[0])}
+
+    def missing(self, offered: Positions) -> dict[int, list[Part]]:
         """By rising position, the offered chunks that nobody has stored or is storing. A repeated key counts once."""
         missing: dict[int, list[Part]] = {}
         for group, chunks in offered.items():
@@ -57,17 +100,48 @@ class Prompt:
                     missing.setdefault(chunk, []).append(part)
         return dict(sorted(missing.items()))
 
-    def storable_chunks(self, offered: Mapping[str, Sequence[int]], budget: int) -> int:
+    def storable_chunks(self, offered: Positions, budget: int) -> int:
         """How many leading chunks fit in `budget` once every rank has stored what this one offers.
 
         Without this, the first rank to store a long prompt would fill the pool and leave no hit at all.
         """
-        costs = []
+        costs, trailing = [], []
         for part, found in self.locations.items():
             expected = set(offered.get(part.group, ())) if part.group in self.own_parts else range(len(found))
             present = [at not in self._index.pins if at else chunk in expected for chunk, at in enumerate(found)]
             costs.append([part.size * counted for counted in present])
-        return sum(total <= budget for total in accumulate(map(sum, zip(*costs, strict=True))))
+            if part.layout.kind != "full":
+                trailing.append((part.layout, [bool(at) or chunk in expected for chunk, at in enumerate(found)]))
+        fitting = sum(total <= budget for total in accumulate(map(sum, zip(*costs, strict=True))))
+        if not trailing or fitting * self.chunk_tokens == self.tokens:
+            return fitting
+        # What follows the last window or state that fits could never be part of a hit.
+        return (
+            longest_end([(layout, flags[:fitting]) for layout, flags in trailing], 0, self.chunk_tokens)
+            // self.chunk_tokens
+        )
+
+    def _locate(self, key: bytes) -> Location | None:
+        return self._index.locations.get(key) or (_BELOW if key in self._below else None)
+
+    def _parts(self) -> list[tuple[Layout, Sequence[object]]]:
+        return [(part.layout, found) for part, found in self.locations.items()]
 
     def _needed(self, part: Part, start: int, end: int) -> range:
-        return part.layout.needed_chunks(start, end, self._chunk_tokens)
+        return part.layout.needed_chunks(start, end, self.chunk_tokens)
+
+
+@dataclass(eq=False)
+class Search:
+    """One request's use of the tiers. It pins what it has found so far."""
+
+    member: Member
+    digests: Sequence[bytes]
+    candidates: Callable[[Prompt], Chunks]
+    """What might be of use."""
+    choose: Callable[[Prompt, int], Chunks]
+    """What to have in the pool, head first, given what is available and how many more bytes may be pinned."""
+    ticket: int
+    holders: dict[bytes, list[Any]] = field(default_factory=dict)
+    """The tiers that claim to have each key, and have not been tried."""
+    out_of_room: bool = False

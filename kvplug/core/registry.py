@@ -19,6 +19,7 @@ class Part:
     group: str
     layout: Layout
     namespace: bytes
+    chunk_bytes: int
     size: int
     """The room that one of its chunks takes in the first tier."""
 
@@ -100,8 +101,8 @@ class Registry:
         for registration in deployment.ranks.values():
             for group, layout in registration.groups.items():
                 namespace = registration.namespace(group)
-                size = self._footprint(layout.chunk_bytes(registration.chunk_tokens))
-                parts[namespace] = Part(group, layout, namespace, size)
+                chunk_bytes = layout.chunk_bytes(registration.chunk_tokens)
+                parts[namespace] = Part(group, layout, namespace, chunk_bytes, self._footprint(chunk_bytes))
         deployment.parts = list(parts.values())
 
 

@@ -1,86 +1,70 @@
 """The cache's state machine. It hands out locations and never touches the bytes in them."""
 
-import itertools
-import threading
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TypeAlias
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import msgspec
 
-from kvplug.core.errors import ClosedError, ConfigError, InputError
-from kvplug.core.events import Events, LookedUp, Observer
-from kvplug.core.eviction import EvictionPolicy
-from kvplug.core.faults import Faults
-from kvplug.core.index import Index
-from kvplug.core.namespace import Registration
-from kvplug.core.prompt import Prompt
+from kvplug.core.errors import ClosedError, ConfigError, InputError, suggestion
+from kvplug.core.events import LookedUp
+from kvplug.core.namespace import Registration, model_prefix
+from kvplug.core.pool import Pool
+from kvplug.core.prompt import Positions, Prompt, Search
 from kvplug.core.registry import Member, Registry
 from kvplug.core.sizes import format_size
-from kvplug.core.status import Counters, Status, TierStatus
-from kvplug.core.tickets import Tickets
-from kvplug.core.tiers import DirectTier, Location
+from kvplug.core.status import Counters, Status
+from kvplug.core.tiers import Location
 
-# What a queue of holds may pin, so that stores go on. A lone hit may fill the pool.
-HOLD_SHARE = 0.75
+if TYPE_CHECKING:
+    from kvplug.core.lower.tiers import LowerTiers
 
-Chunks: TypeAlias = Mapping[str, Sequence[int]]
-"""For each of a rank's groups, some positions in a prompt's digests."""
+T = TypeVar("T")
+
+Answer: TypeAlias = T | Future[T]
+"""A future where backing tiers must be asked first. It can be cancelled, and resolves by the call's deadline."""
+
+Presence: TypeAlias = dict[str, list[bool]]
+"""By group, a flag for each chunk of a prompt."""
 
 
-class Found(msgspec.Struct, frozen=True):
+class Found(msgspec.Struct, frozen=True, array_like=True):
     end: int
-    hold: int | None = None
+    ticket: int | None = None
 
 
-class Lease(msgspec.Struct, frozen=True):
+class Lease(msgspec.Struct, frozen=True, array_like=True):
     ticket: int
     locations: dict[str, dict[int, Location]]
     """By group and position. What was asked for and not granted is left out."""
 
 
 class Service:
-    """Safe from several threads; no call waits for a copy or an observer.
+    """Safe from several threads; no call waits for a copy, a tier or an observer.
 
-    `owner` comes from `register`, and `digests` are a prompt's, from its first chunk on.
+    `owner` is the number under which a rank registered, and `digests` are a prompt's, from its first chunk on.
+    `seconds` is how long the backing tiers may take; with 0 they are not asked.
     """
 
-    def __init__(
-        self,
-        tier_name: str,
-        tier: DirectTier,
-        policy: EvictionPolicy,
-        faults: Faults,
-        *,
-        hold_seconds: float,
-        observers: Mapping[str, Observer] | None = None,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self.tier = tier
-        self.faults = faults
-        self.events = Events(observers or {}, self.faults)
-        self._index = Index(tier_name, tier, policy, self.events, self.faults)
-        self._tickets = Tickets(self._index, hold_seconds, clock)
-        self._registry = Registry(tier.footprint)
+    def __init__(self, pool: Pool, lower: "LowerTiers | None" = None) -> None:
+        self.pool, self.lower = pool, lower
+        self._index, self._tickets, self._turn = pool.index, pool.tickets, pool.turn
+        self._registry = Registry(pool.index.tier.footprint)
         self._members: dict[int, Member] = {}
-        self._numbers = itertools.count(1)
         self._counters = Counters()
-        self._lock = threading.Lock()
 
-    def register(self, registration: Registration) -> int:
+    def register(self, owner: int, registration: Registration) -> None:
         with self._turn():
-            member = self._registry.add(registration)
-            if (size := sum(part.size for part in member.deployment.parts)) > self.tier.capacity:
+            if owner in self._members:
+                raise InputError(f"owner {owner} is already registered")
+            member, capacity = self._registry.add(registration), self._index.tier.capacity
+            if (size := sum(part.size for part in member.deployment.parts)) > capacity:
                 self._registry.remove(member)
                 raise ConfigError(
                     f"one chunk of model {registration.identity.name!r} takes {format_size(size)}, but tier "
-                    f"{self._index.name!r} holds {format_size(self.tier.capacity)}: "
-                    "raise its size, or lower chunk_tokens"
+                    f"{self._index.name!r} holds {format_size(capacity)}: raise its size, or lower chunk_tokens"
                 )
-            owner = next(self._numbers)
             self._members[owner] = member
-            return owner
 
     def unregister(self, owner: int) -> None:
         """End all that an owner has; its chunks stay cached. Its copies must be over, or its process dead."""
@@ -89,53 +73,90 @@ class Service:
             if member := self._members.pop(owner, None):
                 self._registry.remove(member)
 
-    def lookup(self, owner: int, digests: Sequence[bytes], start: int) -> Found:
+    def lookup(self, owner: int, digests: Sequence[bytes], start: int, seconds: float = 0) -> Answer[Found]:
         """Find the longest prefix that every group on every rank can restore from token `start` on, and hold it."""
+
+        def find() -> tuple[Prompt, int]:
+            prompt = self._prompt(owner, digests)
+            return prompt, prompt.hit_end(start, None if self._tickets.is_alone() else self._tickets.budget())
+
         with self._turn():
-            member = self._member(owner)
-            prompt = Prompt(self._index, member, digests)
-            chunk_tokens = member.registration.chunk_tokens
-            end = prompt.hit_end(start, self._hold_budget()) if member.has_all_ranks else start
-            self._index.touch(prompt.head_first(end // chunk_tokens))
-            self._count_lookup(member, max(len(digests) * chunk_tokens - start, 0), end - start)
-            if end == start:
-                return Found(end)
-            return Found(end, self._tickets.hold(owner, prompt.needed_locations(start, end)))
+            prompt, end = find()
+            if not (self.lower and seconds and prompt.member.has_all_ranks and prompt.could_grow(start)):
+                return self._hold(owner, prompt, start, end)
+            search = Search(
+                prompt.member,
+                digests,
+                candidates=lambda prompt: prompt.chunks_from(start) if prompt.could_grow(start) else {},
+                choose=lambda prompt, budget: prompt.needed_chunks(start, prompt.hit_end(start, budget)),
+                ticket=self._tickets.lease_to_read(owner, prompt.needed_locations(start, end)),
+            )
+
+        def finish() -> Found:
+            prompt, end = find()
+            return self._hold(owner, prompt, start, end)
+
+        return self.lower.search(search, seconds, finish)
 
     def claim(self, owner: int, hold: int) -> bool:
         """Keep a hold from expiring. False if it already has."""
         with self._turn():
-            return self._tickets.claim(owner, hold)
+            if owned := self._tickets.owns(owner, hold):
+                self._tickets.claim(hold)
+            return owned
 
     def release(self, owner: int, ticket: int) -> None:
         """End a hold or a lease, and discard what it reserved."""
         with self._turn():
-            self._tickets.end(owner, ticket)
+            if self._tickets.owns(owner, ticket):
+                self._tickets.end(ticket)
 
-    def exists(self, owner: int, digests: Sequence[bytes]) -> dict[str, list[bool]]:
-        """For each of this rank's groups, which chunks are cached. This does not count as use."""
+    def exists(self, owner: int, digests: Sequence[bytes], group: str, seconds: float = 0) -> Answer[list[bool]]:
+        """Which chunks of one of this rank's groups are cached in any tier. This does not count as use."""
         with self._turn():
-            return self._presence(self._member(owner), digests)
+            prompt = self._prompt(owner, digests, {group: ()})
+        keys, found = prompt.keys[prompt.own_parts[group]], prompt.presence()[group]
+        if not self.lower or not seconds or all(found):
+            return found
+        missing = [key for key, cached in zip(keys, found, strict=True) if not cached]
+        return self.lower.probe(
+            missing, seconds, lambda below: [f or k in below for k, f in zip(keys, found, strict=True)]
+        )
 
-    def read(self, owner: int, digests: Sequence[bytes], wanted: Chunks) -> Lease:
-        """Lease those of the wanted chunks that are cached."""
-        with self._turn():
-            prompt = self._checked_prompt(owner, digests, wanted)
-            granted = {
-                part: {chunk: at for chunk in wanted[group] if (at := prompt.locations[part][chunk])}
-                for group, part in prompt.own_parts.items()
-                if group in wanted
-            }
+    def read(
+        self, owner: int, digests: Sequence[bytes], wanted: Positions, promised: bool = False, seconds: float = 0
+    ) -> Answer[Lease]:
+        """Lease those of the wanted chunks that are cached. What a hit `promised` survives a clear while it is held."""
+
+        def lease() -> Lease:
+            prompt = self._prompt(owner, digests, wanted)
+            granted = prompt.own_locations(wanted, self._index.cleared_but_pinned() if promised else {})
             self._index.touch(prompt.head_first(len(digests)))
             ticket = self._tickets.lease_to_read(owner, {part: [*found.values()] for part, found in granted.items()})
             return Lease(ticket, {part.group: found for part, found in granted.items()})
 
-    def reserve(self, owner: int, digests: Sequence[bytes], offered: Chunks) -> Lease:
+        with self._turn():
+            if not (self.lower and seconds):
+                return lease()
+            prompt = self._prompt(owner, digests, wanted)
+            chunks = prompt.own_chunks(wanted)
+            if all(key in self._index.locations for key in chunks):
+                return lease()
+            search = Search(
+                prompt.member,
+                digests,
+                candidates=lambda _: chunks,
+                choose=lambda prompt, _: {key: part for key, part in chunks.items() if prompt.is_available(key)},
+                ticket=self._tickets.lease_to_read(owner, {}),
+            )
+        return self.lower.search(search, seconds, lease)
+
+    def reserve(self, owner: int, digests: Sequence[bytes], offered: Positions) -> Lease:
         """Lease room, head first, for those of the offered chunks that are neither cached nor being written."""
         with self._turn():
-            index, prompt = self._index, self._checked_prompt(owner, digests, offered)
+            index, prompt = self._index, self._prompt(owner, digests, offered)
             missing = prompt.missing(offered)
-            storable = prompt.storable_chunks(offered, self.tier.capacity - index.pinned_bytes)
+            storable = prompt.storable_chunks(offered, index.tier.capacity - index.pinned_bytes)
             keep = prompt.head_first(storable)
             index.touch(keep)
 
@@ -143,76 +164,79 @@ class Service:
             met = index.make_room([sum(part.size for part in missing[chunk]) for chunk in fitting], set(keep))
             locations: dict[str, dict[int, Location]] = {group: {} for group in offered}
             reserved = []
-            for chunk in fitting[:met]:
-                for part in missing[chunk]:
-                    reserved.append(prompt.keys[part][chunk])
-                    locations[part.group][chunk] = index.reserve(reserved[-1], part.size)
+            # If the tier fails half-way, the store is only shorter.
+            with self.pool.faults.contained(f"allocating in tier {index.name!r}"):
+                for chunk in fitting[:met]:
+                    for part in missing[chunk]:
+                        locations[part.group][chunk] = index.reserve(prompt.keys[part][chunk], part.size)
+                        reserved.append(prompt.keys[part][chunk])
             self._counters.dropped_chunks += sum(map(len, missing.values())) - len(reserved)
             return Lease(self._tickets.lease_to_write(owner, reserved), locations)
 
-    def commit(self, owner: int, digests: Sequence[bytes], ticket: int) -> dict[str, list[bool]]:
-        """Make what was written under a lease visible, and say, as `exists` does, what is cached now."""
+    def commit(self, owner: int, digests: Sequence[bytes], offered: Positions, ticket: int) -> Presence:
+        """Make what was written under a lease visible, and say which of this rank's chunks the pool has now."""
         with self._turn():
-            member = self._member(owner)
-            self._tickets.end(owner, ticket, commit=True)
-            self._index.touch(Prompt(self._index, member, digests).head_first(len(digests)))
-            return self._presence(member, digests)
+            if self._tickets.owns(owner, ticket):
+                self._tickets.end(ticket, commit=True)
+            prompt = self._prompt(owner, digests, offered)
+            self._index.touch(prompt.head_first(len(digests)))
+            if self.lower:
+                # Also those that were cached already: a tier may have lost them, or never got them.
+                self.lower.write({k: part for k, part in prompt.own_chunks(offered).items() if prompt.is_available(k)})
+            return prompt.presence()
+
+    def flush(self) -> Answer[None]:
+        """Wait for the writes to backing tiers that are queued now."""
+        return self.lower.flush() if self.lower else None
+
+    def clear(self, model: str | None = None, tier: str | None = None) -> Answer[int]:
+        """Remove the chunks of one model or all, from one tier or all. Stores under way are discarded too.
+
+        Answers how many chunks left the pool.
+        """
+        names = [self._index.name, *(self.lower.names if self.lower else ())]
+        if tier is not None and tier not in names:
+            raise InputError(f"there is no tier {tier!r}; {suggestion(tier, names)}")
+        prefix = b"" if model is None else model_prefix(model)
+
+        def clear_pool() -> int:
+            with self._turn():
+                return self._index.clear(prefix) if tier in (None, self._index.name) else 0
+
+        return self.lower.clear(names if tier is None else [tier], prefix, clear_pool) if self.lower else clear_pool()
 
     def status(self) -> Status:
         with self._turn():
-            index, tickets = self._index, self._tickets
-            tier = TierStatus(
-                name=index.name,
-                capacity_bytes=self.tier.capacity,
-                used_bytes=index.used_bytes,
-                held_bytes=index.pinned_bytes,
-                chunks=len(index.locations),
-                stored_chunks=index.stored_chunks,
-                evicted_chunks=index.evicted_chunks,
-                details=self.tier.details(),
-            )
+            tickets = self._tickets
             return Status(
-                tiers=[tier],
+                tiers=[self._index.status(), *(self.lower.status() if self.lower else ())],
                 models=[deployment.status() for deployment in self._registry],
                 holds=tickets.holds,
                 leases=tickets.leases,
                 counters=msgspec.structs.replace(
-                    self._counters, expired_holds=tickets.expired_holds, dropped_events=self.events.dropped
+                    self._counters, expired_holds=tickets.expired_holds, dropped_events=self.pool.events.dropped
                 ),
-                faults=self.faults.counts(),
+                faults=self.pool.faults.counts(),
             )
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._lock:
-            # An expired hold matters only to the next call, so no timer is needed.
-            self._tickets.expire()
-            yield
-
-    def _member(self, owner: int) -> Member:
-        try:
-            return self._members[owner]
-        except KeyError:
-            raise ClosedError("the model is closed") from None
-
-    def _checked_prompt(self, owner: int, digests: Sequence[bytes], chunks: Chunks) -> Prompt:
-        member = self._member(owner)
-        for group, positions in chunks.items():
-            if group not in member.namespaces or not all(0 <= chunk < len(digests) for chunk in positions):
+    def _prompt(self, owner: int, digests: Sequence[bytes], positions: Positions | None = None) -> Prompt:
+        if not (member := self._members.get(owner)):
+            raise ClosedError("the model is closed")
+        for group, chunks in (positions or {}).items():
+            if group not in member.namespaces or not all(0 <= chunk < len(digests) for chunk in chunks):
                 raise InputError(f"the model has no group {group!r}, or the prompt has no such chunks")
         return Prompt(self._index, member, digests)
 
-    def _presence(self, member: Member, digests: Sequence[bytes]) -> dict[str, list[bool]]:
-        cached = self._index.locations
-        return {group: [space + digest in cached for digest in digests] for group, space in member.namespaces.items()}
-
-    def _hold_budget(self) -> int | None:
-        if not self._index.pins:
-            return None
-        return max(int(self.tier.capacity * HOLD_SHARE) - self._index.pinned_bytes, 0)
-
-    def _count_lookup(self, member: Member, asked: int, hit: int) -> None:
+    def _hold(self, owner: int, prompt: Prompt, start: int, end: int) -> Found:
+        used = prompt.head_first(end // prompt.chunk_tokens)
+        self._index.touch(used)
+        asked = max(prompt.tokens - start, 0)
         self._counters.lookups += 1
         self._counters.asked_tokens += asked
-        self._counters.hit_tokens += hit
-        self.events.emit(LookedUp(member.registration.identity.name, asked, hit))
+        self._counters.hit_tokens += end - start
+        self.pool.events.emit(LookedUp(prompt.member.registration.identity.name, asked, end - start))
+        if end == start:
+            return Found(end)
+        if self.lower:
+            self.lower.touch(used)
+        return Found(end, self._tickets.hold(owner, prompt.needed_locations(start, end)))

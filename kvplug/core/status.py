@@ -5,13 +5,15 @@ import msgspec
 
 class TierStatus(msgspec.Struct, frozen=True, kw_only=True):
     name: str
-    capacity_bytes: int
-    used_bytes: int
-    held_bytes: int
-    """What holds and leases keep from eviction."""
-    chunks: int
+    capacity_bytes: int | None
+    """This and the next two are None where a backing tier does not say."""
+    used_bytes: int | None
+    chunks: int | None
+    held_bytes: int = 0
+    """What holds, leases and the backing tiers' calls keep from eviction."""
     stored_chunks: int
-    evicted_chunks: int
+    evicted_chunks: int = 0
+    healthy: bool = True
     details: dict[str, int]
 
 
@@ -44,3 +46,10 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     counters: Counters
     faults: dict[str, int]
     """How often each plugin or kind of copy has failed."""
+    clients: int = 1
+    """The caches that are open on this service."""
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of the tokens looked up that were found."""
+        return self.counters.hit_tokens / (self.counters.asked_tokens or 1)

@@ -2,18 +2,21 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from kvplug.core.index import Index
 from kvplug.core.registry import Part
 from kvplug.core.tiers import Location
 
+# What a queue of holds may pin, so that stores go on. A lone hit may fill the pool.
+HOLD_SHARE = 0.75
+
 
 @dataclass
 class _Ticket:
     owner: int
-    pinned: Mapping[Part, Sequence[Location]] = field(default_factory=dict)
+    pinned: dict[Part, list[Location]] = field(default_factory=dict)
     reserved: list[bytes] = field(default_factory=list)
 
 
@@ -30,6 +33,7 @@ class Tickets:
         self._clock = clock
         self._numbers = itertools.count(1)
         self._open: dict[int, _Ticket] = {}
+        self._pinning: set[int] = set()
         self._deadlines: OrderedDict[int, float] = OrderedDict()  # of the holds, soonest first
 
     @property
@@ -40,52 +44,70 @@ class Tickets:
     def leases(self) -> int:
         return len(self._open) - self.holds
 
-    def hold(self, owner: int, locations: Mapping[Part, Sequence[Location]]) -> int:
+    def is_alone(self, number: int | None = None) -> bool:
+        """Whether no other ticket pins anything."""
+        return len(self._pinning) == (number in self._pinning)
+
+    def budget(self, number: int | None = None) -> int:
+        """How many more bytes a hit may pin."""
+        share = 1 if self.is_alone(number) else HOLD_SHARE
+        return max(int(self._index.tier.capacity * share) - self._index.pinned_bytes, 0)
+
+    def owns(self, owner: int, number: int) -> bool:
+        return number in self._open and self._open[number].owner == owner
+
+    def hold(self, owner: int, locations: dict[Part, list[Location]]) -> int:
         number = self.lease_to_read(owner, locations)
         self._deadlines[number] = self._clock() + self._hold_seconds
         return number
 
-    def lease_to_read(self, owner: int, locations: Mapping[Part, Sequence[Location]]) -> int:
+    def lease_to_read(self, owner: int, locations: dict[Part, list[Location]]) -> int:
+        number = self._add(_Ticket(owner, pinned=locations))
         for part, found in locations.items():
-            self._index.pin(found, part.size)
-        return self._add(_Ticket(owner, pinned=locations))
+            self._pin(number, found, part)
+        return number
 
     def lease_to_write(self, owner: int, reserved: list[bytes]) -> int:
         return self._add(_Ticket(owner, reserved=reserved))
 
-    def claim(self, owner: int, number: int) -> bool:
-        """Turn a hold into a lease. False if it has ended."""
-        if not self._owns(owner, number):
-            return False
-        self._deadlines.pop(number, None)
-        return True
+    def extend(self, number: int, chunks: Mapping[bytes, Part]) -> None:
+        """Pin those of the chunks that are cached, if the ticket is still open."""
+        if ticket := self._open.get(number):
+            for key, part in chunks.items():
+                if location := self._index.locations.get(key):
+                    ticket.pinned.setdefault(part, []).append(location)
+                    self._pin(number, [location], part)
 
-    def end(self, owner: int, number: int, *, commit: bool = False) -> None:
-        if not self._owns(owner, number):
-            return
-        ticket = self._open.pop(number)
+    def claim(self, number: int) -> None:
+        """Turn a hold into a lease."""
         self._deadlines.pop(number, None)
+
+    def end(self, number: int, *, commit: bool = False) -> None:
+        if not (ticket := self._open.pop(number, None)):
+            return
+        self._deadlines.pop(number, None)
+        self._pinning.discard(number)
         for part, found in ticket.pinned.items():
             self._index.unpin(found, part.size)
-        if commit:
-            self._index.commit(ticket.reserved)
-        else:
-            self._index.abandon(ticket.reserved)
+        if ticket.reserved:
+            self._index.settle(ticket.reserved, commit)
 
     def end_all(self, owner: int) -> None:
-        for number in list(self._open):
-            self.end(owner, number)
+        for number in [number for number, ticket in self._open.items() if ticket.owner == owner]:
+            self.end(number)
 
     def expire(self) -> None:
         while self._deadlines:
             number, deadline = next(iter(self._deadlines.items()))
             if deadline > self._clock():
                 return
-            self.end(self._open[number].owner, number)
+            self.end(number)
             self.expired_holds += 1
 
-    def _owns(self, owner: int, number: int) -> bool:
-        return number in self._open and self._open[number].owner == owner
+    def _pin(self, number: int, locations: list[Location], part: Part) -> None:
+        if locations:
+            self._index.pin(locations, part.size)
+            self._pinning.add(number)
 
     def _add(self, ticket: _Ticket) -> int:
         number = next(self._numbers)

@@ -2,7 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Annotated, Any, Protocol, TypeAlias
+
+import msgspec
+from msgspec import Meta
 
 Location: TypeAlias = bytes
 """Where a chunk lies in a direct tier. Only that tier reads it. No two live locations are equal."""
@@ -28,6 +31,9 @@ class Mover(ABC):
     @abstractmethod
     def move(self, copy: BlockCopy, locations: Sequence[Location]) -> None:
         """Block until the copy is over, and raise if it failed. Called from several threads at once."""
+
+    def close(self) -> None:  # noqa: B027
+        """No copy is running, and none will follow."""
 
 
 class DirectTier(ABC):
@@ -56,6 +62,18 @@ class DirectTier(ABC):
         """The worker's half, for this process."""
 
     @abstractmethod
+    def share(self) -> list[int]:
+        """File descriptors from which its provider's `attach` makes the worker's half in another process."""
+
+    @abstractmethod
+    def buffers(self, location: Location, size: int) -> Buffers:
+        """A chunk's `size` bytes, for backing tiers to write out or read into. Any thread may call this."""
+
+    @abstractmethod
+    def memory(self) -> memoryview:
+        """What all of `buffers` lie in."""
+
+    @abstractmethod
     def details(self) -> dict[str, int]:
         """Figures of its own, for the status."""
 
@@ -64,11 +82,27 @@ class DirectTier(ABC):
         """No copy is running, and none will follow."""
 
 
+class Usage(msgspec.Struct, frozen=True, kw_only=True):
+    """How full a backing tier is, as far as it knows."""
+
+    capacity_bytes: int | None = None
+    used_bytes: int | None = None
+    chunks: int | None = None
+
+
+class BackingLimits(msgspec.Struct, frozen=True, kw_only=True):
+    """The config's `backing` table, which applies to each backing tier."""
+
+    threads: Annotated[int, Meta(ge=1, le=256)] = 4
+    call_seconds: Annotated[float, Meta(gt=0, le=3600)] = 5.0
+    write_queue: Annotated[int, Meta(ge=1)] = 65536
+
+
 class BackingTier(ABC):
     """A tier that the service writes and reads, through the pool.
 
     Methods block, run on several threads at once, and may raise. It keeps to its own size limit and may forget
-    anything.
+    anything. It need check no value: the service verifies what it reads.
     """
 
     @abstractmethod
@@ -76,7 +110,7 @@ class BackingTier(ABC):
 
     @abstractmethod
     def read(self, keys: Sequence[bytes], into: Sequence[Buffers]) -> list[int | None]:
-        """For each key, the number of bytes read, or None if it is absent."""
+        """For each key, the number of bytes read, or None if it is absent. A longer value is cut off."""
 
     @abstractmethod
     def write(self, keys: Sequence[bytes], values: Sequence[Buffers]) -> list[bool]:
@@ -88,6 +122,19 @@ class BackingTier(ABC):
     @abstractmethod
     def clear(self, prefix: bytes) -> None:
         """Delete every key that begins with `prefix`."""
+
+    def touch(self, keys: Sequence[bytes]) -> None:  # noqa: B027
+        """Optional. These chunks of one prompt, head first, were part of a hit. It may not have them all."""
+
+    def usage(self) -> Usage:
+        """Optional. Asked about once a second, so it must be cheap."""
+        return Usage()
+
+    def register_memory(self, pool: memoryview) -> None:  # noqa: B027
+        """Optional, for RDMA. Called once, at the start: a value's buffers, but for the first, all lie in `pool`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Optional. Calls that hang may still be running."""
 
 
 class Codec(ABC):

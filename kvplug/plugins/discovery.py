@@ -11,11 +11,14 @@ from kvplug.hookspecs import PLUGIN_API
 
 GROUP = "kvplug"
 
-# Used for nothing but advice: the folder under plugins/ from which each of the project's own plugins installs.
-_FOLDERS = {
-    **{engine: engine for engine in ("transformers", "vllm", "sglang", "trtllm")},
-    **{tier: f"storage_{tier}" for tier in ("disk", "gds", "valkey", "s3")},
+# Used for nothing but advice: the project's own plugins, and the folders under plugins/ from which they install.
+_OWN = {
+    "hasher": ("sha256", "blake3"),
+    "eviction policy": ("lru",),
+    "tier": ("cpu", "disk", "gds", "valkey", "s3", "mock"),
+    "engine": ("transformers", "vllm", "sglang", "trtllm"),
 }
+_FOLDERS = {"tier": "storage_{}", "engine": "{}"}
 
 
 class Installed:
@@ -24,8 +27,8 @@ class Installed:
         for point in entry_points(group=GROUP):
             self._points[point.name][point.value] = point
 
-    def load(self, choice: Choice) -> Any:
-        point = self._point(choice)
+    def load(self, choice: Choice, kind: str) -> Any:
+        point = self._point(choice, kind)
         what = f"plugin {choice.name!r} from {_distribution(point)}"
         with starting(f"{choice}: importing {what}", ". Reinstall it with what it needs, or take it out of the config"):
             plugin = point.load()
@@ -33,19 +36,22 @@ class Installed:
             raise PluginError(f"{choice}: {what} is for plugin API {version}, and this kvplug has API {PLUGIN_API}")
         return plugin
 
-    def _point(self, choice: Choice) -> EntryPoint:
+    def _point(self, choice: Choice, kind: str) -> EntryPoint:
         points = list(self._points.get(choice.name, {}).values())
         if len(points) > 1:
             rivals = " and ".join(sorted(map(_distribution, points)))
             raise PluginError(f"{choice}: {rivals} both offer {choice.name!r}; uninstall one")
         if points:
             return points[0]
-        if folder := _FOLDERS.get(choice.name):
+        if choice.name in _OWN.get(kind, ()) and kind in _FOLDERS:
+            folder = _FOLDERS[kind].format(choice.name)
             advice = f"It is in kvplug-{folder.replace('_', '-')}: in a checkout, `pip install ./plugins/{folder}`"
         else:
-            nearest = suggestion(choice.name, {*self._points, *_FOLDERS})
+            # Only an import would tell what kind a stranger's plugin is.
+            strangers = self._points.keys() - {name for names in _OWN.values() for name in names}
+            nearest = suggestion(choice.name, {*_OWN.get(kind, ()), *strangers})
             advice = f"Install the package with that entry point in the group {GROUP!r}. If it is misspelt, {nearest}"
-        raise PluginError(f"{choice}: no plugin named {choice.name!r} is installed. {advice}")
+        raise PluginError(f"{choice}: no {kind} named {choice.name!r} is installed. {advice}")
 
 
 def _distribution(point: EntryPoint) -> str:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from enum import Enum
+from enum import Enum, Flag, auto
 from typing import Any
 
 import pluggy
@@ -13,11 +13,23 @@ from kvplug.core.errors import ConfigError, PluginError, suggestion
 from kvplug.core.events import Observer
 from kvplug.core.eviction import EvictionPolicy
 from kvplug.core.faults import Faults, starting
-from kvplug.core.tiers import BackingTier, Codec, DirectTier
+from kvplug.core.tiers import BackingTier, Codec, DirectTier, Mover
 from kvplug.plugins.discovery import Installed
 
 _HOOKS = [name for name in vars(hookspecs) if name.startswith("kvplug_")]
-_RUN_TIME_HOOKS = {"kvplug_lookup", "kvplug_store", "kvplug_retrieve", "kvplug_events"}
+
+
+class Side(Flag):
+    """Which process this is. An embedded cache is both."""
+
+    ENGINE = auto()
+    SERVICE = auto()
+
+
+_SIDES = {
+    **dict.fromkeys(["kvplug_lookup", "kvplug_store", "kvplug_retrieve"], Side.ENGINE),
+    "kvplug_events": Side.SERVICE,
+}
 
 
 class Kind(Enum):
@@ -36,9 +48,8 @@ class Kind(Enum):
 class Plugins:
     def __init__(self) -> None:
         self._installed = Installed()
-        self._manager = pluggy.PluginManager("kvplug")
-        self._manager.add_hookspecs(hookspecs)
-        self._active: dict[object, object] = {}  # by what the entry point loaded
+        self._manager = _new_manager()
+        self._instances: dict[str, Any] = {}
 
     @property
     def hook(self) -> pluggy.HookRelay:
@@ -47,84 +58,111 @@ class Plugins:
     def add_core(self, implementations: object) -> None:
         self._manager.register(implementations, "kvplug core")
 
-    def activate(self, choices: Sequence[Choice]) -> None:
-        """Start the wrappers and observers of the config's `plugins` list."""
+    def activate(self, choices: Sequence[Choice], side: Side) -> None:
+        """Start those wrappers and observers of the config's `plugins` list that have work on this side."""
         # pluggy calls the last registered first.
         for choice in reversed(choices):
             if sum(other.name == choice.name for other in choices) > 1:
                 raise ConfigError(f"{choice}: plugin {choice.name!r} is listed twice")
-            if not _RUN_TIME_HOOKS & self._hooks_of(self._plugin(choice, listed=True)):
+            loaded = self._installed.load(choice, "plugin")
+            sides = [_SIDES.get(hook) for hook in _checked_hooks(self._manager, loaded, choice)]
+            if not any(sides):
                 raise PluginError(f"{choice}: {choice.name!r} wraps and observes nothing, so it is not for `plugins`")
+            options = choice.options(
+                getattr(loaded, "Options", hookspecs.NoOptions) if inspect.isclass(loaded) else hookspecs.NoOptions
+            )
+            if any(its_side and its_side in side for its_side in sides):
+                with starting(f"{choice}: starting plugin {choice.name!r}"):
+                    self._manager.register(self._instance(choice.name, loaded, options), choice.name)
 
     def create(self, kind: Kind, choice: Choice) -> Any:
-        hook, product = kind.value
-        plugin = self._plugin(choice, listed=False)
-        with starting(f"{choice}: asking plugin {choice.name!r} for its offers"):
-            offers = [offer for result in self._only(plugin, hook)() for offer in result]
-            provider = next((offer for offer in offers if offer.name == choice.name), None)
-        if provider is None:
-            raise PluginError(f"{choice}: plugin {choice.name!r} offers no {kind} of that name")
+        provider = self._provider(kind, choice)
         with starting(f"{choice}: creating {kind} {choice.name!r}"):
             options = choice.options(provider.options)
             try:
                 created = provider.create(options)
             except ConfigError as error:
                 raise type(error)(f"{choice}: {error}") from None
-        if not isinstance(created, product):
+        if not isinstance(created, kind.value[1]):
             raise PluginError(f"{choice}: {choice.name!r} made a {type(created).__name__}, which is no {kind}")
         return created
+
+    def attach(self, choice: Choice, descriptors: list[int]) -> Mover:
+        """The worker's half of a direct tier that lives in another process."""
+        if (attach := self._provider(Kind.TIER, choice).attach) is None:
+            raise PluginError(f"{choice}: {choice.name!r} cannot be used from another process")
+        with starting(f"{choice}: attaching to {choice.name!r}"):
+            return attach(descriptors)
 
     def observers(self) -> dict[str, Observer]:
         """One caller for each, since in a shared call one exception would silence the rest."""
 
         def observer(plugin: object) -> Observer:
-            call = self._only(plugin, "kvplug_events")
+            call = self._manager.subset_hook_caller("kvplug_events", self._manager.get_plugins() - {plugin})
             return lambda events: call(events=events)
 
         return {impl.plugin_name: observer(impl.plugin) for impl in reversed(self.hook.kvplug_events.get_hookimpls())}
 
     def close(self, faults: Faults) -> None:
-        while self._active:
-            loaded, plugin = self._active.popitem()
-            if plugin is not loaded and hasattr(plugin, "close"):
-                with faults.contained(f"closing plugin {self._manager.get_name(plugin)!r}"):
+        while self._instances:
+            name, plugin = self._instances.popitem()
+            if hasattr(plugin, "close"):
+                with faults.contained(f"closing plugin {name!r}"):
                     plugin.close()
 
-    def _plugin(self, choice: Choice, listed: bool) -> object:
-        loaded = self._installed.load(choice)
-        if loaded not in self._active:
-            with starting(f"{choice}: starting plugin {choice.name!r}"):
-                self._active[loaded] = _instance(loaded, choice if listed else Choice(choice.name, {}))
-                self._manager.register(self._active[loaded], choice.name)
-            self._check_implementations(self._active[loaded], choice)
-        return self._active[loaded]
+    def _instance(self, name: str, loaded: Any, options: object) -> object:
+        """A module is its own plugin. A class is instantiated for each cache, with its `Options` if it has any."""
+        if not isinstance(loaded, type):
+            return loaded
+        self._instances[name] = loaded(options) if hasattr(loaded, "Options") else loaded()
+        return self._instances[name]
 
-    def _check_implementations(self, plugin: object, choice: Choice) -> None:
-        """pluggy accepts all of these in silence."""
-        for caller in self._manager.get_hookcallers(plugin) or ():
-            function = next(impl.function for impl in caller.get_hookimpls() if impl.plugin is plugin)
-            parameters = inspect.signature(function).parameters.values()
-            if not caller.has_spec():
-                problem = f"is no hook; {suggestion(caller.name, _HOOKS)}"
-            elif inspect.iscoroutinefunction(function):
-                problem = "is async, and would never be awaited"
-            elif any(parameter.default is not parameter.empty for parameter in parameters):
-                problem = "has an argument with a default, which versions of pluggy treat differently"
-            else:
-                continue
-            raise PluginError(f"{choice}: in plugin {choice.name!r}, {caller.name} {problem}")
-
-    def _hooks_of(self, plugin: object) -> set[str]:
-        return {caller.name for caller in self._manager.get_hookcallers(plugin) or ()}
-
-    def _only(self, plugin: object, hook: str) -> pluggy.HookCaller:
-        return self._manager.subset_hook_caller(hook, self._manager.get_plugins() - {plugin})
+    def _provider(self, kind: Kind, choice: Choice) -> hookspecs.Provider[Any]:
+        loaded = self._installed.load(choice, str(kind))
+        if inspect.isclass(loaded):
+            raise PluginError(f"{choice}: {choice.name!r} is a class, and only a module can offer a {kind}")
+        # A manager of its own: choosing a provider must not activate the module's wrappers and observers.
+        manager = _new_manager()
+        _checked_hooks(manager, loaded, choice)
+        with starting(f"{choice}: asking plugin {choice.name!r} for its offers"):
+            manager.register(loaded, choice.name)
+            offers: list[hookspecs.Provider[Any]] = [
+                o for found in getattr(manager.hook, kind.value[0])() for o in found
+            ]
+            for offer in offers:
+                if offer.name == choice.name:
+                    return offer
+        raise PluginError(f"{choice}: plugin {choice.name!r} offers no {kind} of that name")
 
 
-def _instance(loaded: Any, choice: Choice) -> object:
-    """A module is its own plugin. A class is instantiated for each cache, with its `Options` if it declares any."""
-    is_class = inspect.isclass(loaded)
-    if is_class and hasattr(loaded, "Options"):
-        return loaded(choice.options(loaded.Options))
-    choice.options(hookspecs.NoOptions)
-    return loaded() if is_class else loaded
+def _new_manager() -> pluggy.PluginManager:
+    manager = pluggy.PluginManager("kvplug")
+    manager.add_hookspecs(hookspecs)
+    return manager
+
+
+def _checked_hooks(manager: pluggy.PluginManager, plugin: Any, choice: Choice) -> list[str]:
+    """The hooks that a module or class implements. pluggy accepts each of these mistakes in silence."""
+    hooks = []
+    for attribute in dir(plugin):
+        if (marks := manager.parse_hookimpl_opts(plugin, attribute)) is None:
+            continue
+        function, hook = getattr(plugin, attribute), marks.get("specname") or attribute
+        is_wrapper = marks.get("wrapper") or marks.get("hookwrapper")
+        if hook not in _HOOKS:
+            problem = f"is no hook; {suggestion(hook, _HOOKS)}"
+        elif inspect.iscoroutinefunction(function):
+            problem = "is async, and would never be awaited"
+        elif any(
+            parameter.default is not parameter.empty for parameter in inspect.signature(function).parameters.values()
+        ):
+            problem = "has an argument with a default, which versions of pluggy treat differently"
+        elif hook in _SIDES and inspect.isgeneratorfunction(function) and not is_wrapper:
+            problem = "yields, so it needs `wrapper=True`"
+        elif hook in _SIDES and (marks.get("trylast") or marks.get("tryfirst")):
+            problem = "asks for a place in line, which only the config decides"
+        else:
+            hooks.append(hook)
+            continue
+        raise PluginError(f"{choice}: in plugin {choice.name!r}, {hook} {problem}")
+    return hooks

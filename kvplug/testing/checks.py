@@ -1,12 +1,33 @@
-"""What must be true after every test."""
+"""What tests wait for, and what must be true after each."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from kvplug.client.cache import Cache
 
+T = TypeVar("T")
 
-def assert_idle(cache: Cache) -> None:
-    """No hold, lease or transfer is left, so the whole pool can be evicted."""
+
+def wait_until(condition: Callable[[], T], seconds: float = 30) -> T:
+    """The first true value of `condition`. The limit only turns a hang into a failure."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"still not true after {seconds} s")
+        time.sleep(0.005)
+    return value
+
+
+def assert_idle(cache: Cache, seconds: float = 5) -> None:
+    """No hold, lease or transfer is left, so the whole pool can be evicted. Releases get `seconds` to arrive."""
+
+    def left() -> dict[str, int]:
+        status = cache.status()
+        return {"holds": status.holds, "leases": status.leases, "held bytes": status.tiers[0].held_bytes}
+
     cache.flush()
-    status = cache.status()
-    left = {"holds": status.holds, "leases": status.leases, "held bytes": sum(t.held_bytes for t in status.tiers)}
-    if any(left.values()):
-        raise AssertionError(f"the cache is not idle: {left}")
+    try:
+        wait_until(lambda: not any(left().values()), seconds)
+    except AssertionError:
+        raise AssertionError(f"the cache is not idle: {left()}") from None

@@ -126,10 +126,13 @@ class MockEngine:
         for tensor in (tensor for groups in self.memory.values() for tensor in groups.values()):
             tensor[:, list(blocks)] = _marker(tensor.dtype)
 
-    def compute(self, request: MockRequest, blocks: Mapping[str, Sequence[int]]) -> None:
-        """The prefill."""
+    def compute(
+        self, request: MockRequest, blocks: Mapping[str, Sequence[int]], start: int = 0, end: int | None = None
+    ) -> None:
+        """The prefill of the blocks that the tokens [start, end) complete."""
+        end = len(request.tokens) if end is None else end
         for rank, group in itertools.product(self.memory, self.groups):
-            for position in range(len(request.tokens) // group.block_size):
+            for position in range(start // group.block_size, end // group.block_size):
                 self.memory[rank][group.name][:, blocks[group.name][position]] = self._kv(
                     request, rank, group, position
                 )

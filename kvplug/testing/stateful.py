@@ -5,9 +5,10 @@ Subclass `ServiceMachine` with another `config` to put a first tier or an evicti
 
 import mmap
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -20,11 +21,14 @@ from kvplug.core.faults import Faults
 from kvplug.core.keys import fingerprint
 from kvplug.core.layout import Layout, Rank
 from kvplug.core.namespace import Identity, Registration
-from kvplug.core.service import HOLD_SHARE
+from kvplug.core.service import Answer
+from kvplug.core.tickets import HOLD_SHARE
 from kvplug.plugins import Plugins
 
 SETTINGS = settings(derandomize=True, database=None, deadline=None, max_examples=60, stateful_step_count=60)
 """Seeded and quick."""
+
+T = TypeVar("T")
 
 _CHUNK_TOKENS = 4
 _PAGE = mmap.PAGESIZE
@@ -54,6 +58,12 @@ _RANKS = [
 ranks = st.sampled_from(range(len(_RANKS)))
 # From two letters, so that prompts share prefixes.
 prompts = st.text("ab", min_size=1, max_size=5).map(lambda text: [fingerprint(text[: n + 1]) for n in range(len(text))])
+
+
+def _now(answer: Answer[T]) -> T:
+    """No backing tier is asked, so no answer is a future."""
+    assert not isinstance(answer, Future)
+    return answer
 
 
 @dataclass
@@ -98,8 +108,11 @@ class ServiceMachine(RuleBasedStateMachine):
         config = load_config(self.config)
         self.hold_seconds = config.hold_seconds
         self.service = create_service(config, Plugins(), Faults(), self.cleanup, clock=lambda: self.now)
-        self.mover = self.service.tier.mover()
-        self.owners = [self.service.register(registration) for registration in _RANKS]
+        self.tier = self.service.pool.index.tier
+        self.mover = self.tier.mover()
+        self.owners = list(range(len(_RANKS)))
+        for owner, registration in enumerate(_RANKS):
+            self.service.register(owner, registration)
         self.spaces = [{group: rank.namespace(group) for group in rank.groups} for rank in _RANKS]
         self.sizes = {
             spaces[group]: layout.chunk_bytes(_CHUNK_TOKENS)
@@ -134,9 +147,9 @@ class ServiceMachine(RuleBasedStateMachine):
         assert not evicted & self._held(), "a held chunk was evicted"
         assert granted.keys() <= missing
         whole_prompt = [space + digest for space in self._engine_spaces(rank) for digest in digests]
-        if self._room([*self._held(), *in_flight, *whole_prompt]) <= self.service.tier.capacity:
+        if self._room([*self._held(), *in_flight, *whole_prompt]) <= self.tier.capacity:
             assert granted.keys() == missing, "a store was cut short although eviction could make room"
-        if self._room([*self.cached, *in_flight, *granted]) <= self.service.tier.capacity:
+        if self._room([*self.cached, *in_flight, *granted]) <= self.tier.capacity:
             assert not evicted, "a chunk was evicted although there was room"
         self.cached -= evicted
         for key, location in granted.items():
@@ -151,20 +164,21 @@ class ServiceMachine(RuleBasedStateMachine):
 
     @rule(rank=ranks, digests=prompts, start=st.sampled_from([0, 0, 4, 8]))
     def lookup(self, rank: int, digests: list[bytes], start: int) -> None:
-        held, budget = self._held(), self.service.tier.capacity * HOLD_SHARE
+        held, budget = self._held(), self.tier.capacity * HOLD_SHARE
         expected, needed = start, set()
         for end in range(start + _CHUNK_TOKENS, len(digests) * _CHUNK_TOKENS + 1, _CHUNK_TOKENS):
             keys = self._needed(rank, digests, start, end)
             if keys <= self.cached and (not held or keys <= held or self._room([*held, *keys]) <= budget):
                 expected, needed = end, keys
-        found = self.service.lookup(self.owners[rank], digests, start)
+        found = _now(self.service.lookup(self.owners[rank], digests, start))
         assert found.end == expected
-        if found.hold is not None:
-            self.open.append(_Open(rank, found.hold, held=needed, deadline=self.now + self.hold_seconds))
+        if found.ticket is not None:
+            self.open.append(_Open(rank, found.ticket, held=needed, deadline=self.now + self.hold_seconds))
 
     @rule(rank=ranks, digests=prompts)
     def read(self, rank: int, digests: list[bytes]) -> None:
-        lease = self.service.read(self.owners[rank], digests, dict.fromkeys(self.spaces[rank], range(len(digests))))
+        wanted = dict.fromkeys(self.spaces[rank], range(len(digests)))
+        lease = _now(self.service.read(self.owners[rank], digests, wanted))
         granted = self._by_key(rank, digests, lease.locations)
         assert granted.keys() == {space + d for space in self.spaces[rank].values() for d in digests} & self.cached
         self.open.append(_Open(rank, lease.ticket, granted, held=set(granted)))
@@ -195,7 +209,8 @@ class ServiceMachine(RuleBasedStateMachine):
     def die_and_return(self, rank: int) -> None:
         self.service.unregister(self.owners[rank])
         self.open = [ticket for ticket in self.open if ticket.rank != rank]
-        self.owners[rank] = self.service.register(_RANKS[rank])
+        self.owners[rank] += len(_RANKS)
+        self.service.register(self.owners[rank], _RANKS[rank])
 
     @invariant()
     def leased_bytes_are_right(self) -> None:
@@ -209,7 +224,7 @@ class ServiceMachine(RuleBasedStateMachine):
         status = self.service.status()
         in_flight = [key for ticket in self.open if ticket.writing for key in ticket.locations]
         assert self._really_cached() == self.cached
-        assert status.tiers[0].used_bytes == self._room([*self.cached, *in_flight]) <= status.tiers[0].capacity_bytes
+        assert status.tiers[0].used_bytes == self._room([*self.cached, *in_flight]) <= self.tier.capacity
         assert status.tiers[0].held_bytes == self._room([*self._held()])
         assert status.holds == sum(ticket.deadline is not None for ticket in self.open)
         assert status.holds + status.leases == len(self.open)
@@ -218,7 +233,7 @@ class ServiceMachine(RuleBasedStateMachine):
         digests = ticket.writing or ()
         self.cached.update(ticket.locations)
         expected = {g: [space + d in self.cached for d in digests] for g, space in self.spaces[ticket.rank].items()}
-        assert self.service.commit(self.owners[ticket.rank], digests, ticket.number) == expected
+        assert self.service.commit(self.owners[ticket.rank], digests, {}, ticket.number) == expected
 
     def _needed(self, rank: int, digests: list[bytes], start: int, end: int) -> set[bytes]:
         """Token by token, unlike the service."""
@@ -234,8 +249,8 @@ class ServiceMachine(RuleBasedStateMachine):
         return {
             spaces[group] + digest
             for owner, spaces in zip(self.owners, self.spaces, strict=True)
-            for group, flags in self.service.exists(owner, digests).items()
-            for digest, present in zip(digests, flags, strict=True)
+            for group in spaces
+            for digest, present in zip(digests, _now(self.service.exists(owner, digests, group)), strict=True)
             if present
         }
 
@@ -255,7 +270,7 @@ class ServiceMachine(RuleBasedStateMachine):
         return next(size for space, size in self.sizes.items() if key.startswith(space))
 
     def _room(self, keys: Sequence[bytes]) -> int:
-        return sum(self.service.tier.footprint(self._size(key)) for key in set(keys))
+        return sum(self.tier.footprint(self._size(key)) for key in set(keys))
 
     def _content(self, key: bytes) -> bytearray:
         return bytearray(key * (self._size(key) // len(key) + 1))[: self._size(key)]

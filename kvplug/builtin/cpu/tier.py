@@ -1,8 +1,8 @@
 """The pool as a direct tier."""
 
+import fcntl
 import os
 import struct
-import weakref
 from collections.abc import Sequence
 
 import msgspec
@@ -36,10 +36,12 @@ class CpuTier(kvplug.DirectTier):
             raise kvplug.ConfigError(f"a size of {size} exceeds the memory limit of {kvplug.format_size(limit)}")
         self._capacity = options.size - options.size % _ALIGNMENT
         self._allocator = Allocator(self._capacity)
-        descriptor = os.memfd_create("kvplug-pool")
-        self._close_descriptor = weakref.finalize(self, os.close, descriptor)
-        os.ftruncate(descriptor, self._capacity)
-        self._mapping = PoolMapping(descriptor, self._capacity)
+        self._descriptor = os.memfd_create("kvplug-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(self._descriptor, self._capacity)
+        # Were one process to shrink it, the others would die of SIGBUS.
+        fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        self._mapping = PoolMapping(self._descriptor)
+        self._mapping.fault_in(allocate=True)
 
     @property
     def capacity(self) -> int:
@@ -60,12 +62,25 @@ class CpuTier(kvplug.DirectTier):
     def mover(self) -> kvplug.Mover:
         return _PoolMover(self._mapping)
 
+    def share(self) -> list[int]:
+        return [self._descriptor]
+
+    def buffers(self, location: kvplug.Location, size: int) -> kvplug.Buffers:
+        pool, pieces = self.memory(), []
+        for offset, length in _extents(location):
+            pieces.append(pool[offset : offset + min(length, size)])
+            size -= len(pieces[-1])
+        return pieces
+
+    def memory(self) -> memoryview:
+        return memoryview(self._mapping.memory.buffer)
+
     def details(self) -> dict[str, int]:
         return {"faulted_in_bytes": self._mapping.faulted_bytes, "gpu_pinned_bytes": self._mapping.pinned_bytes}
 
     def close(self) -> None:
         self._mapping.close()
-        self._close_descriptor()
+        os.close(self._descriptor)
 
 
 class _PoolMover(kvplug.Mover):
@@ -73,9 +88,20 @@ class _PoolMover(kvplug.Mover):
         self._mapping = mapping
 
     def prepare(self, device: str) -> None:
+        self._mapping.fault_in(allocate=False)
         kind, _, index = device.partition(":")
         if kind == "cuda" and kvplug.with_cuda:
             self._mapping.pin(int(index))
 
     def move(self, copy: kvplug.BlockCopy, locations: Sequence[kvplug.Location]) -> None:
         copy.run(self._mapping.memory, [_extents(location) for location in locations])
+
+
+class _AttachedMover(_PoolMover):
+    def close(self) -> None:
+        self._mapping.close()
+
+
+def attach(descriptors: list[int]) -> kvplug.Mover:
+    (descriptor,) = descriptors
+    return _AttachedMover(PoolMapping(descriptor))

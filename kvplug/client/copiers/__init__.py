@@ -33,7 +33,7 @@ def accelerator_copier(device: "torch.device", config: CopyConfig, faults: Fault
         log.warning("copies on %s go through torch, which is slower: %s", device, reason)
     else:
         with faults.contained(f"the self-test of the CUDA executors on {device}"):
-            return selftest.tested_cuda_copier(CudaCopier(device, config), device)
+            return selftest.tested_cuda_copier(CudaCopier(device, config), device, faults)
         log.warning("copies on %s go through torch, which is slower: the extension failed its self-test", device)
 
     with faults.contained(f"the self-test of copies through torch on {device}"):

@@ -10,12 +10,14 @@ from kvplug._native import SKIP_BLOCK, HostMemory
 from kvplug.client.copiers.base import Copier, Copy
 from kvplug.client.copiers.native import CudaCopier
 from kvplug.client.paged import PagedKV
+from kvplug.core.faults import Faults
 
 log = logging.getLogger("kvplug")
 
 _PIECE_BYTES = 64 * 1024
 # One for each width of the kernel's accesses. Two blocks of them cross from one pinned piece into the next.
 _RUN_BYTES = (40 * 1024, 1028, 37)
+_OFFSET = 4096
 _BLOCKS = 6
 _SOURCES, _DESTINATIONS = [4, 1], [SKIP_BLOCK, 2]
 
@@ -24,18 +26,26 @@ def host_memory() -> HostMemory:
     return HostMemory(mmap.mmap(-1, 2 * _PIECE_BYTES), _PIECE_BYTES)
 
 
-def tested_cuda_copier(copier: CudaCopier, device: torch.device) -> CudaCopier:
-    """Raises unless both executors pass."""
+def tested_cuda_copier(copier: CudaCopier, device: torch.device, faults: Faults) -> CudaCopier:
+    """Raises unless DMA passes. If only the kernel or pinning fails, the copier does without the kernel."""
     memory, kernel_below = host_memory(), copier.kernel_below
-    try:
-        _pin(memory, device)
-    except RuntimeError as error:
-        log.warning("host memory cannot be pinned for %s, so copies will be slower: %s", device, error)
-        kernel_below = 0
-    for forced in (0, math.inf) if kernel_below else (0,):
-        copier.kernel_below = forced
+    copier.kernel_below = 0
+    # The first requests meet a pool that is not pinned, or only partly.
+    round_trip(copier, device, memory)
+    for _ in range(memory.size // _PIECE_BYTES):
+        try:
+            _pin_next_piece(memory, device)
+        except RuntimeError as error:
+            log.warning("host memory cannot be pinned for %s, so copies will be slower: %s", device, error)
+            return copier
         round_trip(copier, device, memory)
-    copier.kernel_below = kernel_below
+
+    if kernel_below:
+        copier.kernel_below, passed = math.inf, False
+        with faults.contained(f"the self-test of the copy kernel on {device} (DMA takes its place)"):
+            round_trip(copier, device, memory)
+            passed = True
+        copier.kernel_below = kernel_below if passed else 0
     return copier
 
 
@@ -51,17 +61,16 @@ def round_trip(copier: Copier, device: torch.device, memory: HostMemory) -> None
     expected = torch.cat([pattern[_SOURCES].flatten() for pattern in patterns])
     host = torch.frombuffer(memory.buffer, dtype=torch.uint8).zero_()
 
-    Copy(copier, kv, _SOURCES, True, copier.fence()).run(memory, [[(0, len(expected))]])
-    if not torch.equal(host[: len(expected)], expected) or host[len(expected) :].any():
+    Copy(copier, kv, _SOURCES, True, copier.fence()).run(memory, [[(_OFFSET, len(expected))]])
+    if not torch.equal(host[_OFFSET:][: len(expected)], expected) or host.count_nonzero() != expected.count_nonzero():
         raise RuntimeError("a pattern reached host memory changed")
 
-    Copy(copier, kv, _DESTINATIONS, False, copier.fence()).run(memory, [[(0, len(expected))]])
+    Copy(copier, kv, _DESTINATIONS, False, copier.fence()).run(memory, [[(_OFFSET, len(expected))]])
     for pattern, tensor in zip(patterns, tensors, strict=True):
         pattern[_DESTINATIONS[1]] = pattern[_SOURCES[1]]
         if not torch.equal(tensor.cpu(), pattern):
             raise RuntimeError("a pattern came back from host memory changed")
 
 
-def _pin(memory: HostMemory, device: torch.device) -> None:
-    while memory.pinned_bytes < memory.size:
-        memory.pin_next_piece(device.index)
+def _pin_next_piece(memory: HostMemory, device: torch.device) -> None:
+    memory.pin_next_piece(device.index)

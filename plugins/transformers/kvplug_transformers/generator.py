@@ -56,6 +56,7 @@ class CachedGenerator:
     def generate(
         self,
         inputs: torch.Tensor | None = None,
+        generation_config: Any = None,
         *,
         salt: str | None = None,
         tags: Mapping[str, str] | None = None,
@@ -64,6 +65,7 @@ class CachedGenerator:
         """As `model.generate`. A call that cannot use the cache runs without it, and the log says why."""
         self._last.reused_tokens = 0
         input_ids: Any = arguments.pop("input_ids", None) if inputs is None else inputs
+        arguments["generation_config"] = generation_config
         call = Call(self.model, input_ids, arguments)
         if obstacle := call.obstacle():
             self._report(obstacle)
@@ -83,7 +85,7 @@ class CachedGenerator:
         return output
 
     def refresh(self) -> None:
-        """Hash the weights again. Needed only after a change that torch does not track, as one through `.data`."""
+        """Hash the weights again. Needed only after an edit to a few of them through `.data`."""
         with self._lock:
             self._stamp = None
 

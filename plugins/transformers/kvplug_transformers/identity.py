@@ -10,6 +10,7 @@ import transformers
 
 # What PEFT's layers keep outside their tensors.
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
+_SAMPLES = 64
 
 
 def weights_digest(model: torch.nn.Module) -> str:
@@ -19,12 +20,16 @@ def weights_digest(model: torch.nn.Module) -> str:
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
-def weights_stamp(model: torch.nn.Module) -> list[tuple[object, ...]]:
-    """Quick, and changes when a parameter is replaced or written through torch's tracked operations."""
-    return [
-        (id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
-        for tensor in model.parameters()
-    ]
+def weights_stamp(model: torch.nn.Module) -> object:
+    """Quick, and changes with the weights. It samples them, since fused optimizers and PEFT evade torch's counts."""
+    tensors = [tensor for tensor in _tensors(model).values() if tensor.numel()]
+    places = [(id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+    with torch.no_grad():
+        # An odd step, so that the samples do not all fall in one column.
+        samples = [
+            tensor.reshape(-1)[:: tensor.numel() // _SAMPLES | 1].double().to(tensors[0].device) for tensor in tensors
+        ]
+    return places, torch.cat(samples).cpu().numpy().tobytes()
 
 
 def settings(model: Any) -> dict[str, Any]:

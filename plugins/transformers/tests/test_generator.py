@@ -138,10 +138,31 @@ def test_weights_changed_in_place_miss(cache, revision):
     with torch.no_grad():
         weight.mul_(2)
     assert [reused(generator), reused(generator)] == [0, 32]
-    weight.data.mul_(2)
+    weight.data[0, 1] += 1
     generator.refresh()
     assert reused(generator) == 0
     assert len(cache.status().models) == 1
+
+
+def train_one_step(model):
+    model(PROMPT, labels=PROMPT).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
+
+
+def merge_a_lora(model):
+    peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False)
+    ).merge_and_unload().eval()
+
+
+@pytest.mark.parametrize(
+    "change", [train_one_step, merge_a_lora, lambda model: model.model.rotary_emb.inv_freq.mul_(2)]
+)
+def test_changes_that_torch_does_not_count_miss(cache, change):
+    generator = CachedGenerator(tiny(), cache)
+    reused(generator)
+    change(generator.model)
+    assert [reused(generator), reused(generator)] == [0, 32]
 
 
 def test_each_lora_has_its_own_kv(cache):

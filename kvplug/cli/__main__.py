@@ -1,0 +1,3 @@
+from kvplug.cli import main
+
+main()

@@ -1,0 +1,99 @@
+"""`kvplug serve`, `status` and `clear`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+
+from kvplug.config import Config, load_config
+from kvplug.core import calls
+from kvplug.core.errors import ConfigError, KVPlugError
+from kvplug.core.faults import Faults
+from kvplug.core.keys import portable
+from kvplug.server.address import Address
+
+if TYPE_CHECKING:
+    from kvplug.client.links import Link
+
+ConfigFile = Annotated[Path | None, typer.Option(help="The config file; by default the one that KVPLUG_CONFIG names.")]
+AddressText = Annotated[str | None, typer.Option(help="Such as ipc:///run/kvplug/cache.sock; overrides `server`.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Wait = Annotated[float, typer.Option(min=0, help="Seconds to wait for a server that is not there yet.")]
+
+
+def serve(
+    config: ConfigFile = None,
+    address: AddressText = None,
+    size: Annotated[str | None, typer.Option(help="The pool's size, such as 8GiB, if the config has no tiers.")] = None,
+) -> None:
+    """Run the cache that this machine's engines share, until SIGTERM."""
+    from kvplug.server.serve import serve as run
+
+    settings = load_config(config)
+    if size is not None:
+        if settings.tiers:
+            raise ConfigError(f"--size is for running without tiers; set the size in {settings.source}")
+        settings = msgspec.structs.replace(settings, tiers=[{"type": "cpu", "size": size}])
+    logging.getLogger("kvplug").setLevel(logging.INFO)
+    run(settings, _address(settings, address))
+
+
+def status(config: ConfigFile = None, address: AddressText = None, wait: Wait = 1, as_json: AsJson = False) -> None:
+    """Show a server's tiers, models, clients and hit rate. Exits with 0 only if it answers requests."""
+    with _link(config, address, wait, as_json) as link:
+        found = link.call(calls.GetStatus())
+    found = msgspec.structs.replace(found, clients=found.clients - 1)  # this command is none
+    if as_json:
+        _print_json({"ok": True, **msgspec.structs.asdict(found), "hit_rate": found.hit_rate})
+    else:
+        from kvplug.cli.tables import print_status
+
+        print_status(found)
+
+
+def clear(
+    config: ConfigFile = None,
+    address: AddressText = None,
+    model: Annotated[str | None, typer.Option(help="Only the models of this name.")] = None,
+    tier: Annotated[str | None, typer.Option(help="Only this tier, by the name that `status` shows.")] = None,
+    wait: Wait = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Remove cached KV from a server: everything, one model's, or one tier's."""
+    with _link(config, address, wait, as_json) as link:
+        removed = link.call(calls.Clear(model and portable(model), tier and portable(tier)))
+    if as_json:
+        _print_json({"ok": True, "model": model and portable(model), "tier": tier, "pool_chunks_removed": removed})
+    else:
+        what = "all models" if model is None else f"model {model!r}"
+        print(f"Cleared {what} from {f'tier {tier!r}' if tier else 'all tiers'}; {removed:,} chunks left the pool.")
+
+
+def _address(config: Config, override: str | None) -> Address:
+    if override is not None:
+        return Address.parse(override)
+    if config.server is None:
+        raise ConfigError("no server address: give --address, or a config with `server`")
+    return Address.parse(config.server, config.source)
+
+
+@contextmanager
+def _link(config: Path | None, address: str | None, seconds: float, as_json: bool) -> Iterator["Link"]:
+    """The way that engines take, so a server that is deaf to them fails here too."""
+    from kvplug.client.links.remote import connect
+
+    try:
+        with closing(connect(_address(load_config(config), address), seconds, Faults())) as link:
+            yield link
+    except KVPlugError as error:
+        if as_json:
+            _print_json({"ok": False, "error": portable(str(error))})
+        raise
+
+
+def _print_json(value: Any) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())

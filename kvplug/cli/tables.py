@@ -1,0 +1,61 @@
+"""What the commands show to people."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kvplug.core.sizes import format_size
+from kvplug.core.status import Status
+from kvplug.hookspecs import DemoAnswer
+
+
+def print_status(status: Status) -> None:
+    def size(value: int | None) -> str:
+        return "?" if value is None else format_size(value)
+
+    tiers = Table("Tier", "State", "Used", "Capacity", "Chunks", "Stored", "Lost")
+    for tier in status.tiers:
+        lost = {"evicted": tier.evicted_chunks, "dropped": tier.details.get("dropped_writes")}
+        lost["damaged"] = tier.details.get("damaged_chunks")
+        tiers.add_row(
+            tier.name,
+            Text("up", "green") if tier.healthy else Text("FAILING", "bold red"),
+            size(tier.used_bytes),
+            size(tier.capacity_bytes),
+            "?" if tier.chunks is None else f"{tier.chunks:,}",
+            f"{tier.stored_chunks:,}",
+            ", ".join(f"{count:,} {how}" for how, count in lost.items() if count),
+        )
+    models = Table("Model", "Revision", "Engine", "Chunk tokens", "Ranks")
+    for model in status.models:
+        models.add_row(
+            model.name, model.revision, model.engine, str(model.chunk_tokens), f"{model.ranks} of {model.world_size}"
+        )
+
+    console, counters = Console(markup=False, highlight=False), status.counters
+    console.print(tiers, models if status.models else "No model is registered.")
+    console.print(f"Clients: {status.clients}. Holds: {status.holds}. Leases: {status.leases}.")
+    console.print(
+        f"Hit rate: {status.hit_rate:.1%} of {counters.asked_tokens:,} tokens in {counters.lookups:,} lookups."
+    )
+    for source, count in status.faults.items():
+        console.print(f"Faults in {source}: {count:,}")
+
+
+def print_demo(answers: Sequence[DemoAnswer]) -> None:
+    table = Table("", title="Time to first token", caption="The first question finds the cache empty, and fills it.")
+    for heading in ("Prompt tokens", "Reused tokens", "Without kvplug", "With kvplug", "Sooner", "Same answer"):
+        table.add_column(heading, justify="right")
+    for number, answer in enumerate(answers, 1):
+        table.add_row(
+            f"Q{number}",
+            f"{answer.prompt_tokens:,}",
+            f"{answer.reused_tokens:,}",
+            f"{answer.seconds_without:.3f} s",
+            f"{answer.seconds_with:.3f} s",
+            f"{answer.seconds_without / answer.seconds_with:.1f}x",
+            Text("yes", "green") if answer.agrees else Text("NO", "bold red"),
+        )
+    Console().print("", table)

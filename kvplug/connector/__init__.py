@@ -1,0 +1,7 @@
+"""The life of a request in an engine that has a scheduler and workers. docs/connector.md shows how to adapt one."""
+
+from kvplug.connector.messages import Finished, Job, Report, Step
+from kvplug.connector.scheduler import Scheduler
+from kvplug.connector.worker import Worker
+
+__all__ = ["Finished", "Job", "Report", "Scheduler", "Step", "Worker"]

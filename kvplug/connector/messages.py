@@ -1,0 +1,64 @@
+"""What a scheduler and its workers tell each other. Engines may carry these by pickle or by msgspec."""
+
+from typing import TypeAlias
+
+import msgspec
+
+from kvplug.core.keys import DIGEST_BYTES
+from kvplug.core.ranges import Ranges, from_ranges
+
+RequestId: TypeAlias = str | int
+
+
+class Job(msgspec.Struct, frozen=True, array_like=True):
+    """A load or a save of the tokens [start, end), which every rank runs."""
+
+    id: int
+    request: RequestId
+    start: int
+    end: int
+    joined_digests: bytes
+    ranges: dict[str, Ranges]
+
+    @property
+    def digests(self) -> list[bytes]:
+        return [self.joined_digests[at : at + DIGEST_BYTES] for at in range(0, len(self.joined_digests), DIGEST_BYTES)]
+
+    @property
+    def blocks(self) -> dict[str, list[int | None]]:
+        """By group, the request's blocks, with None for those before the job's first chunk."""
+        return {group: from_ranges(ranges) for group, ranges in self.ranges.items()}
+
+
+class Step(msgspec.Struct, frozen=True, array_like=True):
+    """From the scheduler to every worker."""
+
+    loads: tuple[Job, ...] = ()
+    saves: tuple[Job, ...] = ()
+    cancelled: tuple[int, ...] = ()
+    """Loads that nobody needs any more. They are still reported."""
+
+
+class Finished(msgspec.Struct, frozen=True, array_like=True):
+    """No copy of this job touches a block any more. The tokens [job.start, end) got through."""
+
+    job: Job
+    is_load: bool
+    end: int
+
+    @property
+    def complete(self) -> bool:
+        return self.end == self.job.end
+
+
+class Report(msgspec.Struct, frozen=True, array_like=True):
+    """From workers to the scheduler: for each rank that finished a job, the job's id and the end that it reached."""
+
+    ends: tuple[tuple[int, int], ...] = ()
+
+    @classmethod
+    def of(cls, finished: list[Finished]) -> "Report":
+        return cls(tuple((item.job.id, item.end) for item in finished))
+
+    def __add__(self, other: "Report") -> "Report":
+        return Report(self.ends + other.ends)

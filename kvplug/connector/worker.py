@@ -1,0 +1,79 @@
+"""A worker's half: it runs the scheduler's jobs on its own rank."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+from kvplug.client.model import Model
+from kvplug.connector.messages import Finished, Job, RequestId, Step
+
+
+@dataclass
+class _Running:
+    job: Job
+    is_load: bool
+    future: "Future[Any] | None" = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.future is None or self.future.done()
+
+    def finished(self) -> Finished:
+        ran = self.future is not None and not self.future.cancelled()
+        return Finished(self.job, self.is_load, self.future.result().end if self.future and ran else self.job.start)
+
+
+class Worker:
+    """Used from one thread. Only `wait` blocks, and nothing raises: a job that cannot run finishes with no tokens."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        """Replace it with `model.bind(kv)` when the engine's memory moves."""
+        self._running: dict[int, _Running] = {}
+
+    def start_loads(self, step: Step) -> None:
+        """Once the step's blocks are allocated, and any zeroing of them is queued."""
+
+        def retrieve(job: Job) -> "Future[Any]":
+            hit = self.model._hit_of(self.model._keys_of(job.digests), job.start, job.end)
+            return self.model.retrieve(hit, self._blocks(job))
+
+        for job in step.loads:
+            self._start(job, True, retrieve)
+        for job_id in step.cancelled:
+            if (running := self._running.get(job_id)) and running.future:
+                running.future.cancel()
+
+    def start_saves(self, step: Step) -> None:
+        """Once the step's forward pass is queued on the current stream."""
+
+        def store(job: Job) -> "Future[Any]":
+            return self.model.store(self.model._keys_of(job.digests), self._blocks(job), start=job.start)
+
+        for job in step.saves:
+            self._start(job, False, store)
+
+    def poll(self) -> list[Finished]:
+        """The jobs that have ended since the last call; `Report.of` them goes to the scheduler."""
+        over = [job_id for job_id, running in self._running.items() if running.is_over]
+        return [self._running.pop(job_id).finished() for job_id in over]
+
+    def is_busy(self, request: RequestId) -> bool:
+        """Whether a copy may still touch the request's blocks."""
+        return any(running.job.request == request and not running.is_over for running in self._running.values())
+
+    def wait(self, *, loads: bool = True, saves: bool = True) -> None:
+        """For an engine that copies synchronously. `poll` then says how the jobs went."""
+        chosen = [running for running in self._running.values() if (loads if running.is_load else saves)]
+        wait([running.future for running in chosen if running.future and not running.is_over])
+
+    def _start(self, job: Job, is_load: bool, begin: Callable[[Job], "Future[Any]"]) -> None:
+        running = self._running[job.id] = _Running(job, is_load)
+        with self.model._runtime.faults.contained("starting a job"):
+            running.future = begin(job)
+
+    def _blocks(self, job: Job) -> dict[str, list[int | None]]:
+        """A pipeline stage may lack some of the engine's groups."""
+        layouts = self.model.layouts
+        return {group: ids for group, ids in job.blocks.items() if group in layouts}

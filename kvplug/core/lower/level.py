@@ -1,0 +1,111 @@
+"""One backing tier, and what the service knows about it."""
+
+import asyncio
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from kvplug.core.faults import Faults
+from kvplug.core.lower import calls
+from kvplug.core.lower.guard import Guard, Job
+from kvplug.core.status import TierStatus
+from kvplug.core.tiers import BackingLimits, BackingTier, Usage
+
+# Of the pool, what a tier's reads, and again its writes, may tie up.
+_IN_FLIGHT_SHARE = 0.25
+_MOST_BATCH_BYTES = 16 * 1024**2
+_MOST_DISTRUSTED = 100_000
+_MOST_WAITING_CHORES = 1024
+# Clearing may have to list everything.
+_CLEAR_PATIENCE = 12
+
+
+class Level:
+    def __init__(self, name: str, tier: BackingTier, limits: BackingLimits, pool_bytes: int, faults: Faults) -> None:
+        self.name, self.tier, self.faults = name, tier, faults
+        most_bytes = int(pool_bytes * _IN_FLIGHT_SHARE)
+
+        def guard(what: str, threads: int = limits.threads, patience: int = 1) -> Guard:
+            return Guard(f"{what} tier {name!r}", threads, most_bytes, patience * limits.call_seconds, faults)
+
+        self.probes, self.reads, self.writes = guard("probing"), guard("reading"), guard("writing")
+        self._chores, self._clears = guard("tending", threads=1), guard("clearing", 1, _CLEAR_PATIENCE)
+        self.batch_bytes = min(_MOST_BATCH_BYTES, most_bytes // limits.threads)
+        self.clearing = 0
+        """While this is not 0, no read or write begins."""
+        self.counts: Counter[str] = Counter()
+        self.distrusted: OrderedDict[bytes, None] = OrderedDict()
+        """Keys that it promised and did not deliver. They are not promised again until they have been rewritten."""
+        self._usage = Usage()
+        self._waiting_chores = 0
+
+    async def holds(self, keys: Sequence[bytes]) -> list[bytes]:
+        """Those of the keys that it claims to have."""
+        asked = [key for key in keys if key not in self.distrusted]
+        if not asked or self.clearing or self.reads.is_down:
+            return []
+        flags = await self.probes.call(lambda: Job(lambda: calls.contains(self.tier, asked)))
+        return [key for key, present in zip(asked, flags or (), strict=False) if present]
+
+    def distrust(self, keys: list[bytes]) -> None:
+        self.distrusted.update(dict.fromkeys(keys))
+        while len(self.distrusted) > _MOST_DISTRUSTED:
+            self.distrusted.popitem(last=False)
+
+    def delete(self, keys: list[bytes]) -> None:
+        """So that other servers of a shared store do not stumble over them too."""
+        self._chore(lambda: self.tier.delete([key for key in keys if key in self.distrusted]))
+
+    def touch(self, keys: list[bytes]) -> None:
+        self._chore(lambda: self.tier.touch(keys))
+
+    def refresh_usage(self) -> None:
+        def ask() -> None:
+            self._usage = msgspec.convert(msgspec.structs.asdict(self.tier.usage()), Usage)
+
+        self._chore(ask)
+
+    async def clear(self, prefix: bytes) -> bool:
+        return bool(await self._clears.call(lambda: _plain_job(lambda: self.tier.clear(prefix))))
+
+    def status(self, waiting_writes: int) -> TierStatus:
+        counts, guards = self.counts.copy(), (self.probes, self.reads, self.writes)
+        return TierStatus(
+            name=self.name,
+            capacity_bytes=self._usage.capacity_bytes,
+            used_bytes=self._usage.used_bytes,
+            chunks=self._usage.chunks,
+            stored_chunks=counts["written"],
+            healthy=not any(guard.is_down or guard.stuck for guard in guards),
+            details={
+                "read_chunks": counts["read"],
+                "damaged_chunks": counts["damaged"],
+                "vanished_chunks": counts["vanished"],
+                "dropped_writes": counts["dropped"],
+                "waiting_writes": waiting_writes,
+                "stuck_calls": sum(guard.stuck for guard in guards),
+            },
+        )
+
+    def close(self) -> None:
+        for guard in (self.probes, self.reads, self.writes, self._chores, self._clears):
+            guard.close()
+
+    def _chore(self, action: Callable[[], None]) -> None:
+        """Best effort: nobody waits for it."""
+
+        def done(_: "asyncio.Future[bool | None]") -> None:
+            self._waiting_chores -= 1
+
+        if self._waiting_chores < _MOST_WAITING_CHORES:
+            self._waiting_chores += 1
+            self._chores.call(lambda: _plain_job(action)).add_done_callback(done)
+
+
+def _plain_job(action: Callable[[], None]) -> Job[bool]:
+    def work() -> bool:
+        action()
+        return True
+
+    return Job(work)

@@ -1,0 +1,143 @@
+"""Turns each message into exactly one reply. No sockets."""
+
+import dataclasses
+import secrets
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
+
+import msgspec
+
+from kvplug.core import calls
+from kvplug.core.errors import ClosedError, KVPlugError, ProtocolError, UnavailableError
+from kvplug.core.service import Service
+from kvplug.server import protocol
+from kvplug.server.offloads import Offloads
+
+
+@dataclasses.dataclass
+class _Client:
+    models: dict[int, str] = dataclasses.field(default_factory=dict)
+    """Names, by owner."""
+    pending: "dict[int, Future[Any]]" = dataclasses.field(default_factory=dict)
+
+
+class Dispatcher:
+    """Used from the server's one thread. `later` hands that thread a function from any other."""
+
+    def __init__(
+        self,
+        service: Service,
+        send: Callable[[Sequence[bytes], bytes], None],
+        later: Callable[[Callable[[], None]], None],
+    ) -> None:
+        self.epoch = _random_id()
+        self.clients: dict[int, _Client] = {}
+        self.draining = False
+        self.offloads = Offloads(self.push)
+        self._service, self._send, self._later = service, send, later
+        self._faults = service.pool.faults
+
+    def join(self) -> int:
+        client = _random_id()
+        self.clients[client] = _Client()
+        return client
+
+    def leave(self, number: int) -> None:
+        client = self.clients.pop(number)
+        for future in list(client.pending.values()):
+            future.cancel()
+        for owner in client.models:
+            self._service.unregister(owner)
+        self.offloads.client_left(number)
+
+    def push(self, client: int, message: object) -> None:
+        self._send([protocol.inbox(client)], protocol.reply(self.epoch, 0, message))
+
+    def handle(self, frames: Sequence[bytes]) -> None:
+        sender, *body = frames
+        # A REQ socket puts an empty frame first, and expects it back.
+        route = [sender, body.pop(0)] if len(body) > 1 and not body[0] else [sender]
+        try:
+            if len(body) != 1:
+                raise ProtocolError(f"a message has one frame, not {len(body)}")
+            request = protocol.decode_message(body[0], protocol.Request)
+        except ProtocolError as error:
+            self._faults.record("decoding a message", error)
+            header = protocol.Header(0, 0, 0, 0)
+            with suppress(ProtocolError):
+                header = protocol.decode(body[0], protocol.Header)
+            self._answer(header, route, partial(_raise, error))
+        else:
+            self._answer(request, route, lambda: self._run(request))
+
+    def _answer(self, request: protocol.Header, route: list[bytes], work: Callable[[], object]) -> None:
+        client = self.clients.get(request.client)
+        reply = None
+        with self._faults.contained("answering a request"):
+            try:
+                result = work()
+                if isinstance(result, Future):
+                    return self._answer_later(request, route, result)
+                reply = protocol.reply(self.epoch, request.id, result)
+            except KVPlugError as error:
+                reply = protocol.reply(self.epoch, request.id, error=error)
+        reply = reply or protocol.reply(
+            self.epoch, request.id, error=UnavailableError("it failed; see the server's log")
+        )
+        self._send([protocol.inbox(request.client)] if client else route, reply)
+
+    def _answer_later(self, request: protocol.Header, route: list[bytes], future: "Future[Any]") -> None:
+        pending = self.clients[request.client].pending
+        pending[request.id] = future
+
+        def outcome() -> object:
+            pending.pop(request.id, None)
+            return _raise(ClosedError("the request was cancelled")) if future.cancelled() else future.result()
+
+        future.add_done_callback(lambda _: self._later(lambda: self._answer(request, route, outcome)))
+
+    def _run(self, request: protocol.Request) -> object:
+        client, call = self.clients.get(request.client), request.call
+        if request.epoch != self.epoch or client is None:
+            raise UnavailableError("the message is for another epoch of the server, or its client has no link")
+        if (
+            isinstance(call, calls.OwnerCall)
+            and not isinstance(call, calls.Register)
+            and call.owner not in client.models
+        ):
+            raise ClosedError("the model is not registered with the server")
+        match call:
+            case calls.Reserve() | calls.Lookup() | calls.GetStatus() if self.draining:
+                raise UnavailableError("the server is shutting down")
+            case calls.Register():
+                call.on(self._service)
+                client.models[call.owner] = call.registration.identity.name
+            case calls.Unregister():
+                del client.models[call.owner]
+                call.on(self._service)
+            case calls.GetStatus():
+                return msgspec.structs.replace(self._service.status(), clients=len(self.clients))
+            case protocol.Ping():
+                pass
+            case protocol.Cancel():
+                if future := client.pending.get(call.request):
+                    future.cancel()
+            case protocol.Offload():
+                asked = [number for number, other in self.clients.items() if call.model in other.models.values()]
+                return self.offloads.begin(call, asked)
+            case protocol.OffloadDone():
+                self.offloads.answered(call.job, request.client, call.ranks)
+            case _:
+                return call.on(self._service)
+        return None
+
+
+def _random_id() -> int:
+    return secrets.randbits(62) + 1
+
+
+def _raise(error: Exception) -> NoReturn:
+    raise error

@@ -1,0 +1,88 @@
+"""The server that an engine of several processes starts for itself. `python -m` of this module is that process."""
+
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from kvplug.config import Config, load_config
+from kvplug.core.errors import ConfigError, KVPlugError
+from kvplug.core.keys import fingerprint
+from kvplug.server.address import Address
+from kvplug.server.listening import AddressInUseError
+
+_READY, _TAKEN = b"ready", b"taken"
+
+
+def private_address(name: str, config: Config) -> Address:
+    """The same in every process of this user that gives the same name and settings."""
+    folder = Path(tempfile.gettempdir(), f"kvplug-{os.getuid()}")
+    if len(os.fsencode(folder)) > 64:  # too long for a socket's path
+        folder = Path("/tmp", folder.name)
+    try:
+        folder.mkdir(0o700, exist_ok=True)
+        found = folder.lstat()
+    except OSError as error:
+        raise ConfigError(f"cannot make a folder for the private server's socket: {error}") from None
+    if found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise ConfigError(f"{folder} is not private to this user; remove it, or set TMPDIR")
+    return Address(folder / fingerprint([name, _plain(config)]).hex()[:24])
+
+
+def start_private_server(config: Config, address: Address) -> None:
+    """Returns once a server has the address, this one or another rank's."""
+    with tempfile.TemporaryFile() as settings:
+        # Not on the command line, which other users can read.
+        settings.write(msgspec.json.encode(_plain(config)))
+        settings.seek(0)
+        process = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(address)],
+            stdin=settings,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            # A Ctrl-C meant for the engine must not reach it: it ends by itself, after its clients.
+            start_new_session=True,
+        )
+    threading.Thread(target=process.wait, name="kvplug private server", daemon=True).start()
+    assert process.stdout
+    with process.stdout:
+        outcome = process.stdout.read()
+    if outcome not in (_READY, _TAKEN):
+        raise ConfigError(outcome.decode(errors="replace") or "the private server ended before it was ready")
+
+
+def _plain(config: Config) -> object:
+    return msgspec.to_builtins(msgspec.structs.replace(config, given=()), enc_hook=str)
+
+
+def _main() -> None:
+    from kvplug.server.serve import serve
+
+    logging.basicConfig(format="kvplug private server: %(levelname)s: %(message)s")
+    # Only the outcome goes to the starter; what plugins print goes to the log.
+    report = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)
+
+    def tell(outcome: bytes) -> None:
+        with suppress(BrokenPipeError), report:
+            report.write(outcome)
+
+    settings = msgspec.json.decode(sys.stdin.buffer.read())
+    source = settings.pop("source")
+    try:
+        config = load_config(Config(**settings, source=source and Path(source)))
+        serve(config, Address.parse(sys.argv[1]), private=True, ready=lambda: tell(_READY))
+    except AddressInUseError:
+        tell(_TAKEN)
+    except KVPlugError as error:
+        tell(str(error).encode(errors="replace"))
+
+
+if __name__ == "__main__":
+    _main()

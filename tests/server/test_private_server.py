@@ -1,0 +1,100 @@
+"""The server that an engine of several processes starts for itself."""
+
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kvplug
+from kvplug.testing import MockEngine, MockRequest, wait_until
+
+REQUEST = MockRequest(range(32))
+CONFIG = {"tiers": [{"type": "cpu", "size": "1MiB"}], "chunk_tokens": 8}
+RANK = f"""
+import sys, kvplug
+cache = kvplug.Cache({CONFIG}, private_server="engine")
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path_factory, monkeypatch):
+    base = tmp_path_factory.mktemp("t")
+    monkeypatch.setenv("TMPDIR", str(base))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    return base / f"kvplug-{os.getuid()}"
+
+
+def server_of(cache):
+    credentials = cache._runtime.backend.link()._lifeline.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return struct.unpack("3i", credentials)[0]
+
+
+def has_ended(process):
+    try:
+        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def test_ranks_that_start_together_share_one_which_goes_when_they_are_killed(folder):
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", RANK], stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(3)
+    ]
+    for rank in ranks:
+        rank.stdout.readline()
+    with kvplug.Cache(CONFIG, private_server="engine") as cache:
+        server = server_of(cache)
+        assert cache.status().clients == 4
+        MockEngine(cache).save(REQUEST)
+    for rank in ranks:
+        with rank, kvplug.Cache(CONFIG, private_server="engine") as cache:
+            assert MockEngine(cache).load(REQUEST) == 32
+            rank.kill()
+    wait_until(lambda: has_ended(server))
+    assert os.listdir(folder) == []
+
+
+def test_engines_get_their_own_and_one_that_dies_is_replaced():
+    with kvplug.Cache(CONFIG, private_server="a") as cache, kvplug.Cache(CONFIG, private_server="b") as other:
+        engine = MockEngine(cache)
+        engine.save(REQUEST)
+        assert MockEngine(other).load(REQUEST) == 0
+        os.kill(first := server_of(cache), signal.SIGKILL)
+        wait_until(lambda: has_ended(first))
+        wait_until(lambda: engine.save(REQUEST) == engine.load(REQUEST) == 32)
+
+
+def test_it_finishes_its_writes_and_resolves_paths_as_its_starter_would(tmp_path, tier):
+    (tmp_path / "kv.yaml").write_text("{chunk_tokens: 8, tiers: [{type: cpu, size: 1Mi}, {type: mock, path: tier}]}")
+    tier.misbehave(write="hang")
+    with kvplug.Cache(tmp_path / "kv.yaml", private_server="engine") as cache:
+        server = server_of(cache)
+        MockEngine(cache).save(REQUEST)
+    tier.misbehave()
+    wait_until(lambda: has_ended(server))
+    assert len(tier.stored()) == 4
+
+
+def test_its_errors_reach_the_engine():
+    with pytest.raises(kvplug.ConfigError, match=r"tiers\[0\]: unknown key 'sise'"):
+        kvplug.Cache({"tiers": [{"type": "cpu", "sise": 1}]}, private_server="engine")
+
+
+def test_a_folder_that_others_can_enter_is_refused(folder):
+    folder.mkdir()
+    folder.chmod(0o755)
+    with pytest.raises(kvplug.ConfigError, match="not private"):
+        kvplug.Cache(CONFIG, private_server="engine")
+
+
+def test_a_configured_server_comes_first(start_server):
+    server = start_server()
+    with kvplug.Cache(server.config, private_server="engine") as cache:
+        assert server_of(cache) == server.process.pid
