@@ -32,5 +32,6 @@ $(VENV)/.requirements: requirements-dev.txt
 
 $(VENV)/.project: $(VENV)/.requirements pyproject.toml CMakeLists.txt $(wildcard csrc/*) $(PLUGINS:=/pyproject.toml)
 	SKBUILD_BUILD_DIR=build/native $(BIN)/pip install --quiet --no-build-isolation --editable . $(addprefix --editable ,$(PLUGINS))
+	$(BIN)/python -m compileall -q kvplug plugins
 	$(BIN)/kvplug --version
 	touch $@

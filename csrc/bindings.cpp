@@ -48,6 +48,19 @@ uint64_t checksum_of(const std::vector<nb::ndarray<const uint8_t, nb::ndim<1>, n
     return checksum(pieces);
 }
 
+// array("I", tokens) takes about as long as hashing the result does.
+nb::bytes pack_tokens(const nb::list& tokens) {
+    std::vector<uint32_t> packed(tokens.size());
+    for (size_t i = 0; i < packed.size(); ++i) {
+        PyObject* token = PyList_GetItem(tokens.ptr(), i);
+        int overflowed = 0;
+        const long long value = PyLong_CheckExact(token) ? PyLong_AsLongLongAndOverflow(token, &overflowed) : -1;
+        if (value < 0 || value > UINT32_MAX) throw std::invalid_argument("a token is no int of 32 bits");
+        packed[i] = value;
+    }
+    return nb::bytes(packed.data(), packed.size() * sizeof(uint32_t));
+}
+
 void bind_memory(nb::module_& module) {
     nb::class_<BufferMemory>(module, "HostMemory")
         .def(nb::init<nb::object, uint64_t>(), "buffer"_a, "piece_bytes"_a = kDefaultPieceBytes)
@@ -127,6 +140,7 @@ NB_MODULE(_native, module) {
     module.attr("SKIP_BLOCK") = kSkipBlock;
     module.def("instruction_sets", &instruction_sets);
     module.def("checksum", &checksum_of, "buffers"_a.noconvert());
+    module.def("pack_tokens", &pack_tokens, "tokens"_a);
     bind_memory(module);
     bind_plan(module);
     bind_gpu(module);

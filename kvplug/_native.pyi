@@ -12,6 +12,9 @@ def instruction_sets() -> list[str]:
 def checksum(buffers: Sequence[bytes | memoryview]) -> int:
     """Of the buffers joined; see docs/format.md."""
 
+def pack_tokens(tokens: list[int]) -> bytes:
+    """As unsigned 32-bit little-endian integers."""
+
 class HostMemory:
     """A mapping that blocks are copied to and from. The mapping cannot be closed while this lives."""
 

@@ -1,6 +1,7 @@
 """Which chunks the first tier holds, which of them are in use, and which give way."""
 
 import math
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain
 
@@ -23,7 +24,7 @@ class Index:
         """Committed chunks."""
         self.reserved: dict[bytes, Location] = {}
         """Chunks that are being written."""
-        self.pins: dict[Location, int] = {}
+        self.pins: Counter[Location] = Counter()
         self._cleared: dict[Location, bytes] = {}  # freed when their pins or reservations end
         self.used_bytes = 0
         self.pinned_bytes = 0
@@ -35,23 +36,22 @@ class Index:
         self._faults = faults
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        """Count the cached ones among a prompt's keys, given head first, as used."""
-        if cached := [key for key in keys if key in self.locations]:
+        """Count these cached chunks of a prompt, given head first, as used."""
+        if keys:
             with self._faults.contained(_POLICY):
-                self._policy.touch(cached)
+                self._policy.touch(keys)
 
     def pin(self, locations: Iterable[Location], size: int) -> None:
-        pins, before = self.pins, len(self.pins)
-        for location in locations:
-            pins[location] = pins.get(location, 0) + 1
-        self.pinned_bytes += (len(pins) - before) * size
+        before = len(self.pins)
+        self.pins.update(locations)
+        self.pinned_bytes += (len(self.pins) - before) * size
 
     def unpin(self, locations: Iterable[Location], size: int) -> None:
         pins, before = self.pins, len(self.pins)
         for location in locations:
             if count := pins.pop(location) - 1:
                 pins[location] = count
-            elif location in self._cleared:
+            elif self._cleared and location in self._cleared:
                 del self._cleared[location]
                 self.free(location)
         self.pinned_bytes -= (before - len(pins)) * size

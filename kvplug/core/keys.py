@@ -3,12 +3,11 @@
 import hashlib
 import json
 import re
-import sys
-from array import array
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
+from kvplug._native import pack_tokens
 from kvplug.core.errors import InputError, as_int, checked_int, checked_str
 
 NAMESPACE_BYTES = 24
@@ -171,23 +170,20 @@ def as_list(name: str, values: Any) -> list[Any]:
 def _packed(tokens: Tokens) -> bytes:
     ids = as_list("tokens", tokens)
     try:
-        packed = array("I", ids)
-    except (TypeError, OverflowError):
-        raise _first_bad_token(ids) from None
-    if sys.byteorder == "big":
-        packed.byteswap()
-    return packed.tobytes()
+        return pack_tokens(ids)
+    except ValueError:
+        # It takes only plain integers in range. This converts what else there is, or says what is wrong with it.
+        return pack_tokens([_checked_token(position, token) for position, token in enumerate(ids)])
 
 
-def _first_bad_token(ids: list[Any]) -> InputError:
-    for position, token in enumerate(ids):
-        if isinstance(token, list | tuple):
-            return InputError("tokens must be one prompt, not a batch: they have more than one dimension")
-        if (value := as_int(token)) is None:
-            return InputError(f"token {token!r} at position {position} is not an integer")
-        if not 0 <= value < 2**32:
-            return InputError(f"token {value} at position {position} is {'negative' if value < 0 else 'too large'}")
-    return InputError("the tokens changed while they were read")
+def _checked_token(position: int, token: object) -> int:
+    if isinstance(token, list | tuple):
+        raise InputError("tokens must be one prompt, not a batch: they have more than one dimension")
+    if (value := as_int(token)) is None:
+        raise InputError(f"token {token!r} at position {position} is not an integer")
+    if not 0 <= value < 2**32:
+        raise InputError(f"token {value} at position {position} is {'negative' if value < 0 else 'too large'}")
+    return int(value)
 
 
 def _opaque_bytes(keys: Iterable[Any]) -> Iterable[bytes]:

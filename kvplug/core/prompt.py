@@ -1,8 +1,8 @@
 """One prompt's chunks, over all the groups and ranks of an engine."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, chain
+from itertools import accumulate, chain, compress, islice
 from typing import Any, TypeAlias
 
 from kvplug.core.index import Index
@@ -60,8 +60,12 @@ class Prompt:
         return longest_end(self._parts(), start, self.chunk_tokens) < self.tokens
 
     def head_first(self, chunks: int) -> list[bytes]:
-        """The keys of the first chunks. All the parts of a chunk stay together, so that they age together."""
-        return list(chain.from_iterable(zip(*(keys[:chunks] for keys in self.keys.values()), strict=True)))
+        """The cached keys of the first chunks. All the parts of a chunk stay together, so that they age together."""
+
+        def interleaved(by_part: dict[Part, list[Any]]) -> Iterator[Any]:
+            return chain.from_iterable(islice(zip(*by_part.values(), strict=True), chunks))
+
+        return list(compress(interleaved(self.keys), interleaved(self.locations)))
 
     def hit_end(self, start: int, budget: int | None) -> int:
         """The furthest restorable end whose chunks, those already pinned aside, take at most `budget` bytes."""

@@ -25,7 +25,7 @@ from kvplug.server.private import private_address, start_private_server
 
 log = logging.getLogger("kvplug")
 
-_RETRY_SECONDS = 0.05
+_RETRY_SECONDS = 0.02
 _RETRY_AFTER_ERROR_SECONDS = 1.0
 _HANDSHAKE_SECONDS = 2.0
 _MOST_LATE_STARTS = 2
