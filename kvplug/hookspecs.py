@@ -102,7 +102,8 @@ class Request:
 
     def shorten(self, end: int) -> None:
         """Stop at the last chunk that ends by this token. A request never grows."""
-        self._end = max(self._start, min(self._end, int(end) - int(end) % self._keys.chunk_tokens))
+        if end < self._end:
+            self._end = max(self._start, int(end) - int(end) % self._keys.chunk_tokens)
 
     def veto(self) -> None:
         """Make the result 0 tokens."""

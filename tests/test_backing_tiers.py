@@ -1,7 +1,9 @@
 """Chunks go down to backing tiers and come back, and no fault of a tier gives wrong bytes, a hang or a leak."""
 
+import asyncio
 import sys
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import pytest
 
@@ -327,3 +329,20 @@ def test_closing_works_with_a_stuck_tier(on_tier, tier):
         engine.save(MockRequest([1] * 8))
         pending = engine.models[0].lookup_async(engine.keys(REQUEST))
     assert pending.result(0).tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("target", "error"),
+    [
+        ("kvplug.testing.tier.MockTier.read", asyncio.CancelledError),
+        ("kvplug.builtin.cpu.tier.CpuTier.allocate", MemoryError),
+    ],
+)
+def test_an_odd_failure_of_a_read_leaves_nothing_behind(open_over, on_tier, monkeypatch, target, error):
+    on_tier(REQUEST)
+    cache = open_over()
+    engine = MockEngine(cache)
+    with monkeypatch.context() as patch:
+        patch.setattr(target, Mock(side_effect=error))
+        assert engine.load(REQUEST) == cache.status().tiers[0].used_bytes == 0
+    assert engine.load(REQUEST) == 32

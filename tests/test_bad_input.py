@@ -50,7 +50,7 @@ CALLS = [
     (lambda t: t.model.keys(META[0]), "meta device"),
     (lambda t: t.model.lookup(t.new, seconds=-1), "seconds must be"),
     (lambda t: t.cache.clear(tier="cup"), "nearest is 'cpu'"),
-    (lambda t: t.cache.offload("m", "e", t.new, range(4)), "needs a server"),
+    (lambda t: t.cache.offload("m", "e", t.new, range(4), instance="i"), "needs a server"),
     (lambda t: PagedKV({t.tensor}, 4), "order differs"),
     (lambda t: PagedKV([t.tensor[1:], t.tensor[:-1]], 4), "different blocks overlap"),
     (lambda t: kvplug.Layout(block_size=1, block_bytes=1, dtype=torch.half, arrangement=""), "must be strings"),

@@ -71,9 +71,14 @@ def test_a_request_that_waited_long_is_looked_up_again(open_cache):
 def test_an_engine_may_decline_an_offer_but_not_exceed_it(cache):
     _, scheduler = begun(cache)
     assert scheduler.match("r", 8) == 32
-    for tokens in (40, 4):
-        with pytest.raises(kvplug.InputError, match="not whole chunks of the offer"):
-            scheduler.claim("r", BLOCKS, tokens)
+    for blocks, tokens, cause in (
+        (BLOCKS, 40, "offered 32"),
+        ([0], 32, "too few"),
+        ({"x": BLOCKS}, 8, "groups"),
+        (BLOCKS, None, "integer"),
+    ):
+        with pytest.raises(kvplug.InputError, match=cause):
+            scheduler.claim("r", blocks, tokens)
     assert scheduler.claim("r", BLOCKS, 0) is None
     assert (cache.status().holds, scheduler.step()) == (0, Step())
 
@@ -126,8 +131,80 @@ def test_a_queued_load_is_cancelled_and_a_running_one_keeps_its_blocks(cache, pa
         scheduler.claim(request, blocks, scheduler.match(request, 0))
     worker.start_loads(scheduler.step())
     assert gate.reached.wait(10)
-    assert [scheduler.finish("r"), scheduler.finish("queued")] == [True, True]
+    assert [job.request for request in ("r", "queued") for job in scheduler.finish(request)] == ["r", "queued"]
     worker.start_loads(scheduler.step())
     assert [worker.is_busy("r"), worker.is_busy("queued")] == [True, False]
     assert [(finished.job.request, finished.end) for finished in worker.poll()] == [("queued", 0)]
     gate.resume.set()
+
+
+def test_an_engine_may_take_any_part_of_an_offer(cache):
+    engine, scheduler = begun(cache)
+    assert scheduler.match("r", 0) == 40
+    scheduler.claim("r", BLOCKS, 17)
+    (finished,) = scheduler.update(*run(engine, scheduler.step()))
+    assert (finished.end, finished.complete) == (20, True)
+    engine.check(REQUEST, {"kv": BLOCKS}, kvplug.Rank(), 0, 20)
+    assert scheduler.save("r", BLOCKS, 41).start == 24
+
+
+def test_after_a_failed_load_the_request_loads_nothing_and_saves_everything(cache):
+    _, scheduler = begun(cache)
+    job = scheduler.claim("r", BLOCKS, scheduler.match("r", 0))
+    scheduler.update(Report(((job.id, 8),)))
+    assert scheduler.save("r", BLOCKS, 41).start == 0
+    scheduler.preempt("r", 41)
+    assert scheduler.match("r", 0) == 0
+
+
+def test_a_failed_save_is_offered_again_but_not_for_ever(cache):
+    _, scheduler = begun(cache, stored=False)
+    starts = []
+    for computed in range(8, 41, 8):
+        job = scheduler.save("r", BLOCKS, computed)
+        scheduler.update(Report(((job.id, job.start),)))
+        starts.append(job.start)
+    assert starts == [0, 0, 0, 24, 32]
+
+
+def test_a_miss_at_arrival_is_looked_up_again_after_a_wait(cache, monkeypatch):
+    monkeypatch.setattr("kvplug.connector.lookups._PARTIAL_ANSWER_SECONDS", 0)
+    engine, scheduler = begun(cache, stored=False)
+    engine.save(REQUEST)
+    assert scheduler.match("r", 0) == 40
+    scheduler.close()
+
+
+def test_an_engine_whose_steps_outlast_every_answer_still_gets_one(open_cache, tier):
+    tier.misbehave(contains=0.02)
+    engine = MockEngine(cache := open_cache(tiers=[tier.config], hold_seconds=0.01))
+    engine.save(REQUEST, end=8)
+    _, scheduler = begun(cache, stored=False)
+    wait_until(lambda: time.sleep(0.05) or scheduler.match("r", 0) == 8)
+
+
+@pytest.mark.parametrize("load_fails", [False, True])
+def test_a_synchronous_engine_saves_in_the_step_of_its_load_unless_that_failed(cache, load_fails):
+    engine = MockEngine(cache)
+    engine.save(REQUEST, end=16)
+    _, scheduler = begun(cache, stored=False, scheduler={"wait_seconds": 1, "reports": False})
+    jobs = [scheduler.claim("r", BLOCKS, scheduler.match("r", 0)), scheduler.save("r", BLOCKS, 41)]
+    step, worker = scheduler.step(), Worker(engine.models[0])
+    assert cache.status().leases == 1
+    if load_fails:
+        scheduler.loaded("r")
+        cache.clear()
+    worker.start_loads(step)
+    worker.wait()
+    engine.compute(REQUEST, {"kv": BLOCKS}, 16)
+    worker.start_saves(step)
+    assert scheduler.finish("r") == jobs
+    worker.wait()
+    assert engine.load(REQUEST, start=16) == (0 if load_fails else 24)
+
+
+def test_a_leased_offer_that_is_not_taken_ends_with_the_step(cache):
+    _, scheduler = begun(cache, scheduler={"wait_seconds": 1, "reports": False})
+    assert scheduler.match("r", 0) == 40
+    scheduler.step()
+    assert cache.status().leases == 0

@@ -79,8 +79,8 @@ def test_an_adapter_can_load_less_than_the_hit(cache):
     engine.save(request)
     model = engine.models[0]
     with model.lookup_async(engine.keys(request)).result() as hit, engine.blocks_for(request) as blocks:
-        assert model.retrieve(hit, blocks, end=31).result().tokens == 24
-        engine.check(request, blocks, model.rank, 0, 24)
+        assert model.retrieve(hit, blocks, end=31).result().tokens == 28
+        engine.check(request, blocks, model.rank, 0, 28)
 
 
 def test_cached_chunks_are_not_copied_again(cache):

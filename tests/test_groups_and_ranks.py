@@ -66,6 +66,16 @@ def test_only_the_window_and_the_last_state_are_held_and_need_blocks(cache):
             model.retrieve(hit, sparse)
 
 
+@pytest.mark.parametrize(("groups", "expected"), [([FULL, WINDOW], 44), ([FULL, STATE], 40)])
+def test_a_load_may_stop_at_a_block_unless_it_needs_a_state(cache, groups, expected):
+    engine = MockEngine(cache, groups=groups)
+    engine.save(REQUEST)
+    model = engine.models[0]
+    with model.lookup(engine.keys(REQUEST)) as hit, engine.blocks_for(REQUEST) as blocks:
+        assert model.retrieve(hit, blocks, end=47).result().tokens == expected
+        engine.check(REQUEST, blocks, model.rank, 0, expected)
+
+
 def test_a_hybrid_load_that_lacks_its_state_delivers_nothing(cache):
     engine = MockEngine(cache, groups=[FULL, STATE])
     store_without(engine, state=[39])

@@ -11,7 +11,7 @@ import typer
 
 from kvplug.config import Config, load_config
 from kvplug.core import calls
-from kvplug.core.errors import ConfigError, KVPlugError
+from kvplug.core.errors import ConfigError, KVPlugError, suggestion
 from kvplug.core.faults import Faults
 from kvplug.core.keys import portable
 from kvplug.server.address import Address
@@ -65,12 +65,17 @@ def clear(
 ) -> None:
     """Remove cached KV from a server: everything, one model's, or one tier's."""
     with _link(config, address, wait, as_json) as link:
+        names = {known.name for known in link.call(calls.GetStatus()).models}
         removed = link.call(calls.Clear(model and portable(model), tier and portable(tier)))
+    if model is not None and names and model not in names and not removed:
+        logging.getLogger("kvplug").warning("no model named %r is registered; %s", model, suggestion(model, names))
     if as_json:
         _print_json({"ok": True, "model": model and portable(model), "tier": tier, "pool_chunks_removed": removed})
     else:
         what = "all models" if model is None else f"model {model!r}"
-        print(f"Cleared {what} from {f'tier {tier!r}' if tier else 'all tiers'}; {removed:,} chunks left the pool.")
+        print(
+            f"Cleared {what} from {f'tier {tier!r}' if tier else 'all tiers'}; removed {removed:,} chunks from the pool."
+        )
 
 
 def _address(config: Config, override: str | None) -> Address:

@@ -48,7 +48,7 @@ class BlockTable:
         self._require(stop, f"{end} tokens")
         self._refuse_absent(first, stop)
         self._refuse_repeats(self._ids[first:stop], self._ids[:first], _CLOBBERS)
-        ids = [SKIP_BLOCK] * first + self._ids[first:stop]
+        ids = [SKIP_BLOCK] * first + self._ids[first:stop] + [SKIP_BLOCK] * (-end % self._chunk_tokens // size)
         return {chunk: ids[self._slots(chunk)] for chunk in self._layout.needed_chunks(start, end, self._chunk_tokens)}
 
     def for_keys(self, count: int, loading: bool) -> ChunkBlocks:

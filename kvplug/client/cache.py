@@ -59,7 +59,7 @@ class Cache:
         `revision` must change when the weights do. `settings` is whatever else changes the KV, as JSON values:
         attention backend, quantisation, RoPE overrides, a draft model.
         `chunk_tokens`, or else the config's, is rounded up to a multiple of `align_tokens` and of every block size.
-        `instance` tells apart engines of several ranks that are registered alike but differ in layout.
+        `instance` names one running engine: for `offload`, and to tell apart the ranks of engines that differ in layout.
         """
         runtime = self._runtime
         runtime.check_open()
@@ -124,9 +124,16 @@ class Cache:
         return empty.extend(tokens, media=media)
 
     def offload(
-        self, model: str, export: str, keys: Keys | Iterable[bytes], blocks: Blocks, *, seconds: float = 10
+        self,
+        model: str,
+        export: str,
+        keys: Keys | Iterable[bytes],
+        blocks: Blocks,
+        *,
+        instance: str,
+        seconds: float = 10,
     ) -> "Future[Offloaded]":
-        """Ask the workers that hold `export` to store its blocks under `keys`, or their digests.
+        """Ask the workers of one `instance` of a model to store the blocks of `export` under `keys`, or their digests.
 
         This, or the future, raises UnavailableError while the server is away.
         """
@@ -139,6 +146,7 @@ class Cache:
             raise InputError(f"keys must be a kvplug.Keys, or digests of {DIGEST_BYTES} bytes each")
         call = Offload(
             _text("model", model),
+            _text("instance", instance),
             _text("export", export),
             digests,
             keys.chunk_tokens if isinstance(keys, Keys) else None,

@@ -48,8 +48,9 @@ class Export:
         if request.chunk_tokens not in (None, model.chunk_tokens):
             raise InputError(f"the keys are for chunks of {request.chunk_tokens} tokens, not of {model.chunk_tokens}")
         ranges = request.blocks if isinstance(request.blocks, dict) else dict.fromkeys(self._blocks, request.blocks)
-        # A pipeline stage may lack some of the engine's groups.
-        blocks = {group: from_ranges(ranges[group]) for group in self._blocks if group in ranges}
+        if missing := self._blocks.keys() - ranges.keys():
+            raise InputError(f"blocks are given for the groups {list(ranges)}, and not for {sorted(missing)}")
+        blocks = {group: from_ranges(ranges[group]) for group in self._blocks}
         for group, ids in blocks.items():
             held = self._blocks[group]
             for position, block in enumerate(ids):
@@ -68,7 +69,7 @@ class Exports:
     """Those of one cache."""
 
     def __init__(self) -> None:
-        self._open: dict[tuple[str, str], list[Export]] = {}
+        self._open: dict[tuple[str, str, str], list[Export]] = {}
         self._lock = threading.Lock()
 
     def add(self, export: Export) -> None:
@@ -83,26 +84,31 @@ class Exports:
             if ranks := [other for other in self._open.pop(_key(export), ()) if other is not export]:
                 self._open[_key(export)] = ranks
 
+    def release_all(self, session: object) -> None:
+        with self._lock:
+            exports = [export for ranks in self._open.values() for export in ranks if export._model._session is session]
+        for export in exports:
+            export.release()
+
     def answer(self, link: Link, push: OffloadPush) -> None:
         """Runs on the link's thread, so it only starts the stores."""
         with self._lock:
-            exports = list(self._open.get((push.request.model, push.request.export), ()))
+            exports = list(self._open.get((push.request.model, push.request.instance, push.request.export), ()))
         refused, stores = [], {}
         for export in exports:
             try:
                 stores[export._model.rank] = export._offload(push.request)
             except KVPlugError as error:
-                refused.append(RankOffloaded(export._model.rank, 0, str(error)))
+                refused.append(RankOffloaded(export._model.rank, str(error)))
 
         def report() -> None:
-            stored = [RankOffloaded(rank, store.result().tokens) for rank, store in stores.items()]
-            link.send(OffloadDone(push.job, refused + stored))
+            link.send(OffloadDone(push.job, [*refused, *map(RankOffloaded, stores)]))
 
         _after_all(list(stores.values()), report)
 
 
-def _key(export: Export) -> tuple[str, str]:
-    return export._model.name, portable(export.name)
+def _key(export: Export) -> tuple[str, str, str]:
+    return export._model.name, export._model._registration.instance, portable(export.name)
 
 
 def _after_all(futures: "list[Future[Any]]", action: Callable[[], None]) -> None:

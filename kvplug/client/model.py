@@ -1,5 +1,6 @@
 """One rank of one model, and what can be done with its KV."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -116,10 +117,15 @@ class Model:
         return self._begin(Store(self._session, self._sources, self._tables(blocks), keys, start, end))
 
     def retrieve(self, hit: Hit, blocks: Blocks, *, end: int | None = None) -> "Future[Loaded]":
-        """Copy a hit into this rank's blocks. No block before its start, or outside a window, is written."""
+        """Copy a hit into this rank's blocks. No block before its start, or outside a window, is written.
+
+        Here `end` is rounded down only to a whole block, unless there is a state, which exists only at chunks' ends.
+        """
         if not isinstance(hit, Hit):
             raise InputError(f"retrieve takes the hit that lookup returned, not {type(hit).__name__}")
-        start, end = self._range(hit.keys, hit.start, end, limit=hit.end)
+        layouts = self._registration.groups.values()
+        unit = math.lcm(*(self.chunk_tokens if group.kind == "recurrent" else group.block_size for group in layouts))
+        start, end = self._range(hit.keys, hit.start, end, limit=hit.end, unit=unit)
         if hit._scope != self._scope:
             raise InputError("the hit comes from another model or cache")
         transfer = Retrieve(self._session, self._sources, self._tables(blocks), hit.keys, start, end)
@@ -146,9 +152,14 @@ class Model:
     def export(self, name: str, blocks: Blocks) -> Export:
         """Let other processes have these computed blocks of one prompt saved, through `Cache.offload`.
 
-        Every rank exports under the same name, which the engine must never use again for other KV.
+        Every rank exports under the same name, which this `instance` must never use again for other KV.
         """
         self._runtime.check_open(self._session)
+        if not self._registration.instance:
+            # Two replicas would otherwise both answer for a "request-17", and one would store the wrong KV.
+            raise InputError(
+                "to export, register with an `instance` that no other engine, or later run of this one, has"
+            )
         listed = {group: table.listed() for group, table in self._tables(blocks).items()}
         fenced = {group: replace(source, fence=source.copier.fence()) for group, source in self._sources.items()}
         exports = self._runtime.exports
@@ -215,14 +226,16 @@ class Model:
             memory[group]._check_in_place()
         return block_tables(memory, blocks, self.chunk_tokens)
 
-    def _range(self, keys: Keys, start: int, end: int | None, limit: int | None = None) -> tuple[int, int]:
+    def _range(
+        self, keys: Keys, start: int, end: int | None, limit: int | None = None, unit: int | None = None
+    ) -> tuple[int, int]:
         limit = self._checked(keys).tokens if limit is None else min(limit, self._checked(keys).tokens)
         start = checked_int("start", start, 0)
         for group, layout in self._registration.groups.items():
             if layout.kind != "recurrent" and start % layout.block_size:
                 raise InputError(f"start={start} lies inside a block of group {group!r}, of {layout.block_size} tokens")
         end = limit if end is None else min(checked_int("end", end, 0), limit)
-        return start, max(start, end - end % self.chunk_tokens)
+        return start, max(start, end - end % (unit or self.chunk_tokens))
 
     def _checked(self, keys: Keys) -> Keys:
         self._runtime.check_open(self._session)

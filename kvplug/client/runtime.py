@@ -113,6 +113,7 @@ class Runtime:
         refuse_in_callback()
         with self._admitting:
             self._sessions.discard(session)
+        self.exports.release_all(session)
         self.drain(session)
         session.close()
 
@@ -126,7 +127,9 @@ class Runtime:
         self.loads.close()
         with self._setting_up:
             while self._sessions:
-                self._sessions.pop().close()
+                session = self._sessions.pop()
+                self.exports.release_all(session)
+                session.close()
             self._copiers.clear()
             self._cleanup.close()
 

@@ -64,7 +64,7 @@ class Transfer(ABC, Generic[T]):
 
     def run(self) -> T:
         """A failure is counted, and nothing gets through."""
-        digests = self.keys.digests[: self.end // self.keys.chunk_tokens]
+        digests = self.keys.digests[: -(-self.end // self.keys.chunk_tokens)]
         positions = {group: list(chunks) for group, chunks in self._blocks.items()}
         with self._session.faults.contained("store" if self.to_host else "retrieve"):
             return self.result((self._store if self.to_host else self._load)(digests, positions))
@@ -128,16 +128,18 @@ class Retrieve(Transfer[Loaded]):
     to_host = False
 
     def result(self, through: Presence) -> Loaded:
-        end = self._restorable(through)
+        if through and all(through[group][chunk] for group, chunks in self._blocks.items() for chunk in chunks):
+            return Loaded(self.start, self.end)
         # Blocks were picked for the window or state at the very end, so such a load is all or nothing.
         needs_end = any(layout.kind != "full" for layout in self._session.registration.groups.values())
-        return Loaded(self.start, self.start if needs_end and end < self.end else end)
+        return Loaded(self.start, self.start if needs_end else self._restorable(through))
 
     def _select(self, table: BlockTable) -> ChunkBlocks:
         return table.to_load(self.start, self.end)
 
     def _useful_chunks(self, leased: Presence) -> int:
-        return self.result(leased).end // self.keys.chunk_tokens
+        loaded = self.result(leased)
+        return -(-loaded.end // self.keys.chunk_tokens) if loaded.tokens else 0
 
 
 class _PerKey(Transfer[list[bool]]):

@@ -1,5 +1,6 @@
 """One request's lookup, from its arrival until the engine takes the answer."""
 
+import math
 import time
 from concurrent.futures import Future
 
@@ -7,29 +8,59 @@ from kvplug.client.model import Model
 from kvplug.client.results import Hit
 from kvplug.core.keys import Keys
 
+# While a request queues, others store its prefix, and release holds that had shortened its hit.
+_PARTIAL_ANSWER_SECONDS = 0.25
+
 
 class Lookup:
-    def __init__(self, model: Model, keys: Keys, start: int, end: int, seconds: float | None) -> None:
-        self.start, self.end = start, end
-        self._chunk_tokens = model.chunk_tokens
-        # Half, so that a claim which is still on its way finds the hold alive.
-        self._stale_at = time.monotonic() + model._runtime.config.hold_seconds / 2
-        self._future: Future[Hit] = model.lookup_async(keys, start=start, end=end, seconds=seconds)
+    def __init__(self, model: Model, keys: Keys, end: int, seconds: float | None) -> None:
+        self._model, self._keys, self._end, self._seconds = model, keys, end, seconds
+        self._start = 0
+        self._future: Future[Hit] | None = None
+        self._answered_at: dict[Future[Hit], float] = {}
+        self._awaited = False
 
-    def poll(self) -> Hit | None:
-        return self._future.result() if self._future.done() else None
+    def begin(self, start: int, seconds: float | None) -> None:
+        old, self._start = self._future, start
+        self._future = self._model.lookup_async(self._keys, start=start, end=self._end, seconds=seconds)
+        self._future.add_done_callback(lambda done: self._answered_at.update({done: time.monotonic()}))
+        # The old hold goes last, so that nothing is evicted in between.
+        self._give_up(old)
 
-    def wait(self) -> Hit:
-        return self._future.result()
+    def hit(self, computed: int, *, wait: bool) -> Hit | None:
+        """What can follow the `computed` tokens that the engine has. None while that is not known."""
+        if self._future is None or computed < self._start:
+            self.begin(computed, self._seconds)
+        elif self._future.done():
+            self._refresh(self._future, computed)
+        assert self._future
+        self._awaited = not (wait or self._future.done())
+        return None if self._awaited else self._future.result()
 
-    def answers(self, computed: int) -> bool:
-        """Whether it still tells what can follow the `computed` tokens that the engine has."""
-        if (hit := self.poll()) is None:
-            return computed >= self.start
-        # If the engine has the chunk at which the hit ended, later ones may be cached.
-        passed = hit.end < self.end and computed // self._chunk_tokens > hit.end // self._chunk_tokens
-        return computed >= self.start and not passed and not (hit.tokens and time.monotonic() > self._stale_at)
+    def claim(self) -> None:
+        """Of the hit that was given last. It does not wait for the service's answer."""
+        assert self._future
+        self._future.result()._claim(wait=False)
 
     def release(self) -> None:
-        if not self._future.cancel():
-            self._future.result().release()
+        self._give_up(self._future)
+        self._future = None
+
+    def _refresh(self, answer: "Future[Hit]", computed: int) -> None:
+        hit = answer.result()
+        partial, chunk_tokens = hit.end < self._end, self._keys.chunk_tokens
+        # An answer that the engine was waiting for is taken however old, or a slow engine would wait for ever.
+        age = 0 if self._awaited else time.monotonic() - self._answered_at.get(answer, math.inf)
+        # If the engine has the chunk at which the hit ended, later ones may be cached.
+        passed = partial and computed // chunk_tokens > hit.end // chunk_tokens
+        # Half, so that a claim which is still on its way finds the hold alive.
+        if passed or (hit.tokens and age > self._model._runtime.config.hold_seconds / 2):
+            self.begin(computed, self._seconds)
+        elif partial and age > _PARTIAL_ANSWER_SECONDS:
+            self.begin(computed, 0)
+
+    def _give_up(self, answer: "Future[Hit] | None") -> None:
+        if answer:
+            if not answer.cancel():
+                answer.result().release()
+            self._answered_at.pop(answer, None)

@@ -15,10 +15,13 @@ class Job(msgspec.Struct, frozen=True, array_like=True):
 
     id: int
     request: RequestId
+    is_load: bool
     start: int
     end: int
     joined_digests: bytes
     ranges: dict[str, Ranges]
+    after: int | None = None
+    """A load that this save rests on. A rank on which that was not whole skips the save."""
 
     @property
     def digests(self) -> list[bytes]:
@@ -33,17 +36,23 @@ class Job(msgspec.Struct, frozen=True, array_like=True):
 class Step(msgspec.Struct, frozen=True, array_like=True):
     """From the scheduler to every worker."""
 
-    loads: tuple[Job, ...] = ()
-    saves: tuple[Job, ...] = ()
+    jobs: tuple[Job, ...] = ()
     cancelled: tuple[int, ...] = ()
     """Loads that nobody needs any more. They are still reported."""
+
+    @property
+    def loads(self) -> list[Job]:
+        return [job for job in self.jobs if job.is_load]
+
+    @property
+    def saves(self) -> list[Job]:
+        return [job for job in self.jobs if not job.is_load]
 
 
 class Finished(msgspec.Struct, frozen=True, array_like=True):
     """No copy of this job touches a block any more. The tokens [job.start, end) got through."""
 
     job: Job
-    is_load: bool
     end: int
 
     @property

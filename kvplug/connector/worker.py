@@ -1,5 +1,6 @@
 """A worker's half: it runs the scheduler's jobs on its own rank."""
 
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
@@ -8,11 +9,12 @@ from typing import Any
 from kvplug.client.model import Model
 from kvplug.connector.messages import Finished, Job, RequestId, Step
 
+_REMEMBERED_LOADS = 4096
+
 
 @dataclass
 class _Running:
     job: Job
-    is_load: bool
     future: "Future[Any] | None" = None
 
     @property
@@ -20,8 +22,9 @@ class _Running:
         return self.future is None or self.future.done()
 
     def finished(self) -> Finished:
-        ran = self.future is not None and not self.future.cancelled()
-        return Finished(self.job, self.is_load, self.future.result().end if self.future and ran else self.job.start)
+        if self.future is None or self.future.cancelled():
+            return Finished(self.job, self.job.start)
+        return Finished(self.job, self.future.result().end)
 
 
 class Worker:
@@ -31,6 +34,7 @@ class Worker:
         self.model = model
         """Replace it with `model.bind(kv)` when the engine's memory moves."""
         self._running: dict[int, _Running] = {}
+        self._whole_loads: deque[int] = deque(maxlen=_REMEMBERED_LOADS)
 
     def start_loads(self, step: Step) -> None:
         """Once the step's blocks are allocated, and any zeroing of them is queued."""
@@ -40,7 +44,7 @@ class Worker:
             return self.model.retrieve(hit, self._blocks(job))
 
         for job in step.loads:
-            self._start(job, True, retrieve)
+            self._start(job, retrieve)
         for job_id in step.cancelled:
             if (running := self._running.get(job_id)) and running.future:
                 running.future.cancel()
@@ -48,16 +52,20 @@ class Worker:
     def start_saves(self, step: Step) -> None:
         """Once the step's forward pass is queued on the current stream."""
 
-        def store(job: Job) -> "Future[Any]":
+        def store(job: Job) -> "Future[Any] | None":
+            if job.after is not None and not self._was_whole(job.after):
+                return None
             return self.model.store(self.model._keys_of(job.digests), self._blocks(job), start=job.start)
 
         for job in step.saves:
-            self._start(job, False, store)
+            self._start(job, store)
 
     def poll(self) -> list[Finished]:
         """The jobs that have ended since the last call; `Report.of` them goes to the scheduler."""
         over = [job_id for job_id, running in self._running.items() if running.is_over]
-        return [self._running.pop(job_id).finished() for job_id in over]
+        finished = [self._running.pop(job_id).finished() for job_id in over]
+        self._whole_loads.extend(item.job.id for item in finished if item.job.is_load and item.complete)
+        return finished
 
     def is_busy(self, request: RequestId) -> bool:
         """Whether a copy may still touch the request's blocks."""
@@ -65,13 +73,18 @@ class Worker:
 
     def wait(self, *, loads: bool = True, saves: bool = True) -> None:
         """For an engine that copies synchronously. `poll` then says how the jobs went."""
-        chosen = [running for running in self._running.values() if (loads if running.is_load else saves)]
+        chosen = [running for running in self._running.values() if (loads if running.job.is_load else saves)]
         wait([running.future for running in chosen if running.future and not running.is_over])
 
-    def _start(self, job: Job, is_load: bool, begin: Callable[[Job], "Future[Any]"]) -> None:
-        running = self._running[job.id] = _Running(job, is_load)
+    def _start(self, job: Job, begin: Callable[[Job], "Future[Any] | None"]) -> None:
+        running = self._running[job.id] = _Running(job)
         with self.model._runtime.faults.contained("starting a job"):
             running.future = begin(job)
+
+    def _was_whole(self, load: int) -> bool:
+        if running := self._running.get(load):
+            return running.is_over and running.finished().complete
+        return load in self._whole_loads
 
     def _blocks(self, job: Job) -> dict[str, list[int | None]]:
         """A pipeline stage may lack some of the engine's groups."""

@@ -1,4 +1,4 @@
-"""The one place where exceptions are caught broadly: around plugins' code and copies."""
+"""Where exceptions are caught broadly: around plugins' code and copies."""
 
 import logging
 import threading
@@ -25,7 +25,7 @@ class Faults:
         except Exception as error:  # noqa: BLE001
             self.record(source, error)
 
-    def record(self, source: str, error: Exception) -> None:
+    def record(self, source: str, error: BaseException) -> None:
         with self._lock:
             self._counts[source] += 1
             count = self._counts[source]

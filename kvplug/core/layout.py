@@ -48,10 +48,10 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
         return max(start, end - reach)
 
     def needed_chunks(self, start: int, end: int, chunk_tokens: int) -> range:
-        """The chunks that such a load reads. `end` is a chunk's end."""
+        """The chunks that such a load reads."""
         if end <= start:
             return range(0)
-        return range(self.first_needed_token(start, end) // chunk_tokens, end // chunk_tokens)
+        return range(self.first_needed_token(start, end) // chunk_tokens, -(-end // chunk_tokens))
 
 
 class Rank(msgspec.Struct, frozen=True, kw_only=True):

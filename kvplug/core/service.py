@@ -123,6 +123,11 @@ class Service:
             missing, seconds, lambda below: [f or k in below for k, f in zip(keys, found, strict=True)]
         )
 
+    def pooled_tokens(self, owner: int, digests: Sequence[bytes]) -> int:
+        """The hit that the pool alone would give. This holds nothing, and does not count as use."""
+        with self._turn():
+            return self._prompt(owner, digests).hit_end(0, None)
+
     def read(
         self, owner: int, digests: Sequence[bytes], wanted: Positions, promised: bool = False, seconds: float = 0
     ) -> Answer[Lease]:

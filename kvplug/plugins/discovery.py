@@ -45,7 +45,7 @@ class Installed:
             return points[0]
         if choice.name in _OWN.get(kind, ()) and kind in _FOLDERS:
             folder = _FOLDERS[kind].format(choice.name)
-            advice = f"It is in kvplug-{folder.replace('_', '-')}: in a checkout, `pip install ./plugins/{folder}`"
+            advice = f"It is in kvplug-{folder.replace('_', '-')}: in a checkout that has it, `pip install ./plugins/{folder}`"
         else:
             # Only an import would tell what kind a stranger's plugin is.
             strangers = self._points.keys() - {name for names in _OWN.values() for name in names}

@@ -41,3 +41,8 @@ class Address:
     @property
     def lock(self) -> str:
         return f"{self.path}.lock"
+
+    @property
+    def draining(self) -> str:
+        """Locked by servers that have given up the address and are still writing to their tiers."""
+        return f"{self.path}.draining"

@@ -19,8 +19,8 @@ from kvplug.server.offloads import Offloads
 
 @dataclasses.dataclass
 class _Client:
-    models: dict[int, str] = dataclasses.field(default_factory=dict)
-    """Names, by owner."""
+    models: dict[int, tuple[str, str]] = dataclasses.field(default_factory=dict)
+    """Names and instances, by owner."""
     pending: "dict[int, Future[Any]]" = dataclasses.field(default_factory=dict)
 
 
@@ -32,12 +32,14 @@ class Dispatcher:
         service: Service,
         send: Callable[[Sequence[bytes], bytes], None],
         later: Callable[[Callable[[], None]], None],
+        predecessor_drains: Callable[[], bool],
     ) -> None:
         self.epoch = _random_id()
         self.clients: dict[int, _Client] = {}
         self.draining = False
         self.offloads = Offloads(self.push)
         self._service, self._send, self._later = service, send, later
+        self._predecessor_drains = predecessor_drains
         self._faults = service.pool.faults
 
     def join(self) -> int:
@@ -112,9 +114,11 @@ class Dispatcher:
         match call:
             case calls.Reserve() | calls.Lookup() | calls.GetStatus() if self.draining:
                 raise UnavailableError("the server is shutting down")
+            case calls.Clear() if self._service.lower and self._predecessor_drains():
+                raise UnavailableError("the previous server is still finishing its writes; try again in a few seconds")
             case calls.Register():
                 call.on(self._service)
-                client.models[call.owner] = call.registration.identity.name
+                client.models[call.owner] = (call.registration.identity.name, call.registration.instance)
             case calls.Unregister():
                 del client.models[call.owner]
                 call.on(self._service)
@@ -126,13 +130,23 @@ class Dispatcher:
                 if future := client.pending.get(call.request):
                     future.cancel()
             case protocol.Offload():
-                asked = [number for number, other in self.clients.items() if call.model in other.models.values()]
-                return self.offloads.begin(call, asked)
+                return self._offload(call)
             case protocol.OffloadDone():
                 self.offloads.answered(call.job, request.client, call.ranks)
             case _:
                 return call.on(self._service)
         return None
+
+    def _offload(self, call: protocol.Offload) -> "Future[protocol.Offloaded]":
+        def owners() -> dict[int, int]:
+            """With their clients."""
+            models = ((number, *model) for number, client in self.clients.items() for model in client.models.items())
+            return {owner: number for number, owner, engine in models if engine == (call.model, call.instance)}
+
+        def cached_tokens() -> int:
+            return next((self._service.pooled_tokens(owner, call.digests) for owner in owners()), 0)
+
+        return self.offloads.begin(call, set(owners().values()), cached_tokens)
 
 
 def _random_id() -> int:

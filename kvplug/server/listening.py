@@ -20,6 +20,7 @@ class Listening:
 
     def __init__(self, address: Address, group: str | int | None) -> None:
         self._address = address
+        self._draining: int | None = None
         self._group = None if group is None else _group_id(group)
         try:
             with ExitStack() as cleanup:
@@ -31,15 +32,33 @@ class Listening:
         except OSError as error:
             raise ConfigError(f"server: cannot listen on {address}: {error}") from None
 
-    def close(self) -> None:
-        """Connections that were made stay open, and the next server may start."""
+    def hand_over(self) -> None:
+        """Connections that were made stay open, and the next server may start. Until `close`, it knows of this one."""
+        with suppress(OSError):
+            self._draining = os.open(self._address.draining, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            fcntl.flock(self._draining, fcntl.LOCK_SH)
         self._cleanup.close()
 
+    def predecessor_drains(self) -> bool:
+        try:
+            with open(self._address.draining, "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def close(self) -> None:
+        self._cleanup.close()
+        if self._draining is not None:
+            os.close(self._draining)
+            if not self.predecessor_drains():
+                _remove(self._address.draining)
+
     def _make_folder(self) -> None:
-        folder = self._address.path.parent
-        if not folder.exists():
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._share(str(folder), 0o750)
+        for folder in reversed(self._address.path.parents):
+            if not folder.exists():
+                folder.mkdir(0o700, exist_ok=True)
+                self._share(str(folder), 0o750)
 
     def _lock(self, cleanup: ExitStack) -> None:
         """The kernel frees the lock however its holder ends, so it tells a live server from a dead one's files."""
@@ -51,6 +70,8 @@ class Listening:
                     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 except BlockingIOError:
                     raise AddressInUseError(f"another kvplug server is already running at {self._address}") from None
+                if os.fstat(descriptor).st_size:
+                    raise ConfigError(f"server: {self._address.lock} exists and is not kvplug's")
                 # A server that was just leaving may have removed this file, and a lock on that excludes nobody.
                 if os.fstat(descriptor).st_nlink:
                     cleanup.push(attempt.pop_all())

@@ -15,6 +15,8 @@ class _Job:
     request: Offload
     deadline: float
     awaited: set[int]
+    cached_tokens: Callable[[], int]
+    """From the index: a rank cannot know what became of replicated chunks that another was writing."""
     ranks: dict[Rank, RankOffloaded] = field(default_factory=dict)
     future: "Future[Offloaded]" = field(default_factory=Future)
 
@@ -24,24 +26,27 @@ class _Job:
 
     def result(self) -> Offloaded:
         refusals = [f"{answer.rank}: {answer.refusal}" for answer in self.ranks.values() if answer.refusal]
-        if self.missing_ranks <= 0:
-            return Offloaded(min(answer.tokens for answer in self.ranks.values()), refusals)
-        who = f"{self.missing_ranks} of the ranks" if self.ranks else "the workers"
-        what = "did not answer in time for" if self.awaited else "do not hold"
-        return Offloaded(0, [*refusals, f"{who} of {self.request.model!r} {what} export {self.request.export!r}"])
+        if self.missing_ranks > 0:
+            who = f"{self.missing_ranks} of the ranks" if self.ranks else "the workers"
+            what = "did not answer in time for" if self.awaited else "do not hold"
+            engine = f"{self.request.model!r}, instance {self.request.instance!r},"
+            refusals.append(f"{who} of {engine} {what} export {self.request.export!r}")
+        return Offloaded(self.cached_tokens(), refusals)
 
 
 class Offloads:
-    """The server knows nothing of exports: it asks every client that has the model, and workers check their own."""
+    """The server knows nothing of exports: it asks every client of the engine, and workers check their own."""
 
     def __init__(self, push: Callable[[int, OffloadPush], None]) -> None:
         self._push = push
         self._jobs: dict[int, _Job] = {}
         self._numbers = itertools.count(1)
 
-    def begin(self, request: Offload, clients: Collection[int]) -> "Future[Offloaded]":
+    def begin(
+        self, request: Offload, clients: Collection[int], cached_tokens: Callable[[], int]
+    ) -> "Future[Offloaded]":
         number = next(self._numbers)
-        job = self._jobs[number] = _Job(request, time.monotonic() + request.seconds, set(clients))
+        job = self._jobs[number] = _Job(request, time.monotonic() + request.seconds, set(clients), cached_tokens)
         for client in clients:
             self._push(client, OffloadPush(number, request))
         self.conclude()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import selectors
 import subprocess
 import sys
 import tempfile
@@ -12,12 +13,14 @@ from pathlib import Path
 import msgspec
 
 from kvplug.config import Config, load_config
-from kvplug.core.errors import ConfigError, KVPlugError
+from kvplug.core.errors import ConfigError, KVPlugError, UnavailableError
 from kvplug.core.keys import fingerprint
 from kvplug.server.address import Address
 from kvplug.server.listening import AddressInUseError
 
 _READY, _TAKEN = b"ready", b"taken"
+# An engine's ranks start together, and leave little of the machine to anything else.
+_LEAST_START_SECONDS = 20.0
 
 
 def private_address(name: str, config: Config) -> Address:
@@ -45,14 +48,20 @@ def start_private_server(config: Config, address: Address) -> None:
             [sys.executable, "-m", __name__, str(address)],
             stdin=settings,
             stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env={**os.environ, "PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             # A Ctrl-C meant for the engine must not reach it: it ends by itself, after its clients.
             start_new_session=True,
         )
     threading.Thread(target=process.wait, name="kvplug private server", daemon=True).start()
     assert process.stdout
     with process.stdout:
-        outcome = process.stdout.read()
+        seconds = max(config.connect_seconds, _LEAST_START_SECONDS)
+        with selectors.DefaultSelector() as selector:
+            selector.register(process.stdout, selectors.EVENT_READ)
+            if not selector.select(seconds):
+                process.kill()
+                raise UnavailableError(f"the private server did not start within {seconds:g} s; a plugin may hang")
+        outcome = os.read(process.stdout.fileno(), 65536)
     if outcome not in (_READY, _TAKEN):
         raise ConfigError(outcome.decode(errors="replace") or "the private server ended before it was ready")
 

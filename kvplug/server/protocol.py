@@ -60,6 +60,7 @@ class Offloaded(msgspec.Struct, frozen=True):
 class Offload(Call, frozen=True):
     answer = Offloaded
     model: str
+    instance: str
     export: str
     digests: Digests
     chunk_tokens: Count | None
@@ -74,7 +75,6 @@ class OffloadPush(msgspec.Struct, frozen=True, array_like=True, tag="offload"):
 
 class RankOffloaded(msgspec.Struct, frozen=True, array_like=True):
     rank: Rank
-    tokens: Count
     refusal: str | None = None
 
 

@@ -2,9 +2,11 @@
 
 import logging
 import os
+import resource
 import selectors
 import signal
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -14,6 +16,7 @@ import zmq
 
 from kvplug.assembly import create_hasher, create_service
 from kvplug.config import Config
+from kvplug.core.errors import UnavailableError
 from kvplug.core.faults import Faults
 from kvplug.core.service import Service
 from kvplug.plugins import Plugins, Side
@@ -31,10 +34,12 @@ _MOST_UNREAD_REPLIES = 1_000_000
 _FIRST_CLIENT_SECONDS = 30.0
 # Of `drain_seconds`, what clients get to finish their copies.
 _COPIES_SHARE = 0.2
+_EXIT_SECONDS = 1.0
+_DESCRIPTORS_A_CLIENT = 3
 
 
 def serve(config: Config, address: Address, *, private: bool = False, ready: Callable[[], None] = lambda: None) -> None:
-    """Until SIGTERM or SIGINT; a private server also ends when its last client has gone. Needs the main thread."""
+    """Until SIGTERM or SIGINT; a private server also ends when its last client has gone. The process must then exit."""
     with ExitStack() as cleanup:
         listening = cleanup.enter_context(closing(Listening(address, None if private else config.server_group)))
         faults, plugins = Faults(), Plugins()
@@ -49,6 +54,18 @@ def serve(config: Config, address: Address, *, private: bool = False, ready: Cal
         loop.run(private)
         log.info("finishing writes, for at most %g s", config.drain_seconds)
         loop.drain()
+    # A tier's library may have left a stuck thread, for which Python's exit would wait for ever.
+    last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+    last_resort.daemon = True
+    last_resort.start()
+
+
+def _most_clients() -> int:
+    """ZeroMQ aborts the process when it runs out of descriptors."""
+    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    # Half are left for the tiers.
+    return limit // 2 // _DESCRIPTORS_A_CLIENT
 
 
 class _Loop:
@@ -56,8 +73,9 @@ class _Loop:
         self, config: Config, address: Address, listening: Listening, service: Service, cleanup: ExitStack
     ) -> None:
         self._config, self._listening, self._service = config, listening, service
-        self._dispatcher = Dispatcher(service, self._send, self._later)
+        self._dispatcher = Dispatcher(service, self._send, self._later, listening.predecessor_drains)
         self._handed_over: deque[Callable[[], None]] = deque()
+        self._most_clients = _most_clients()
         self._signalled = self._had_client = False
 
         context = zmq.Context()
@@ -92,7 +110,7 @@ class _Loop:
         began, seconds = time.monotonic(), self._config.drain_seconds
         self._dispatcher.draining = True
         self._selector.unregister(self._listening.links)
-        self._listening.close()
+        self._listening.hand_over()
         while self._service.pool.index.reserved and time.monotonic() < began + _COPIES_SHARE * seconds:
             self._turn()
         if flushed := self._service.flush():
@@ -133,6 +151,9 @@ class _Loop:
 
     def _accept(self) -> None:
         link, _ = self._listening.links.accept()
+        if len(self._dispatcher.clients) >= self._most_clients:
+            link.close()
+            raise UnavailableError(f"a client was turned away: the limit on open files allows {self._most_clients}")
         client, self._had_client = self._dispatcher.join(), True
 
         def leave() -> None:

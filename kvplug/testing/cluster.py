@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import secrets
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -37,7 +38,7 @@ class MockCluster:
     """The scheduler runs in this process, and each rank in one of its own.
 
     Workers check every byte that is loaded, and overwrite each block the moment that the connector lets go of it.
-    With `synchronous` it behaves as TensorRT-LLM does: lookups wait, and the scheduler hears no reports.
+    With `synchronous` lookups wait, each step waits for its copies, and the scheduler hears no reports.
     """
 
     def __init__(
@@ -53,12 +54,15 @@ class MockCluster:
         synchronous: bool = False,
     ) -> None:
         self.groups, self._step_tokens, self._synchronous = groups, step_tokens, synchronous
+        self.instance = secrets.token_hex(8)
         places = itertools.product(range(pp_size), range(tp_size))
         ranks = [Rank(tp=tp, tp_size=tp_size, pp=pp, pp_size=pp_size) for pp, tp in places]
-        self.workers = [WorkerProcess(config, private_server, groups, blocks, rank) for rank in ranks]
+        self.workers = [WorkerProcess(config, private_server, groups, blocks, rank, self.instance) for rank in ranks]
         self.cache = Cache(config, private_server=private_server)
         with torch.device("meta"):
-            self._layouts = MockEngine(self.cache, groups=groups, blocks=blocks, ranks=ranks[:1])
+            self._layouts = MockEngine(
+                self.cache, groups=groups, blocks=blocks, ranks=ranks[:1], instance=self.instance
+            )
         model = self._layouts.models[0]
         self.scheduler = Scheduler(model, wait_seconds=1, reports=False) if synchronous else Scheduler(model)
         self.requests: list[Served] = []
@@ -172,7 +176,7 @@ class MockCluster:
             if any(job_id == job.id and end != job.end for job_id, end in ends):
                 raise AssertionError("a load that was promised failed")
             self.scheduler.loaded(job.request)
-        return [Finished(job, job in orders.step.loads, job.end) for job in (*orders.step.loads, *orders.step.saves)]
+        return [Finished(job, job.end) for job in orders.step.jobs]
 
     def _finish_job(self, finished: Finished) -> None:
         job: Job = finished.job

@@ -42,9 +42,9 @@ class Orders:
 
 
 class MockWorker:
-    def __init__(self, cache: Cache, groups: Sequence[MockGroup], blocks: int, rank: Rank) -> None:
+    def __init__(self, cache: Cache, groups: Sequence[MockGroup], blocks: int, rank: Rank, instance: str) -> None:
         self._rank = rank
-        self._engine = MockEngine(cache, groups=groups, blocks=blocks, ranks=[rank])
+        self._engine = MockEngine(cache, groups=groups, blocks=blocks, ranks=[rank], instance=instance)
         self._worker = Worker(self._engine.models[0])
         self._exports: dict[str, Export] = {}
         self._may_copy, self._copying = threading.Event(), threading.Event()

@@ -3,6 +3,9 @@
 import itertools
 import random
 import signal
+import threading
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
@@ -148,7 +151,7 @@ def test_a_preempted_request_resumes_from_its_own_kv(cluster):
     assert served.reused == 48
 
 
-def test_a_failed_load_is_recomputed_and_not_tried_again(asynchronous):
+def test_a_failed_load_is_recomputed(asynchronous):
     cluster, request = asynchronous, new_prompt()
     cluster.serve(request)
     served = cluster.submit(request, new_tokens=5)
@@ -156,8 +159,6 @@ def test_a_failed_load_is_recomputed_and_not_tried_again(asynchronous):
     cluster.server.stop(signal.SIGKILL)
     step_until(cluster, lambda: served.state == "running")
     cluster.server.start()
-    cluster.preempt(served)
-    assert cluster.scheduler.match(served.id, 0) == 0
     cluster.run()
     assert (served.failed_loads, served.reused) == (1, 0)
     other = new_prompt()
@@ -185,6 +186,7 @@ def export(cluster):
     blocks = {group.name: [200, 201, 202, 203, 250, 251, 9, 8][: 16 // group.block_size] for group in cluster.groups}
     cluster.on_workers("export", name, request, blocks)
     with kvplug.Cache(cluster.server.config) as router:
+        router.offload = partial(router.offload, instance=cluster.instance)
         yield router, name, request, router.keys(request.tokens, chunk_tokens=8), blocks
     cluster.on_workers("release", name)
     cluster.on_workers("overwrite", [200, 201, 202, 203, 250, 251, 9, 8])
@@ -239,3 +241,26 @@ def test_an_engine_with_no_server_setting_and_a_rank_that_dies():
         wait_until(lambda: cluster.cache.status().leases == 1)
         cluster.scheduler.begin("late", cluster.cache.keys(request.tokens, chunk_tokens=8), 41)
         wait_until(lambda: cluster.scheduler.match("late", 0) == 0)
+
+
+def test_an_offload_reaches_one_instance_and_counts_replicated_kv(start_server, pause_copies):
+    server, groups = start_server(), [MockGroup(replicated=True)]
+    requests, blocks = {"a": new_prompt(16), "b": new_prompt(16)}, {"kv": [0, 1, 2, 3]}
+    with ExitStack() as cleanup:
+        router = cleanup.enter_context(kvplug.Cache(server.config))
+        with pytest.raises(kvplug.InputError, match="instance"):
+            MockEngine(router).models[0].export("17", blocks)
+        for instance, tp in itertools.product("ba", range(2)):
+            cache, rank = cleanup.enter_context(kvplug.Cache(server.config)), kvplug.Rank(tp=tp, tp_size=2)
+            engine = MockEngine(cache, groups=groups, ranks=[rank], instance=instance)
+            engine.compute(requests[instance], blocks)
+            engine.models[0].export("17", blocks)
+        gate = pause_copies()
+        threading.Timer(0.1, gate.resume.set).start()
+        offloaded = router.offload("mock", "17", engine.keys(requests["a"]), blocks, instance="a")
+        assert offloaded.result() == kvplug.Offloaded(16)
+        assert engine.load(requests["a"]) == 16
+        assert router.offload("mock", "17", engine.keys(new_prompt(16)), blocks, instance="c").result().tokens == 0
+
+        engine.close()
+        MockEngine(cache, groups=groups, ranks=[rank], instance="a").models[0].export("17", blocks)

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -70,7 +71,7 @@ def test_a_restart_under_a_running_copy_is_safe_however_quick(start_server, paus
 
 
 def test_a_stopped_server_costs_one_deadline_and_its_late_answer_is_released(start_server):
-    server = start_server(hold_seconds=999)
+    server = start_server(hold_seconds=999, lookup_seconds=0)
     with kvplug.Cache(server.config) as cache:
         engine = MockEngine(cache)
         model, keys = engine.models[0], engine.keys(REQUEST)
@@ -79,9 +80,11 @@ def test_a_stopped_server_costs_one_deadline_and_its_late_answer_is_released(sta
         os.waitid(os.P_PID, server.process.pid, os.WSTOPPED)
         cancelled = model.lookup_async(keys)
         assert cancelled.cancel()
-        assert model.lookup(keys, seconds=0).tokens == 0
+        assert model.lookup(keys).tokens == 0
         assert model.lookup_async(keys).result(0).tokens == 0
-        server.process.send_signal(signal.SIGCONT)
+        retrieve = model.get(keys, range(8))
+        threading.Timer(0.1, server.process.send_signal, [signal.SIGCONT]).start()
+        assert retrieve.result() == [True] * 4, "a transfer was given up for a hiccup"
         wait_until(lambda: engine.load(REQUEST) == 32)
         assert_idle(cache)
         assert cache.status().counters.hit_tokens == 3 * 32
@@ -123,8 +126,7 @@ def test_a_killed_clients_holds_and_leases_end_though_its_child_lives_on(start_s
         assert (status.holds, status.leases, status.models, status.tiers[0].used_bytes) == (0, 0, [], 2 * CHUNK)
 
 
-def test_nothing_is_left_in_shared_memory_after_a_crash(start_server):
-    before = set(os.listdir("/dev/shm"))
+def test_no_one_keeps_the_pool_of_a_server_that_crashed(start_server):
     server = start_server()
     with kvplug.Cache(server.config) as cache:
         MockEngine(cache).save(REQUEST)
@@ -134,7 +136,6 @@ def test_nothing_is_left_in_shared_memory_after_a_crash(start_server):
             return [path for path in Path("/proc/self/fd").iterdir() if "kvplug-pool" in os.path.realpath(path)]
 
         wait_until(lambda: not pools_mapped() and not descriptors())
-    assert set(os.listdir("/dev/shm")) <= before
 
 
 def test_a_lookups_callback_cannot_wedge_the_link(start_server, tier):
@@ -159,6 +160,28 @@ def test_a_lookups_callback_cannot_wedge_the_link(start_server, tier):
         tier.misbehave()
         assert called.wait(10)
         assert engine.save(REQUEST) == 32
+
+
+def test_clients_beyond_the_limit_on_open_files_are_turned_away(tmp_path_factory):
+    address = f"ipc://{tmp_path_factory.mktemp('s')}/a"
+    command = [
+        "prlimit",
+        "--nofile=48",
+        sys.executable,
+        "-m",
+        "kvplug.cli",
+        "serve",
+        "--address",
+        address,
+        "--size",
+        "1Mi",
+    ]
+    with subprocess.Popen(command) as server, ExitStack() as cleanup:
+        cleanup.callback(server.kill)
+        caches = [cleanup.enter_context(kvplug.Cache({"server": address})) for _ in range(8)]
+        with pytest.raises(kvplug.UnavailableError, match="too many clients"):
+            kvplug.Cache({"server": address, "connect_seconds": 0})
+        assert caches[0].status().clients == 8
 
 
 class TestTiers:

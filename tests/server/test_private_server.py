@@ -87,6 +87,13 @@ def test_its_errors_reach_the_engine():
         kvplug.Cache({"tiers": [{"type": "cpu", "sise": 1}]}, private_server="engine")
 
 
+def test_a_start_that_hangs_is_given_up(install_plugin, monkeypatch):
+    install_plugin("stuck", "import time; time.sleep(999)")
+    monkeypatch.setattr("kvplug.server.private._LEAST_START_SECONDS", 0.2)
+    with pytest.raises(kvplug.UnavailableError, match="did not start"):
+        kvplug.Cache({"tiers": ["stuck"], "connect_seconds": 0}, private_server="engine")
+
+
 def test_a_folder_that_others_can_enter_is_refused(folder):
     folder.mkdir()
     folder.chmod(0o755)

@@ -31,8 +31,8 @@ CALLS = [
     calls.Release(1, 1),
     calls.Clear("m", "cpu"),
     protocol.Cancel(1),
-    protocol.Offload("nobody's", "e", DIGESTS, 8, [(0, 3), (None, 1)], 0),
-    protocol.OffloadDone(1, [protocol.RankOffloaded(kvplug.Rank(), 8)]),
+    protocol.Offload("nobody's", "i", "e", DIGESTS, 8, [(0, 3), (None, 1)], 0),
+    protocol.OffloadDone(1, [protocol.RankOffloaded(kvplug.Rank(), "no")]),
 ]
 values = st.recursive(
     st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text() | st.binary(),

@@ -196,20 +196,31 @@ def test_a_store_in_flight_does_not_survive_a_clear(start_server, pause_copies):
         assert engine.save(REQUEST) == engine.load(REQUEST) == 32
 
 
-def test_sigterm_finishes_the_writes_and_leaves_no_file(start_server, tier):
-    server = start_server(below=[tier])
+def test_sigterm_finishes_the_writes_which_no_clear_may_miss_and_leaves_no_file(start_server, tier):
+    server = start_server(below=[tier], drain_seconds=99, backing={"call_seconds": 99})
     tier.misbehave(write="hang")
     with kvplug.Cache(server.config) as cache:
         MockEngine(cache).save(REQUEST)
         server.process.terminate()
-        wait_until(lambda: os.listdir(server.folder) == ["kvplug.json"])
+        wait_until(lambda: not (server.folder / "cache.sock.lock").exists())
+    draining = server.process
+    server.start()
+    with kvplug.Cache(server.config) as cache:
+        with pytest.raises(kvplug.UnavailableError, match="previous server"):
+            cache.clear()
         tier.misbehave()
-        assert server.process.wait() == 0
-    assert len(tier.stored()) == 4
+        assert (draining.wait(), len(tier.stored())) == (0, 4)
+        cache.clear()
+    assert (server.stop(), os.listdir(server.folder), tier.stored()) == (0, ["kvplug.json"], set())
 
 
-def test_sigterm_ends_the_server_even_with_a_stuck_tier(start_server, tier):
-    server = start_server(below=[tier], drain_seconds=0.2, backing={"call_seconds": 999})
+def test_sigterm_ends_the_server_even_with_a_stuck_tier_and_a_stuck_thread(
+    start_server, tier, install_plugin, tmp_path, monkeypatch
+):
+    source = "import threading\n@kvplug.hookimpl\ndef kvplug_events(): threading.Thread(target=threading.Event().wait, daemon=False).start()"
+    install_plugin("stuck", source)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    server = start_server(plugins=["stuck"], below=[tier], drain_seconds=0.2, backing={"call_seconds": 999})
     tier.misbehave(write="hang", close="hang")
     with kvplug.Cache(server.config) as cache:
         MockEngine(cache).save(REQUEST)

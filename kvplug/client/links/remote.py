@@ -48,7 +48,9 @@ def connect(
         except OSError as error:
             # However slow a private server was to start, it gets its try.
             if time.monotonic() >= deadline and (start_server is None or starts >= _MOST_LATE_STARTS):
-                raise UnavailableError(f"no kvplug server answers at {address} ({error}); run `kvplug serve`") from None
+                if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+                    raise UnavailableError(f"no server is running at {address}; run `kvplug serve`") from None
+                raise UnavailableError(f"the server at {address} does not answer: {error}") from None
         if start_server:
             start_server()
             starts += 1

@@ -56,7 +56,7 @@ class SocketLink(Link):
         self._address, self._faults, self._on_push = address, faults, on_push
         self._ids = itertools.count(1)
         self._pending: dict[int, _Pending] = {}
-        self._overdue: dict[int, float] = {}  # when each was sent
+        self._overdue: dict[int, float] = {}  # since when
         self._sending = threading.Lock()
         self.ended = threading.Event()
         with ExitStack() as cleanup:
@@ -69,7 +69,7 @@ class SocketLink(Link):
                 os.set_inheritable(descriptor, False)
                 cleanup.callback(os.close, descriptor)
             if not greeting:
-                raise ConnectionResetError("the server is shutting down")
+                raise ConnectionResetError("it hung up; it is shutting down, or has too many clients")
             self.hello: protocol.Hello = protocol.decode_message(greeting, protocol.Hello)
 
             context = zmq.Context()
@@ -200,7 +200,7 @@ class SocketLink(Link):
         for number, pending in self._pending.copy().items():
             if now >= pending.deadline:
                 # It stays pending, so that a late answer's ticket is released.
-                self._overdue[number], pending.deadline = pending.deadline - _seconds_for(pending.call), math.inf
+                self._overdue[number], pending.deadline = now, math.inf
                 _fail(pending.future, UnavailableError(f"the server at {self._address} did not answer in time"))
 
 

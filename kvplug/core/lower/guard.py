@@ -74,7 +74,9 @@ class Guard:
             if not refused and not (fits and self.running < self._slots):
                 return
             self._waiting.popleft()
-            job = None if refused else begin()
+            job = None
+            with self._faults.contained(self._name):
+                job = None if refused else begin()
             if job is None:
                 _resolve(outcome, None)
             else:
@@ -88,8 +90,10 @@ class Guard:
 
         def run() -> None:
             result = None
-            with self._faults.contained(self._name):
+            try:
                 result = job.work()
+            except BaseException as error:  # noqa: BLE001 (such as asyncio's CancelledError)
+                self._faults.record(self._name, error)
             with suppress(RuntimeError):  # the cache has closed
                 loop.call_soon_threadsafe(self._ended, job, call, result)
 
@@ -120,7 +124,8 @@ class Guard:
                 self._count_failure(at_least=1)
             else:
                 self._failures = 0
-        job.settle(result)
+        with self._faults.contained(self._name):
+            job.settle(result)
         _resolve(call.outcome, result)
         self._admit()
 

@@ -94,11 +94,13 @@ class Reader:
             budget = max(self._pool.tickets.budget(search.ticket) for search in batch.searches)
             fitting = index.make_room([chunks[key].size for key in keys], keep=(), budget=budget)
             # Under no key, so that a read which hangs keeps no store from caching the same chunk.
-            places = {key: index.allocate(chunks[key].size) for key in keys[:fitting]}
-            for key, location in places.items():
-                index.pin([location], chunks[key].size)
+            places = {}
+            with self._pool.faults.contained(f"allocating in tier {index.name!r}"):
+                for key in keys[:fitting]:
+                    places[key] = index.allocate(chunks[key].size)
+                    index.pin([places[key]], chunks[key].size)
             clears = index.clears
-        if fitting < len(keys):
+        if len(places) < len(keys):
             for search in batch.searches:
                 search.out_of_room = True
         if not places:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from kvplug.core.errors import ClosedError, KVPlugError, UnavailableError
+from kvplug.core.errors import ClosedError, UnavailableError
 from kvplug.core.lower.level import Level
 from kvplug.core.lower.reader import Reader
 from kvplug.core.lower.writer import Writer
@@ -134,7 +134,7 @@ class LowerTiers:
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(conclude(result))
-                except KVPlugError as error:
+                except Exception as error:  # noqa: BLE001 (it goes to the caller)
                     future.set_exception(error)
 
         def ended(task: "asyncio.Task[Any]") -> None:

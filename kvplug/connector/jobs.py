@@ -1,0 +1,88 @@
+"""The scheduler's jobs, from their making until every rank has reported them."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from kvplug.client.blocks import Blocks
+from kvplug.client.model import Model
+from kvplug.connector.messages import Finished, Job, Report, RequestId, Step
+from kvplug.core.errors import InputError
+from kvplug.core.keys import Keys, as_list
+from kvplug.core.ranges import Ranges, to_ranges
+
+
+class Jobs:
+    def __init__(self, model: Model, tracked: bool) -> None:
+        self._layouts, self._rank, self._chunk_tokens = model.layouts, model.rank, model.chunk_tokens
+        self._tracked = tracked
+        self._ids = itertools.count(1)
+        self._running: dict[int, tuple[Job, list[int]]] = {}  # with the ends that ranks have reported
+        self._new: list[Job] = []
+        self._cancelled: list[int] = []
+
+    @property
+    def any_open(self) -> bool:
+        return bool(self._running or self._new or self._cancelled)
+
+    @property
+    def loads_can_end_anywhere(self) -> bool:
+        """Not with a window or a state, which belongs to one end; and another pipeline stage may have one."""
+        return self._rank.pp_size == 1 and all(layout.kind == "full" for layout in self._layouts.values())
+
+    def add(
+        self,
+        request: RequestId,
+        keys: Keys,
+        blocks: Blocks,
+        start: int,
+        end: int,
+        is_load: bool,
+        after: Job | None = None,
+    ) -> Job:
+        by_group: Mapping[str, Any] = blocks if isinstance(blocks, Mapping) else dict.fromkeys(self._layouts, blocks)
+        if not self._layouts.keys() <= by_group.keys():
+            raise InputError(
+                f"blocks are given for the groups {list(by_group)}, but the model has {list(self._layouts)}"
+            )
+        ranges = {group: self._ranges(group, as_list("blocks", ids), start, end) for group, ids in by_group.items()}
+        digests = b"".join(keys.digests[: -(-end // self._chunk_tokens)])
+        job = Job(next(self._ids), request, is_load, start, end, digests, ranges, after.id if after else None)
+        self._new.append(job)
+        if self._tracked:
+            self._running[job.id] = (job, [])
+        return job
+
+    def cancel(self, load: Job) -> None:
+        self._cancelled.append(load.id)
+
+    def of(self, request: RequestId) -> list[Job]:
+        return [job for job, _ in self._running.values() if job.request == request]
+
+    def take(self) -> Step:
+        step = Step(tuple(self._new), tuple(self._cancelled))
+        self._new, self._cancelled = [], []
+        return step
+
+    def update(self, report: Report) -> list[Finished]:
+        finished = []
+        for job_id, end in report.ends:
+            if job_id not in self._running:
+                continue
+            job, ends = self._running[job_id]
+            ends.append(end)
+            if len(ends) == self._rank.world_size:
+                del self._running[job_id]
+                useless = job.is_load and min(ends) < job.end and not self.loads_can_end_anywhere
+                finished.append(Finished(job, job.start if useless else min(ends)))
+        return finished
+
+    def _ranges(self, group: str, ids: list[int | None], start: int, end: int) -> Ranges:
+        """Only the job's own blocks, since the engine must keep each that is named."""
+        if group not in self._layouts:  # of another pipeline stage, so its block size is not known here
+            return to_ranges(ids)
+        size = self._layouts[group].block_size
+        first, stop = (start - start % self._chunk_tokens) // size, end // size
+        if len(ids) < stop:
+            raise InputError(f"too few blocks in group {group!r}: {end} tokens need {stop}, not {len(ids)}")
+        return [(None, first)] * bool(first) + to_ranges(ids[first:stop])
