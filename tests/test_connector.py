@@ -208,3 +208,11 @@ def test_a_leased_offer_that_is_not_taken_ends_with_the_step(cache):
     assert scheduler.match("r", 0) == 40
     scheduler.step()
     assert cache.status().leases == 0
+
+
+def test_a_request_with_nothing_to_load_waits_for_no_tier(open_cache, tier):
+    tier.misbehave(contains="hang")
+    _, scheduler = begun(open_cache(tiers=[tier.config]), stored=False)
+    assert [scheduler.match("r", 0), scheduler.match("r", 40)] == [None, 0]
+    scheduler.close()
+    tier.misbehave()

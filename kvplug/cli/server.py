@@ -73,9 +73,8 @@ def clear(
         _print_json({"ok": True, "model": model and portable(model), "tier": tier, "pool_chunks_removed": removed})
     else:
         what = "all models" if model is None else f"model {model!r}"
-        print(
-            f"Cleared {what} from {f'tier {tier!r}' if tier else 'all tiers'}; removed {removed:,} chunks from the pool."
-        )
+        where = f"tier {tier!r}" if tier else "all tiers"
+        print(f"Cleared {what} from {where}; removed {removed:,} chunks from the pool.")
 
 
 def _address(config: Config, override: str | None) -> Address:

@@ -59,7 +59,7 @@ class Cache:
         `revision` must change when the weights do. `settings` is whatever else changes the KV, as JSON values:
         attention backend, quantisation, RoPE overrides, a draft model.
         `chunk_tokens`, or else the config's, is rounded up to a multiple of `align_tokens` and of every block size.
-        `instance` names one running engine: for `offload`, and to tell apart the ranks of engines that differ in layout.
+        `instance` names one running engine: for `offload`, and to keep apart engines that differ in layout.
         """
         runtime = self._runtime
         runtime.check_open()

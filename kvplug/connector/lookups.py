@@ -14,7 +14,7 @@ _PARTIAL_ANSWER_SECONDS = 0.25
 
 class Lookup:
     def __init__(self, model: Model, keys: Keys, end: int, seconds: float | None) -> None:
-        self._model, self._keys, self._end, self._seconds = model, keys, end, seconds
+        self._model, self._keys, self.end, self._seconds = model, keys, end, seconds
         self._start = 0
         self._future: Future[Hit] | None = None
         self._answered_at: dict[Future[Hit], float] = {}
@@ -22,7 +22,7 @@ class Lookup:
 
     def begin(self, start: int, seconds: float | None) -> None:
         old, self._start = self._future, start
-        self._future = self._model.lookup_async(self._keys, start=start, end=self._end, seconds=seconds)
+        self._future = self._model.lookup_async(self._keys, start=start, end=self.end, seconds=seconds)
         self._future.add_done_callback(lambda done: self._answered_at.update({done: time.monotonic()}))
         # The old hold goes last, so that nothing is evicted in between.
         self._give_up(old)
@@ -48,7 +48,7 @@ class Lookup:
 
     def _refresh(self, answer: "Future[Hit]", computed: int) -> None:
         hit = answer.result()
-        partial, chunk_tokens = hit.end < self._end, self._keys.chunk_tokens
+        partial, chunk_tokens = hit.end < self.end, self._keys.chunk_tokens
         # An answer that the engine was waiting for is taken however old, or a slow engine would wait for ever.
         age = 0 if self._awaited else time.monotonic() - self._answered_at.get(answer, math.inf)
         # If the engine has the chunk at which the hit ended, later ones may be cached.

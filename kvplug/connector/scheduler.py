@@ -64,7 +64,7 @@ class Scheduler:
         lookup = self._new_lookup(self._model._checked(keys), tokens)
         self.finish(request)
         self._requests[request] = _Request(keys, save, lookup if load else None)
-        if load and self._wait_seconds is None:
+        if load and lookup.end and self._wait_seconds is None:
             lookup.begin(0, None)
 
     def extend(self, request: RequestId, more: Tokens) -> None:
@@ -78,7 +78,7 @@ class Scheduler:
         if state is None or state.load:
             return 0
         state.offer = (0, 0)
-        if state.lookup is None or computed % self._block_unit:
+        if state.lookup is None or computed >= state.lookup.end or computed % self._block_unit:
             return 0
         waits = self._wait_seconds is not None
         if (hit := state.lookup.hit(computed, wait=waits)) is None:

@@ -27,11 +27,23 @@ class Pool:
         self.index = Index(name, tier, policy, events, faults)
         self.tickets = Tickets(self.index, hold_seconds, clock)
         self._lock = threading.Lock()
+        self._deferred: list[Callable[[], None]] = []
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         """The index and the tickets may be used only in here. Nothing in here waits, or resolves a future."""
         with self._lock:
+            while self._deferred:
+                self._deferred.pop(0)()
             # An expired hold matters only to the next turn, so no timer is needed.
             self.tickets.expire()
             yield
+
+    def defer(self, work: Callable[[], None]) -> None:
+        """In a turn: leave work that need not hold up its answer to the start of the next, before any change."""
+        self._deferred.append(work)
+
+    def catch_up(self) -> None:
+        if self._deferred:
+            with self.turn():
+                pass

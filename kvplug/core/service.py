@@ -233,8 +233,14 @@ class Service:
         return Prompt(self._index, member, digests)
 
     def _hold(self, owner: int, prompt: Prompt, start: int, end: int) -> Found:
-        used = prompt.head_first(end // prompt.chunk_tokens)
-        self._index.touch(used)
+        def count_as_used() -> None:
+            used = prompt.head_first(end // prompt.chunk_tokens)
+            self._index.touch(used)
+            if self.lower and end > start:
+                self.lower.touch(used)
+
+        # In a large index this takes as long as all the rest.
+        self.pool.defer(count_as_used)
         asked = max(prompt.tokens - start, 0)
         self._counters.lookups += 1
         self._counters.asked_tokens += asked
@@ -242,6 +248,4 @@ class Service:
         self.pool.events.emit(LookedUp(prompt.member.registration.identity.name, asked, end - start))
         if end == start:
             return Found(end)
-        if self.lower:
-            self.lower.touch(used)
         return Found(end, self._tickets.hold(owner, prompt.needed_locations(start, end)))

@@ -134,7 +134,7 @@ class BackingTier(ABC):
         """Optional, for RDMA. Called once, at the start: a value's buffers, but for the first, all lie in `pool`."""
 
     def close(self) -> None:  # noqa: B027
-        """Optional. Calls that hang may still be running. The pool is freed only once the tier has dropped its views."""
+        """Optional. Calls that hang may still be running. Drop any view of the pool, so that it is freed."""
 
 
 class Codec(ABC):

@@ -45,7 +45,8 @@ class Installed:
             return points[0]
         if choice.name in _OWN.get(kind, ()) and kind in _FOLDERS:
             folder = _FOLDERS[kind].format(choice.name)
-            advice = f"It is in kvplug-{folder.replace('_', '-')}: in a checkout that has it, `pip install ./plugins/{folder}`"
+            package = f"kvplug-{folder.replace('_', '-')}"
+            advice = f"It is in {package}: in a checkout that has it, `pip install ./plugins/{folder}`"
         else:
             # Only an import would tell what kind a stranger's plugin is.
             strangers = self._points.keys() - {name for names in _OWN.values() for name in names}

@@ -125,6 +125,7 @@ class _Loop:
                 for key, _ in self._selector.select(0):
                     with self._service.pool.faults.contained("the server's loop"):
                         key.data()
+        self._service.pool.catch_up()
         self._dispatcher.offloads.conclude()
 
     def _receive(self) -> list[bytes]:

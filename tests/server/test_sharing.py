@@ -217,7 +217,11 @@ def test_sigterm_finishes_the_writes_which_no_clear_may_miss_and_leaves_no_file(
 def test_sigterm_ends_the_server_even_with_a_stuck_tier_and_a_stuck_thread(
     start_server, tier, install_plugin, tmp_path, monkeypatch
 ):
-    source = "import threading\n@kvplug.hookimpl\ndef kvplug_events(): threading.Thread(target=threading.Event().wait, daemon=False).start()"
+    source = """
+        from threading import Event, Thread
+        @kvplug.hookimpl
+        def kvplug_events(): Thread(target=Event().wait, daemon=False).start()
+    """
     install_plugin("stuck", source)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     server = start_server(plugins=["stuck"], below=[tier], drain_seconds=0.2, backing={"call_seconds": 999})
