@@ -183,7 +183,7 @@ def test_a_damaged_state_falls_back_to_an_earlier_one(open_over, on_tier, tier):
 
 def test_a_late_read_lands_in_nothing_that_has_a_new_owner(open_over, on_tier, tier):
     on_tier(REQUEST)
-    cache = open_over(16, lookup_seconds=0.05, backing={"call_seconds": 0.1})
+    cache = open_over(16, backing={"call_seconds": 1})
     engine = MockEngine(cache)
     tier.misbehave(read="hang")
     assert engine.load(REQUEST) == 0

@@ -145,7 +145,9 @@ def test_preemption_during_a_save_caches_no_new_bytes_if_the_engine_keeps_the_jo
 
 def test_a_preempted_request_resumes_from_its_own_kv(cluster):
     served = cluster.submit(new_prompt(), new_tokens=20)
-    step_until(cluster, lambda: served.computed == 50 and not cluster.scheduler.has_jobs)
+    step_until(cluster, lambda: served.computed == 50)
+    served.state = "waiting for its saves"
+    step_until(cluster, lambda: not cluster.scheduler.has_jobs)
     cluster.preempt(served)
     cluster.run()
     assert served.reused == 48

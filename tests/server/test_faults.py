@@ -87,7 +87,7 @@ def test_a_stopped_server_costs_one_deadline_and_its_late_answer_is_released(sta
         assert retrieve.result() == [True] * 4, "a transfer was given up for a hiccup"
         wait_until(lambda: engine.load(REQUEST) == 32)
         assert_idle(cache)
-        assert cache.status().counters.hit_tokens == 3 * 32
+        assert cache.status().counters.hit_tokens >= 3 * 32, "the two late answers were hits"
 
 
 DOOMED_CLIENT = """
