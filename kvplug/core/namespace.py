@@ -1,5 +1,7 @@
 """Everything but the prompt that decides a chunk's bytes."""
 
+from functools import cache
+
 import msgspec
 
 from kvplug.core.errors import LayoutError
@@ -7,6 +9,21 @@ from kvplug.core.keys import NAMESPACE_BYTES, fingerprint
 from kvplug.core.layout import Layout, Rank
 
 _MODEL_PREFIX_BYTES = 8
+
+# The fields that every key of format 1 covers. Changing these lists would lose every stored chunk.
+_IDENTITY_FIELDS = ("name", "revision", "engine", "settings", "hasher")
+_LAYOUT_FIELDS = (
+    "block_size",
+    "block_bytes",
+    "dtype",
+    "arrangement",
+    "format",
+    "kind",
+    "window",
+    "replicated",
+    "layers",
+)
+_RANK_FIELDS = ("tp", "tp_size", "pp", "pp_size", "cp", "cp_size")
 
 
 def model_prefix(name: str) -> bytes:
@@ -47,6 +64,28 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
     def namespace(self, group: str) -> bytes:
         layout = self.groups[group]
         rank = msgspec.structs.replace(self.rank, tp=0) if layout.replicated else self.rank
-        described = [msgspec.structs.asdict(part) for part in (self.identity, layout, rank)]
+        described = [
+            _hashed_fields(self.identity, _IDENTITY_FIELDS),
+            _hashed_fields(layout, _LAYOUT_FIELDS),
+            _hashed_fields(rank, _RANK_FIELDS),
+        ]
         digest = fingerprint([self.chunk_tokens, group, *described])
         return (model_prefix(self.identity.name) + digest)[:NAMESPACE_BYTES]
+
+
+def _hashed_fields(value: msgspec.Struct, always: tuple[str, ...]) -> dict[str, object]:
+    """A field that was added later counts only when it is set, so that the keys of those who do not use it stay."""
+    defaults = _defaults(type(value))
+    return {
+        name: field
+        for name, field in msgspec.structs.asdict(value).items()
+        if name in always or field != defaults[name]
+    }
+
+
+@cache
+def _defaults(kind: type[msgspec.Struct]) -> dict[str, object]:
+    return {
+        field.name: field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+        for field in msgspec.structs.fields(kind)
+    }
