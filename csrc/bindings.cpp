@@ -117,6 +117,7 @@ nb::ndarray<nb::memview, uint8_t> map_aligned(int descriptor, uint64_t size) {
 }
 
 void bind_memory(nb::module_& module) {
+    module.def("create_sealed_memory", &create_sealed_memory, "name"_a, "size"_a);
     module.def("map_aligned", &map_aligned, "descriptor"_a, "size"_a);
     module.def("allocate_huge_pages",
                [](BufferMemory& host, uint64_t offset, uint64_t length) { return host.memory.allocate_huge_pages(offset, length); },

@@ -1,6 +1,8 @@
 #include "host_memory.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,6 +14,17 @@
 #include "gpu_runtime.h"
 #endif
 
+// The headers of conda's compilers, among others, are older than these.
+#ifndef MFD_ALLOW_SEALING
+#define MFD_CLOEXEC 1
+#define MFD_ALLOW_SEALING 2
+#endif
+#ifndef F_ADD_SEALS
+#define F_ADD_SEALS 1033
+#define F_SEAL_SEAL 1
+#define F_SEAL_SHRINK 2
+#define F_SEAL_GROW 4
+#endif
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23
 #endif
@@ -24,6 +37,17 @@ namespace kvplug {
 static const uint64_t kPageBytes = sysconf(_SC_PAGESIZE);
 // What one page table maps.
 static const uint64_t kHugePageBytes = kPageBytes / sizeof(uint64_t) * kPageBytes;
+
+int create_sealed_memory(const std::string& name, uint64_t size) {
+    const int descriptor = syscall(SYS_memfd_create, name.c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (descriptor < 0) throw std::system_error(errno, std::generic_category(), "creating shared memory");
+    if (ftruncate(descriptor, size) != 0 || fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {
+        const int error = errno;
+        close(descriptor);
+        throw std::system_error(error, std::generic_category(), "sizing shared memory");
+    }
+    return descriptor;
+}
 
 AlignedMapping::AlignedMapping(int descriptor, uint64_t size) : room_bytes_(size + kHugePageBytes) {
     room_ = mmap(nullptr, room_bytes_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

@@ -6,6 +6,10 @@
 
 namespace kvplug {
 
+// A descriptor of shared memory whose size can never change: were one process to shrink it, the others would die of
+// SIGBUS. Python has these calls only if it was built against a recent glibc, which conda-forge's is not.
+int create_sealed_memory(const std::string& name, uint64_t size);
+
 // A shared mapping of a file, at an address that huge pages can have. The kernel seldom chooses one by itself.
 class AlignedMapping {
   public:

@@ -24,6 +24,9 @@ def sha256_chain(marker: bytes, previous: bytes, data: bytes, piece: int) -> lis
 def pack_tokens(tokens: list[int]) -> bytes:
     """As unsigned 32-bit little-endian integers."""
 
+def create_sealed_memory(name: str, size: int) -> int:
+    """The descriptor of a new memfd, whose size cannot be changed."""
+
 def map_aligned(descriptor: int, size: int) -> memoryview:
     """A shared mapping that can have huge pages. Its last view unmaps it."""
 

@@ -69,11 +69,14 @@ def create_service(
     cleanup: ExitStack,
     *,
     drain_seconds: float = 0,
+    default_pool_bytes: int | None = None,
     clock: Callable[[], float] = time.monotonic,
 ) -> Service:
     """What must be closed goes on `cleanup`, also when this fails half-way. That waits `drain_seconds` for writes."""
     policy = plugins.create(Kind.EVICTION_POLICY, choice_of(config, "eviction"))
     chosen, below = choose_tiers(config, plugins)
+    if default_pool_bytes and chosen.name == _DEFAULT_TIER.name:
+        chosen = replace(chosen, table={"size": default_pool_bytes, **chosen.table})
     first = _create_tier(chosen, plugins, faults, cleanup)
     backing = {name: create_backing_tier(config, choice, plugins, faults, cleanup) for name, choice in below.items()}
     events = Events(plugins.observers(), faults)

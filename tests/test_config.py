@@ -41,9 +41,7 @@ def test_sizes_mean_what_they_say(texts, expected):
     assert [kvplug.Size.parse(text) for text in texts] == [expected] * len(texts)
 
 
-@pytest.mark.parametrize(
-    "text", ["", "GB", "5 GBs", "1,5GB", "-1GB", -1, "5i", 1.5, "1.5", True, None, "50%", float("inf")]
-)
+@pytest.mark.parametrize("text", ["", "GB", "5 GBs", "1,5GB", "-1GB", -1, "5i", 1.5, "1.5", True, None, float("inf")])
 def test_what_is_no_size_is_refused(text):
     with pytest.raises(kvplug.ConfigError, match=r"tiers\[0\]\.size: .* is not a size"):
         kvplug.Cache({"tiers": [{"type": "cpu", "size": text}]})

@@ -3,6 +3,7 @@ import mmap
 import os
 import random
 import re
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,6 @@ import torch
 import kvplug
 from kvplug.builtin.cpu import tier
 from kvplug.builtin.cpu.allocator import Allocator
-from kvplug.builtin.cpu.limits import memory_limit
 from kvplug.builtin.cpu.mapping import PoolMapping
 from kvplug.testing import MockEngine, MockRequest, wait_until
 
@@ -20,8 +20,7 @@ MIB = 2**20
 
 @pytest.fixture
 def descriptor():
-    descriptor = os.memfd_create("test")
-    os.ftruncate(descriptor, 80 * MIB)
+    descriptor = kvplug._native.create_sealed_memory("test", 80 * MIB)
     yield descriptor
     os.close(descriptor)
 
@@ -130,20 +129,25 @@ def test_a_pool_beyond_the_memory_limit_is_refused_with_both_sizes(monkeypatch):
         kvplug.Cache({"tiers": [{"type": "cpu", "size": "3GiB"}]})
 
 
-@pytest.mark.parametrize(
-    ("membership", "files", "expected"),
-    [
-        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "7000"}, 7000),
-        ("0::/outside", {"memory.max": "5000"}, 5000),
-        ("3:cpu:/\n4:memory:/a", {"memory/a/memory.limit_in_bytes": "6000"}, 6000),
-        ("0::/", {}, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE),
-    ],
-)
-def test_control_groups_limit_memory(tmp_path, membership, files, expected):
-    for name, text in {**files, "membership": membership}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert memory_limit(tmp_path / "membership", tmp_path) == expected
+@pytest.mark.parametrize(("size", "mebibytes"), [("40%", 40), (" 12.5 % ", 12.5), ("100%", 100), ("3MiB", 3)])
+def test_a_size_may_be_a_share_of_memory(monkeypatch, size, mebibytes):
+    monkeypatch.setattr(tier, "memory_limit", lambda: 100 * MIB)
+    with kvplug.Cache({"tiers": [{"type": "cpu", "size": size, "prefault": False}]}) as cache:
+        assert cache.status().tiers[0].capacity_bytes == mebibytes * MIB
+
+
+@pytest.mark.parametrize("size", ["0%", "101%", "-5%", "%", "40%%", "4GiB%", "nan%", "40,5%"])
+def test_a_share_that_is_none_is_refused(size):
+    with pytest.raises(kvplug.ConfigError, match=r"tiers\[0\].size: .* like '40%'"):
+        kvplug.Cache({"tiers": [{"type": "cpu", "size": size}]})
+
+
+def test_no_process_can_resize_the_pool():
+    with closing(tier.CpuTier(tier.Options(MIB))) as pool:
+        for size in 0, 2 * MIB:
+            with pytest.raises(PermissionError):
+                os.ftruncate(pool.share()[0], size)
+        assert not os.get_inheritable(pool.share()[0])
 
 
 def test_a_client_faults_in_only_what_the_server_has_paid_for(descriptor):

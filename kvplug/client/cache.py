@@ -28,13 +28,16 @@ class Cache:
 
     With `server` in the config, it is that server's client. Without, it lives in this process, unless `private_server`
     is given: then all processes that give that name and the same config share a server, which ends when they have.
+    If the config gives that server's pool no size, it is sized for `engine_kv_bytes`: the KV of all those processes.
 
     It and its models are safe from several threads.
     """
 
-    def __init__(self, config: ConfigSource = None, *, private_server: str | None = None) -> None:
+    def __init__(
+        self, config: ConfigSource = None, *, private_server: str | None = None, engine_kv_bytes: int = 0
+    ) -> None:
         name = None if private_server is None else checked_str("private_server", private_server)
-        self._runtime = Runtime(load_config(config), name)
+        self._runtime = Runtime(load_config(config), name, checked_int("engine_kv_bytes", engine_kv_bytes, 0))
 
     @property
     def config(self) -> Config:

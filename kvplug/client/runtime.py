@@ -38,7 +38,7 @@ def _close_all() -> None:
 
 
 class Runtime:
-    def __init__(self, config: Config, private_name: str | None) -> None:
+    def __init__(self, config: Config, private_name: str | None, engine_kv_bytes: int) -> None:
         self.faults, self.exports = Faults(), Exports()
         self._process = os.getpid()
         self._closed = False
@@ -50,7 +50,7 @@ class Runtime:
             self.plugins = Plugins()
             cleanup.callback(self.plugins.close, self.faults)
             self.plugins.add_core(CoreHooks())
-            self.backend = self._open_backend(config, private_name, cleanup)
+            self.backend = self._open_backend(config, private_name, engine_kv_bytes, cleanup)
             self.config = self.backend.config
             self.hasher = create_hasher(self.config, self.plugins)
             self.stores, self.loads = Lane("store"), Lane("retrieve")
@@ -135,11 +135,13 @@ class Runtime:
             self._copiers.clear()
             self._cleanup.close()
 
-    def _open_backend(self, config: Config, private_name: str | None, cleanup: ExitStack) -> Backend:
+    def _open_backend(
+        self, config: Config, private_name: str | None, engine_kv_bytes: int, cleanup: ExitStack
+    ) -> Backend:
         if config.server is None and private_name is None:
             self.plugins.activate(choices_of(config, "plugins"), Side.ENGINE | Side.SERVICE)
             return Embedded(config, self.plugins, self.faults, cleanup)
         from kvplug.client.links.remote import Remote  # only now, since ZeroMQ is slow to import
 
         self.plugins.activate(choices_of(config, "plugins"), Side.ENGINE)
-        return Remote(config, private_name, self.plugins, self.faults, self.exports.answer, cleanup)
+        return Remote(config, private_name, engine_kv_bytes, self.plugins, self.faults, self.exports.answer, cleanup)

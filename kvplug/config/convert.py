@@ -21,8 +21,8 @@ def convert(value: object, target: type[T], source: Path | None, place: str = ""
     """
 
     def decode(kind: type, raw: object) -> object:
-        if kind is Size:
-            return Size.parse(raw)
+        if isinstance(kind, type) and issubclass(kind, Size):
+            return kind.parse(raw)
         if kind is not Path:
             raise NotImplementedError(f"an option cannot be of type {kind}")
         if not isinstance(raw, str | os.PathLike) or raw == "":

@@ -2,7 +2,18 @@
 
 from kvplug.connector.messages import Finished, Job, Report, Step
 from kvplug.connector.scheduler import Scheduler
-from kvplug.connector.startup import Weights, inline_config, revision_of
+from kvplug.connector.startup import Weights, inline_config, revision_of, warn_if_pool_is_small
 from kvplug.connector.worker import Worker
 
-__all__ = ["Finished", "Job", "Report", "Scheduler", "Step", "Weights", "Worker", "inline_config", "revision_of"]
+__all__ = [
+    "Finished",
+    "Job",
+    "Report",
+    "Scheduler",
+    "Step",
+    "Weights",
+    "Worker",
+    "inline_config",
+    "revision_of",
+    "warn_if_pool_is_small",
+]

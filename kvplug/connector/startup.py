@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from kvplug.client.cache import Cache
 from kvplug.client.weights import WeightFiles
 from kvplug.config import Config, load_config
-from kvplug.core.errors import ConfigError, InputError
+from kvplug.core.errors import ConfigError, InputError, UnavailableError
+from kvplug.core.sizes import format_size
 
 log = logging.getLogger("kvplug")
 
@@ -44,6 +46,25 @@ def revision_of(config: Config, weights: Iterable[Weights], run: str) -> str:
     except InputError as error:
         log.warning("%s, so no other engine or later run will reuse this KV. Set `revision` to name them.", error)
         return f"run {run}"
+
+
+def warn_if_pool_is_small(cache: Cache, kv_bytes: int) -> None:
+    """Call it once for each engine, with the room that all of the engine's own cache would take in the pool."""
+    try:
+        pool_bytes = cache.status().tiers[0].capacity_bytes or 0
+    except UnavailableError:
+        return
+    if pool_bytes < kv_bytes:
+        size = f"{-(-2 * kv_bytes // 1024**3)}GiB"
+        log.warning(
+            "the pool (%s) is smaller than the engine's own KV cache (%s), so it will seldom have what the engine has "
+            'lost. If the host has the memory, give the cpu tier a larger size in %s: "tiers": [{"type": "cpu", '
+            '"size": "%s"}]',
+            format_size(pool_bytes),
+            format_size(kv_bytes),
+            "the server's config" if cache.config.server else "kvplug's config",
+            size,
+        )
 
 
 def _fingerprint(weights: Weights) -> str:

@@ -16,12 +16,14 @@ import msgspec
 from kvplug.config import Config, load_config
 from kvplug.core.errors import ConfigError, KVPlugError, UnavailableError
 from kvplug.core.keys import fingerprint
+from kvplug.memory import free_memory
 from kvplug.server.address import Address
 from kvplug.server.listening import AddressInUseError
 
 _READY, _TAKEN = b"ready", b"taken"
 # An engine's ranks start together, and leave little of the machine to anything else.
 _LEAST_START_SECONDS = 20.0
+_LEAST_POOL_BYTES = 1024**3
 
 
 def private_address(name: str, config: Config) -> Address:
@@ -39,14 +41,19 @@ def private_address(name: str, config: Config) -> Address:
     return Address(folder / fingerprint([name, _plain(config)]).hex()[:24])
 
 
-def start_private_server(config: Config, address: Address) -> None:
+def default_pool_size(engine_kv_bytes: int) -> int:
+    """A pool gives hits only for what the engine's own cache has lost, so it must be the larger of the two."""
+    return max(min(2 * engine_kv_bytes, free_memory() // 4), _LEAST_POOL_BYTES)
+
+
+def start_private_server(config: Config, address: Address, default_pool_bytes: int) -> None:
     """Returns once a server has the address, this one or another rank's."""
     with tempfile.TemporaryFile() as settings:
         # Not on the command line, which other users can read.
         settings.write(msgspec.json.encode(_plain(config)))
         settings.seek(0)
         process = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(address)],
+            [sys.executable, "-m", __name__, str(address), str(default_pool_bytes)],
             stdin=settings,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
@@ -90,7 +97,8 @@ def _main() -> None:
     source = settings.pop("source")
     try:
         config = load_config(Config(**settings, source=source and Path(source)))
-        serve(config, Address.parse(sys.argv[1]), private=True, ready=lambda: tell(_READY))
+        address, pool_bytes = Address.parse(sys.argv[1]), int(sys.argv[2])
+        serve(config, address, private=True, default_pool_bytes=pool_bytes, ready=lambda: tell(_READY))
     except AddressInUseError:
         tell(_TAKEN)
     except KVPlugError as error:

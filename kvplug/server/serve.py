@@ -42,7 +42,14 @@ _STATUS_SECONDS = 3.0
 _DESCRIPTORS_A_CLIENT = 2
 
 
-def serve(config: Config, address: Address, *, private: bool = False, ready: Callable[[], None] = lambda: None) -> None:
+def serve(
+    config: Config,
+    address: Address,
+    *,
+    private: bool = False,
+    default_pool_bytes: int | None = None,
+    ready: Callable[[], None] = lambda: None,
+) -> None:
     """Until SIGTERM or SIGINT; a private server also ends when its last client has gone. The process must then exit."""
     with ExitStack() as cleanup:
         listening = cleanup.enter_context(closing(Listening(address, None if private else config.server_group)))
@@ -50,8 +57,8 @@ def serve(config: Config, address: Address, *, private: bool = False, ready: Cal
         cleanup.callback(plugins.close, faults)
         plugins.activate(choices_of(config, "plugins"), Side.SERVICE)
         create_hasher(config, plugins)  # so that a wrong name stops the server, and not each client
-        # The drain below waits for the writes, so closing the service need not.
-        service = create_service(config, plugins, faults, cleanup, drain_seconds=0)
+        # With no `drain_seconds`: the drain below waits for the writes, so closing the service need not.
+        service = create_service(config, plugins, faults, cleanup, default_pool_bytes=default_pool_bytes)
         loop = _Loop(config, direct_choice(config, plugins), address, listening, service, cleanup)
         log.info("serving at %s", address)
         ready()

@@ -112,7 +112,7 @@ def test_gpus(doctor, monkeypatch):
 
 def test_memory(doctor, monkeypatch):
     only(doctor(tiers=[{"type": "cpu", "size": "900TiB"}]), "memory", "failed", "900 TiB exceeds")
-    monkeypatch.setattr(machine, "available_bytes", lambda: 2**20)
+    monkeypatch.setattr(machine, "free_memory", lambda: 2**20)
     only(doctor(tiers=[POOL]), "memory", "warning", "1 MiB that is free")
     monkeypatch.setattr(machine, "memory_limit", lambda: 17 * 2**20)
     only(doctor(tiers=[POOL]), "memory", "failed", "17 MiB")

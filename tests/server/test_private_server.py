@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import kvplug
+from kvplug.connector import warn_if_pool_is_small
 from kvplug.testing import MockEngine, MockRequest, wait_until
 
 REQUEST = MockRequest(range(32))
@@ -105,3 +106,24 @@ def test_a_configured_server_comes_first(start_server):
     server = start_server()
     with kvplug.Cache(server.config, private_server="engine") as cache:
         assert server_of(cache) == server.process.pid
+
+
+@pytest.mark.parametrize(
+    ("engine", "free", "size", "expected"),
+    [(3, 100, None, 6), (30, 16, None, 4), (0.25, 100, None, 1), (30, 2, None, 1), (3, 100, "512MiB", 0.5)],
+)
+def test_its_pool_is_sized_for_the_engine_unless_the_config_sizes_it(monkeypatch, caplog, engine, free, size, expected):
+    """All in GiB."""
+    monkeypatch.setattr("kvplug.server.private.free_memory", lambda: free * 2**30)
+    config = {"tiers": [{"type": "cpu", "prefault": False, **({"size": size} if size else {})}]}
+    with kvplug.Cache(config, private_server="engine", engine_kv_bytes=int(engine * 2**30)) as cache:
+        # Another pipeline stage may have another estimate.
+        with kvplug.Cache(config, private_server="engine", engine_kv_bytes=1) as other:
+            assert other.status().tiers[0].capacity_bytes == expected * 2**30
+        warn_if_pool_is_small(cache, int(engine * 2**30))
+    assert len(caplog.records) == (f'"size": "{2 * engine}GiB"' in caplog.text) == (expected < engine)
+
+
+def test_an_embedded_pool_keeps_its_default():
+    with kvplug.Cache({"tiers": [{"type": "cpu", "prefault": False}]}, engine_kv_bytes=2**32) as cache:
+        assert cache.status().tiers[0].capacity_bytes == 2**30

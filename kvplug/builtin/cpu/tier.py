@@ -1,24 +1,39 @@
 """The pool as a direct tier."""
 
-import fcntl
 import os
+import re
 import struct
 from collections.abc import Sequence
+from fractions import Fraction
 
 import msgspec
 
 import kvplug
+from kvplug._native import create_sealed_memory
 from kvplug.builtin.cpu.allocator import Allocator, Extent
-from kvplug.builtin.cpu.limits import memory_limit
 from kvplug.builtin.cpu.mapping import PoolMapping
+from kvplug.memory import memory_limit
 
 # Chunks start on page boundaries, as direct I/O needs.
 _ALIGNMENT = 4096
 _EXTENT = struct.Struct("<QQ")
 
 
+class _PoolSize(kvplug.Size):
+    """It may also be a percentage of the memory that the process may have."""
+
+    @classmethod
+    def parse(cls, value: object) -> kvplug.Size:
+        if not (isinstance(value, str) and "%" in value):
+            return super().parse(value)
+        match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*%", value.strip())
+        if match is None or not 0 < Fraction(match[1]) <= 100:
+            raise ValueError(f"{value!r} is not a share of memory; give one above 0 and up to 100, like '40%'")
+        return cls(Fraction(match[1]) * memory_limit() / 100)
+
+
 class Options(msgspec.Struct, frozen=True):
-    size: kvplug.Size = kvplug.Size(1024**3)
+    size: _PoolSize = _PoolSize(1024**3)
     prefault: bool = True
 
 
@@ -37,10 +52,7 @@ class CpuTier(kvplug.DirectTier):
             raise kvplug.ConfigError(f"a size of {size} exceeds the memory limit of {kvplug.format_size(limit)}")
         self._capacity = options.size - options.size % _ALIGNMENT
         self._allocator = Allocator(self._capacity)
-        self._descriptor = os.memfd_create("kvplug-pool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self._descriptor, self._capacity)
-        # Were one process to shrink it, the others would die of SIGBUS.
-        fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        self._descriptor = create_sealed_memory("kvplug-pool", self._capacity)
         self._mapping = PoolMapping(self._descriptor)
         if options.prefault:
             self._mapping.fault_in(allocate=True)

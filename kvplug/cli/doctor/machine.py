@@ -1,17 +1,16 @@
 """Checks of the extension, the GPUs and the memory."""
 
-import re
 from importlib.util import find_spec
 from pathlib import Path
 
 import kvplug
-from kvplug.builtin.cpu.limits import memory_limit
 from kvplug.cli.doctor.findings import CheckError
 from kvplug.client.copiers import choose_copier
 from kvplug.client.copiers.native import CudaCopier
 from kvplug.config import Config
 from kvplug.core.faults import Faults
 from kvplug.core.sizes import format_size
+from kvplug.memory import free_memory, memory_limit
 
 _MOST_SHARE_OF_MEMORY = 0.9
 
@@ -65,12 +64,7 @@ def memory(pool_bytes: int, is_taken: bool) -> str:
     if pool_bytes > _MOST_SHARE_OF_MEMORY * limit:
         remedy = "Lower the first tier's size, or raise the container's memory limit."
         raise CheckError(f"{pool} leaves the process too little of its {format_size(limit)}", remedy)
-    if not is_taken and pool_bytes > (free := available_bytes()):
+    if not is_taken and pool_bytes > (free := free_memory()):
         remedy = "Lower the first tier's size, or stop what else uses the memory."
         raise CheckError(f"{pool} needs more than the {format_size(free)} that is free now", remedy, "warning")
     return f"{pool}, within a limit of {format_size(limit)}"
-
-
-def available_bytes() -> int:
-    found = re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
-    return int(found[1]) * 1024 if found else memory_limit()

@@ -22,7 +22,7 @@ from kvplug.core.namespace import Registration
 from kvplug.plugins import Plugins
 from kvplug.server import protocol
 from kvplug.server.address import Address
-from kvplug.server.private import private_address, start_private_server
+from kvplug.server.private import default_pool_size, private_address, start_private_server
 
 log = logging.getLogger("kvplug")
 
@@ -70,6 +70,7 @@ class Remote(Backend):
         self,
         config: Config,
         private_name: str | None,
+        engine_kv_bytes: int,
         plugins: Plugins,
         faults: Faults,
         on_push: Callable[[Link, Any], None],
@@ -79,7 +80,9 @@ class Remote(Backend):
         self._start_server: Callable[[], None] | None = None
         if config.server is None:
             self._address = private_address(private_name or "", config)
-            self._start_server = lambda: start_private_server(config, self._address)
+            # Decided once, so that a server which replaces a dead one gets a pool of the same size.
+            pool_bytes = default_pool_size(engine_kv_bytes)
+            self._start_server = lambda: start_private_server(config, self._address, pool_bytes)
         else:
             self._address = Address.parse(config.server, config.source)
         self._registrations: dict[int, Registration] = {}
