@@ -24,8 +24,8 @@ if(NOT cuda_choice STREQUAL "OFF")
 endif()
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/bindings.cpp csrc/checksum.cpp csrc/cpu_executor.cpp csrc/float_filter.cpp csrc/host_memory.cpp csrc/plan.cpp
-  csrc/sha256_chain.cpp csrc/stream_copy.cpp)
+  csrc/bindings.cpp csrc/checksum.cpp csrc/cpu_executor.cpp csrc/float_filter.cpp csrc/host_memory.cpp csrc/numa.cpp
+  csrc/plan.cpp csrc/sha256_chain.cpp csrc/stream_copy.cpp csrc/turns.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 set_target_properties(_native PROPERTIES COMPILE_WARNING_AS_ERROR ${KVPLUG_WERROR})
@@ -42,7 +42,7 @@ if(nvcc)
   else()
     set(architectures 75-real 80 90-real)
   endif()
-  target_sources(_native PRIVATE csrc/gpu_executor.cpp csrc/gpu_runtime.cpp csrc/kernel.cu)
+  target_sources(_native PRIVATE csrc/gpu_executor.cpp csrc/gpu_runtime.cpp csrc/kernel.cu csrc/slices.cpp csrc/workspace.cpp)
   target_compile_definitions(_native PRIVATE KVPLUG_WITH_CUDA)
   target_link_libraries(_native PRIVATE CUDA::cudart_static)
   # Keeps this copy of cudart from binding to the symbols of torch's.

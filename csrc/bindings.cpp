@@ -8,9 +8,11 @@
 
 #include "checksum.h"
 #include "cpu_executor.h"
+#include "dma_copies.h"
 #include "float_filter.h"
 #include "host_memory.h"
 #include "kernel_body.h"
+#include "numa.h"
 #include "sha256_chain.h"
 
 #ifdef KVPLUG_WITH_CUDA
@@ -132,10 +134,19 @@ void bind_memory(nb::module_& module) {
              "offset"_a, "length"_a, WithoutGil())
         .def("pin_next_piece", [](BufferMemory& self, int device) { self.memory.pin_next_piece(device); }, "device"_a,
              WithoutGil())
+        .def("unpin_last_piece", [](BufferMemory& self) { self.memory.unpin_last_piece(); }, WithoutGil())
         .def("unpin", [](BufferMemory& self) { self.memory.unpin(); }, WithoutGil());
 
     nb::class_<BlockMemory>(module, "BlockMemory")
         .def(nb::init<const std::vector<BlockMemory::RegionSpec>&, uint64_t>(), "regions"_a, "block_count"_a);
+}
+
+void bind_numa(nb::module_& module) {
+    module.def("bind_to_nodes", [](BufferMemory& host, const std::vector<unsigned>& nodes) { bind_to_nodes(host.memory, nodes); },
+               "memory"_a, "nodes"_a);
+    module.def("interleave_over_nodes", [](BufferMemory& host) { interleave_over_nodes(host.memory); }, "memory"_a);
+    module.def("has_memory_policy", &has_memory_policy);
+    module.def("reset_memory_policy", &reset_memory_policy);
 }
 
 const ChunkMemory& chunk_memory(nb::handle memory) {
@@ -147,6 +158,7 @@ const ChunkMemory& chunk_memory(nb::handle memory) {
 }
 
 void bind_plan(nb::module_& module) {
+    nb::class_<Turns>(module, "Turns").def(nb::init<>());
     nb::class_<Plan>(module, "Plan")
         .def("__init__",
              [](Plan* self, const BlockMemory& engine, std::vector<int64_t> blocks, nb::handle host,
@@ -155,35 +167,36 @@ void bind_plan(nb::module_& module) {
              },
              "engine"_a, "blocks"_a, "host"_a, "chunks"_a, "to_host"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
         .def_prop_ro("mean_fragment_bytes", &Plan::mean_fragment_bytes)
-        .def_prop_ro("is_pinned", &Plan::is_pinned)
+        .def_prop_ro("mean_strided_bytes", &Plan::mean_strided_bytes)
         .def("run_on_cpu",
-             [](const Plan& self, unsigned threads, const std::string& instruction_set) {
-                 run_on_cpu(self, threads, copy_function(instruction_set));
+             [](const Plan& self, unsigned threads, const std::string& instruction_set, Turns* turns) {
+                 run_on_cpu(self, threads, copy_function(instruction_set), turns);
              },
-             "threads"_a, "instruction_set"_a, WithoutGil())
+             "threads"_a, "instruction_set"_a, "turns"_a = nb::none(), WithoutGil())
         .def("run_kernel_on_cpu",
              [](const Plan& self, uint32_t thread_blocks) {
                  const uint32_t threads = checked_thread_blocks(thread_blocks) * kThreadsPerBlock;
                  for (uint32_t thread = 0; thread < threads; ++thread) run_kernel_thread(self.view(), thread, threads);
              },
              "thread_blocks"_a, WithoutGil())
-        .def("dma_descriptors",
-             [](const Plan& self, size_t batch_size) {
-                 std::vector<std::tuple<uintptr_t, uintptr_t, size_t>> copies;
-                 for_each_batch(self, batch_size, [&](const Descriptors& batch) {
-                     for (size_t i = 0; i < batch.lengths.size(); ++i) {
-                         copies.emplace_back(reinterpret_cast<uintptr_t>(batch.destinations[i]),
-                                             reinterpret_cast<uintptr_t>(batch.sources[i]), batch.lengths[i]);
-                     }
-                 });
+        .def("dma_copies",
+             [](const Plan& self, bool strided) {
+                 std::vector<std::tuple<uintptr_t, uintptr_t, uint64_t, uint64_t, uint64_t, uint64_t>> copies;
+                 for (const Span& span : self.spans) {
+                     for_each_dma_copy(self, span, strided, [&](const DmaCopy& copy) {
+                         copies.emplace_back(reinterpret_cast<uintptr_t>(copy.destination), reinterpret_cast<uintptr_t>(copy.source),
+                                             copy.width, copy.rows, copy.destination_pitch, copy.source_pitch);
+                     });
+                 }
                  return copies;
              },
-             "batch_size"_a);
+             "strided"_a);
 }
 
 void bind_gpu(nb::module_& module) {
 #ifdef KVPLUG_WITH_CUDA
     module.attr("with_cuda") = true;
+    module.def("free_gpu_memory", &free_gpu_memory, "device"_a, WithoutGil());
     nb::class_<DeviceMemory>(module, "DeviceMemory")
         .def(nb::init<int, uint64_t>(), "device"_a, "size"_a, WithoutGil())
         .def_prop_ro("address", [](const DeviceMemory& self) { return self.address(); })
@@ -191,7 +204,7 @@ void bind_gpu(nb::module_& module) {
         .def("make_current", &DeviceMemory::make_current, WithoutGil())
         .def("free", [](DeviceMemory& self) { self.free(); }, WithoutGil());
     nb::class_<GpuExecutor>(module, "GpuExecutor")
-        .def(nb::init<int>(), "device"_a, WithoutGil())
+        .def(nb::init<int, unsigned, bool>(), "device"_a, "most_runs"_a, "batches"_a, WithoutGil())
         .def("close", [](GpuExecutor& self) { self.close(); }, WithoutGil())
         .def("checksum",
              [](GpuExecutor& self, const DeviceMemory& memory, uint64_t length, uint32_t thread_blocks) {
@@ -199,10 +212,10 @@ void bind_gpu(nb::module_& module) {
              },
              "memory"_a, "length"_a, "thread_blocks"_a, WithoutGil())
         .def("run_dma",
-             [](GpuExecutor& self, const Plan& plan, uintptr_t ready) {
-                 self.run_dma(plan, reinterpret_cast<cudaEvent_t>(ready));
+             [](GpuExecutor& self, const Plan& plan, uintptr_t ready, bool strided) {
+                 self.run_dma(plan, reinterpret_cast<cudaEvent_t>(ready), strided);
              },
-             "plan"_a, "ready"_a, WithoutGil())
+             "plan"_a, "ready"_a, "strided"_a, WithoutGil())
         .def("run_kernel",
              [](GpuExecutor& self, const Plan& plan, uintptr_t ready, uint32_t thread_blocks) {
                  self.run_kernel(plan, reinterpret_cast<cudaEvent_t>(ready), checked_thread_blocks(thread_blocks));
@@ -226,6 +239,7 @@ NB_MODULE(_native, module) {
     module.def("sha256_chain", &chained_digests, "marker"_a, "previous"_a, "data"_a, "piece"_a);
     bind_filter(module);
     bind_memory(module);
+    bind_numa(module);
     bind_plan(module);
     bind_gpu(module);
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <optional>
 #include <system_error>
 #include <thread>
 
@@ -30,12 +31,16 @@ std::vector<Tile> tiles_of(const Plan& plan) {
 
 }  // namespace
 
-void run_on_cpu(const Plan& plan, unsigned threads, CopyFunction copy) {
+void run_on_cpu(const Plan& plan, unsigned threads, CopyFunction copy, Turns* turns) {
     const PlanView view = plan.view();
     const std::vector<Tile> tiles = tiles_of(plan);
     std::atomic<size_t> next{0};
+    std::optional<Turns::Place> place;
+    // A copy that needs only one thread leaves cores for the others.
+    if (turns && plan.span_bytes() >= 2 * kLeastBytesPerThread) place.emplace(*turns, plan.span_bytes());
     const auto work = [&] {
         for (size_t i = next++; i < tiles.size(); i = next++) {
+            if (place) place->wait_to_move(tiles[i].to - tiles[i].from);
             for_each_fragment(view, *tiles[i].span, tiles[i].from, tiles[i].to, copy);
         }
         finish_streaming();

@@ -2,42 +2,46 @@
 
 #include <cuda_runtime_api.h>
 
-#include <mutex>
+#include <list>
 
 #include "device_memory.h"
-#include "plan.h"
+#include "turns.h"
+#include "workspace.h"
 
 namespace kvplug {
 
-// Runs plans on a stream of its own, one at a time.
+// Runs plans on a stream of its own. Several threads may call it at once, and their plans take turns by the slice.
 //
 // A run starts once the event `ready` has happened. When it returns or throws, no copy of it is still running.
 class GpuExecutor {
   public:
-    explicit GpuExecutor(int device);
+    // Beyond `most_runs` at a time, callers wait. Without `batches`, cudaMemcpyBatchAsync is never called.
+    GpuExecutor(int device, unsigned most_runs, bool batches);
     ~GpuExecutor() { close(); }
 
-    void run_dma(const Plan& plan, cudaEvent_t ready);
-    // The plan's host memory must be pinned.
+    void run_dma(const Plan& plan, cudaEvent_t ready, bool strided);
     void run_kernel(const Plan& plan, cudaEvent_t ready, uint32_t thread_blocks);
     // Of the first `length` bytes, which nothing may still be writing.
     uint64_t checksum(const DeviceMemory& memory, uint64_t length, uint32_t thread_blocks);
-    // This may wait for all of the device's work.
+    // No run may be under way. This may wait for all of the device's work.
     void close() noexcept;
 
   private:
+    struct Batch;
+
+    template <class Work>
+    void with_workspace(cudaEvent_t ready, Work&& work);
     template <class Enqueue>
-    void run(Enqueue&& enqueue);
-    void enqueue_batch(Descriptors& batch, const Plan& plan);
-    void reserve_tables(size_t bytes);
+    void run_slices(const Plan& plan, const SlicedPlan& sliced, Workspace& workspace, Enqueue&& enqueue);
+    void enqueue_batch(Batch& batch, const Plan& plan);
 
     const int device_;
-    std::mutex running_;
     cudaStream_t stream_ = nullptr;
-    cudaEvent_t done_ = nullptr;
-    void* tables_ = nullptr;  // the plan, in device memory
-    size_t tables_bytes_ = 0;
-    bool has_batch_copy_ = true;
+    std::atomic<bool> has_batch_copy_;
+    Turns turns_;
+    std::mutex lock_;
+    std::condition_variable workspace_returned_;
+    std::list<Workspace> idle_workspaces_;
 };
 
 }  // namespace kvplug

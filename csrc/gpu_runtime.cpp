@@ -40,4 +40,11 @@ DeviceScope::~DeviceScope() {
     if (previous_device_ >= 0) cudaSetDevice(previous_device_);
 }
 
+uint64_t free_gpu_memory(int device) {
+    const DeviceScope scope(device);
+    size_t free = 0, total = 0;
+    check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+    return free;
+}
+
 }  // namespace kvplug

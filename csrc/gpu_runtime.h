@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
 #include <stdexcept>
 
 namespace kvplug {
@@ -22,6 +23,8 @@ class DeviceScope {
     int previous_device_ = -1;  // -1: nothing to go back to
     cudaStreamCaptureMode capture_mode_ = cudaStreamCaptureModeRelaxed;
 };
+
+uint64_t free_gpu_memory(int device);
 
 // For destructors, which may run after the runtime has shut down.
 template <class Action>

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <random>
 #include <stdexcept>
 #include <system_error>
 
@@ -83,8 +84,13 @@ void HostMemory::fault_in(uint64_t offset, uint64_t length) const {
 
 bool HostMemory::allocate_huge_pages(uint64_t offset, uint64_t length) const {
     check_range(offset, length);
-    // The kernel needs a page to begin from.
-    for (uint64_t at = 0; at < length; at += kHugePageBytes) fault_in(offset + at, 1);
+    // The kernel needs a small page to begin from, and puts the huge page on that one's NUMA node. Interleaving picks
+    // the node by a page's number, so the first page of every huge page would be on the same node.
+    std::minstd_rand chance(offset / kPageBytes + 1);
+    chance.discard(1);  // the first number follows the seed closely
+    for (uint64_t at = 0; at < length; at += kHugePageBytes) {
+        fault_in(offset + at + chance() % std::min(kHugePageBytes, length - at), 1);
+    }
     // With EAGAIN, some page is in use just now, and stays small.
     return madvise(reinterpret_cast<void*>(address_ + offset), length, MADV_COLLAPSE) == 0 || errno == EAGAIN;
 }
@@ -103,21 +109,17 @@ void HostMemory::pin_next_piece(int device) {
     pinned_bytes_ += length;
 }
 
-void HostMemory::unpin() noexcept {
+void HostMemory::unpin_last_piece() noexcept {
     const std::lock_guard lock(pinning_);
-    const uint64_t pinned = pinned_bytes_.exchange(0);
-    if (pinned == 0) return;
-    clean_up_on(pinning_device_, [&] {
-        for (uint64_t offset = 0; offset < pinned; offset += piece_bytes_) {
-            cudaHostUnregister(reinterpret_cast<void*>(address_ + offset));
-        }
-    });
+    if (pinned_bytes_ == 0) return;
+    pinned_bytes_ = (pinned_bytes_ - 1) / piece_bytes_ * piece_bytes_;
+    clean_up_on(pinning_device_, [&] { cudaHostUnregister(reinterpret_cast<void*>(address_ + pinned_bytes_)); });
 }
 
 #else
 
 void HostMemory::pin_next_piece(int) { throw std::runtime_error("kvplug was built without CUDA"); }
-void HostMemory::unpin() noexcept {}
+void HostMemory::unpin_last_piece() noexcept {}
 
 #endif
 

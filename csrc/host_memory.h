@@ -38,8 +38,11 @@ class HostMemory : public ChunkMemory {
     // Likewise, in an AlignedMapping. False if the kernel will not (before Linux 6.1), or has none to give.
     bool allocate_huge_pages(uint64_t offset, uint64_t length) const;
     void pin_next_piece(int device);
-    // No GPU copy may be running.
-    void unpin() noexcept;
+    // No GPU copy may be running during these two.
+    void unpin_last_piece() noexcept;
+    void unpin() noexcept {
+        while (pinned_bytes_) unpin_last_piece();
+    }
 
   private:
     std::mutex pinning_;

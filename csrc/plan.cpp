@@ -24,6 +24,22 @@ BlockMemory::BlockMemory(const std::vector<RegionSpec>& specs, uint64_t block_co
         regions.push_back({address + offset, stride, length, block_bytes});
         block_bytes += length;
     }
+    find_bands();
+}
+
+void BlockMemory::find_bands() {
+    // CUDA's cudaDevAttrMaxPitch.
+    constexpr uint64_t kMostPitch = INT32_MAX;
+    bands.assign(regions.size(), {1, 0});
+    for (size_t i = regions.size() - 1; i-- > 0;) {
+        const Region &region = regions[i], &next = regions[i + 1];
+        const uint64_t pitch = next.base - region.base;
+        const uint64_t widest_fragment = region.length * (region.stride == region.length ? block_count : 1);
+        const bool is_alike = next.length == region.length && next.stride == region.stride;
+        if (is_alike && next.base > region.base && widest_fragment <= pitch && pitch <= kMostPitch) {
+            bands[i] = {bands[i + 1].pitch == pitch ? bands[i + 1].regions + 1 : 2, pitch};
+        }
+    }
 }
 
 Plan::Plan(const BlockMemory& engine, std::vector<int64_t> ids, const ChunkMemory& host,
@@ -76,21 +92,18 @@ uint64_t Plan::bytes() const {
     return (blocks.size() - std::count(blocks.begin(), blocks.end(), kSkipBlock)) * engine.block_bytes;
 }
 
-uint64_t Plan::mean_fragment_bytes() const {
+uint64_t Plan::mean_copy_bytes(bool by_band) const {
     uint64_t copied = 0, runs = 0;
     for (size_t slot = 0; slot < blocks.size(); ++slot) {
         if (blocks[slot] == kSkipBlock) continue;
         ++copied;
         runs += slot % blocks_per_chunk == 0 || blocks[slot - 1] == kSkipBlock || blocks[slot] != blocks[slot - 1] + 1;
     }
-    uint64_t fragments = 0;
-    for (const Region& region : engine.regions) fragments += region.stride == region.length ? runs : copied;
-    return fragments == 0 ? 0 : copied * engine.block_bytes / fragments;
-}
-
-bool Plan::is_pinned() const {
-    const uint64_t end = host.address() + host.pinned_bytes();
-    return std::all_of(spans.begin(), spans.end(), [end](const Span& span) { return span.host + span.length <= end; });
+    uint64_t copies = 0;
+    for (size_t i = 0; i < engine.regions.size(); i += by_band ? engine.bands[i].regions : 1) {
+        copies += engine.regions[i].stride == engine.regions[i].length ? runs : copied;
+    }
+    return copies == 0 ? 0 : copied * engine.block_bytes / copies;
 }
 
 }  // namespace kvplug

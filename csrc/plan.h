@@ -1,6 +1,7 @@
 // A checked description of one copy. Its size grows with blocks plus regions, not with their product.
 #pragma once
 
+#include <atomic>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -17,9 +18,21 @@ struct BlockMemory {
 
     BlockMemory(const std::vector<RegionSpec>& specs, uint64_t block_count);
 
+    // Regions that are alike and evenly spaced, as an engine's layers usually are, whichever storages they belong to.
+    struct Band {
+        uint64_t regions;
+        uint64_t pitch;  // from one region's address to the next
+    };
+
     std::vector<Region> regions;
+    std::vector<Band> bands;  // for each region, the longest that begins with it
     uint64_t block_count;
     uint64_t block_bytes = 0;
+    // Only trying tells whether the driver takes one 2D copy across these regions' allocations.
+    mutable std::atomic<bool> allows_strided_copies{true};
+
+  private:
+    void find_bands();
 };
 
 // Where one chunk lies in host memory: offsets and lengths, in the order of its bytes.
@@ -32,8 +45,11 @@ struct Plan {
 
     PlanView view() const;
     uint64_t bytes() const;
-    uint64_t mean_fragment_bytes() const;
-    bool is_pinned() const;
+    // With those of skipped blocks.
+    uint64_t span_bytes() const { return blocks.size() * engine.block_bytes; }
+    uint64_t mean_fragment_bytes() const { return mean_copy_bytes(false); }
+    // Of a copy that takes the same fragment from all the regions of a band.
+    uint64_t mean_strided_bytes() const { return mean_copy_bytes(engine.allows_strided_copies); }
 
     const BlockMemory& engine;
     const ChunkMemory& host;
@@ -43,35 +59,9 @@ struct Plan {
     std::vector<Span> spans;
 
   private:
+    uint64_t mean_copy_bytes(bool by_band) const;
     void check_blocks() const;
     void add_spans(const Extents& extents, uint64_t first_slot);
 };
-
-// Arguments for a batch of DMA copies. None crosses from one pinned piece into the next.
-struct Descriptors {
-    std::vector<void*> destinations, sources;
-    std::vector<size_t> lengths;
-};
-
-template <class Submit>
-void for_each_batch(const Plan& plan, size_t batch_size, Submit&& submit) {
-    const PlanView view = plan.view();
-    Descriptors batch;
-    const auto flush = [&] {
-        if (!batch.lengths.empty()) submit(batch);
-        batch.destinations.clear();
-        batch.sources.clear();
-        batch.lengths.clear();
-    };
-    for (const Span& span : plan.spans) {
-        for_each_fragment(view, span, 0, span.length, [&](char* destination, char* source, uint64_t length) {
-            batch.destinations.push_back(destination);
-            batch.sources.push_back(source);
-            batch.lengths.push_back(length);
-            if (batch.lengths.size() >= batch_size) flush();
-        });
-    }
-    flush();
-}
 
 }  // namespace kvplug

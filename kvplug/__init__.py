@@ -41,7 +41,7 @@ from kvplug.core.eviction import EvictionPolicy
 from kvplug.core.keys import Hasher, Key, Keys, Media
 from kvplug.core.layout import Layout, Rank
 from kvplug.core.sizes import Size, format_size
-from kvplug.core.status import CAUSES, Counters, ModelStatus, Status, TierStatus
+from kvplug.core.status import CAUSES, Counters, ModelStatus, PinningState, Status, TierStatus, WorkerStatus
 from kvplug.core.tiers import (
     BackingLimits,
     BackingTier,
@@ -52,6 +52,7 @@ from kvplug.core.tiers import (
     DirectTier,
     Location,
     Mover,
+    PinningContext,
     Staging,
     Usage,
 )
@@ -104,6 +105,8 @@ __all__ = [
     "Mover",
     "Offloaded",
     "PagedKV",
+    "PinningContext",
+    "PinningState",
     "PluginError",
     "ProtocolError",
     "Provider",
@@ -121,6 +124,7 @@ __all__ = [
     "UnavailableError",
     "Usage",
     "WeightFiles",
+    "WorkerStatus",
     "format_size",
     "hookimpl",
     "load_config",

@@ -21,11 +21,11 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def gpu(monkeypatch):
-    gpu = SimpleNamespace(broken=None, pinnable=True, pinned=False, calls=[], executors=[], faults=Faults())
+    gpu = SimpleNamespace(broken=None, pinnable=True, calls=[], executors=[], faults=Faults())
     events = []
 
     class Executor:
-        def __init__(self, device):
+        def __init__(self, device, most_runs, batches):
             pass
 
         def run(self, name, ready, copy):
@@ -37,8 +37,8 @@ def gpu(monkeypatch):
             if gpu.broken != f"{name} does nothing" and (gpu.broken != "loads do nothing" or len(gpu.calls) % 2):
                 copy()
 
-        def run_dma(self, plan, ready):
-            self.run("dma", ready, lambda: plan.run_on_cpu(1, "memcpy"))
+        def run_dma(self, plan, ready, strided):
+            self.run("strided" if strided else "dma", ready, lambda: plan.run_on_cpu(1, "memcpy"))
 
         def run_kernel(self, plan, ready, thread_blocks):
             self.run("kernel", ready, lambda: plan.run_kernel_on_cpu(thread_blocks))
@@ -46,14 +46,12 @@ def gpu(monkeypatch):
     def pin(memory, device):
         if not gpu.pinnable:
             raise RuntimeError("out of memory")
-        gpu.pinned = True
 
     def fence(copier):
         events.append(len(events) + 1)
         return SimpleNamespace(cuda_event=events[-1])
 
     monkeypatch.setattr(_native, "GpuExecutor", Executor, raising=False)
-    monkeypatch.setattr(_native.Plan, "is_pinned", property(lambda _: gpu.pinned))
     monkeypatch.setattr(CudaCopier, "fence", fence)
     monkeypatch.setattr(_native.HostMemory, "pin_next_piece", pin)
     monkeypatch.setattr(selftest, "_staged_round_trip", lambda *_: None)
@@ -62,9 +60,9 @@ def gpu(monkeypatch):
     return gpu
 
 
-def test_both_executors_are_tried_both_ways_on_a_stream_each(gpu, caplog):
+def test_all_executors_are_tried_both_ways_on_a_stream_each(gpu, caplog):
     assert isinstance(gpu.choose(), CudaCopier)
-    assert (gpu.calls, caplog.text) == (["dma"] * 6 + ["kernel"] * 2, "")
+    assert (gpu.calls, caplog.text) == (["dma"] * 6 + ["strided"] * 2 + ["kernel"] * 2, "")
     assert gpu.executors[0] is not gpu.executors[1]
 
 
@@ -93,15 +91,22 @@ def test_two_mistakes_that_cancel_are_noticed():
 
 
 @pytest.mark.parametrize(
-    ("fragment", "pinnable", "pinned", "expected"),
-    [(8192, True, True, "kernel"), (32768, True, True, "dma"), (8192, True, False, "dma"), (8192, False, True, "dma")],
+    ("fragment", "layers", "fault", "expected"),
+    [
+        (8192, 1, None, "kernel"),
+        (8192, 1, "no pinning", "kernel"),
+        (8192, 1, "kernel raises", "dma"),
+        (32768, 1, None, "dma"),
+        (8192, 32, None, "strided"),
+        (8192, 32, "strided does nothing", "kernel"),
+        (2**18, 2, None, "dma"),
+    ],
 )
-def test_the_kernel_takes_small_fragments_in_pinned_memory_once_tested(gpu, fragment, pinnable, pinned, expected):
-    gpu.pinnable = pinnable
+def test_the_kernel_takes_only_what_dma_cannot_copy_in_large_pieces(gpu, fragment, layers, fault, expected):
+    gpu.pinnable, gpu.broken = fault != "no pinning", fault
     copier = gpu.choose()
-    gpu.pinned = pinned
-    kv = kvplug.PagedKV([torch.zeros(4, fragment, dtype=torch.uint8)], 1)
-    copiers.Copy(copier, kv, [2, 0], True, copier.fence()).run(kvplug.HostMemory(mmap.mmap(-1, 65536)), [[(0, 65536)]])
+    kv = kvplug.PagedKV(torch.zeros(layers, 4, fragment, dtype=torch.uint8).unbind(), 1)
+    copiers.Copy(copier, kv, [2, 0], True, copier.fence()).run(kvplug.HostMemory(mmap.mmap(-1, 2**20)), [[(0, 2**20)]])
     assert gpu.calls[-1] == expected
 
 
@@ -143,4 +148,4 @@ def test_a_cpu_only_build_says_so(monkeypatch):
 @pytest.mark.skipif(not _native.with_cuda, reason="built without CUDA")
 def test_the_real_runtime_fails_cleanly_on_a_device_that_is_not_there():
     with pytest.raises(RuntimeError, match="cuda"):
-        _native.GpuExecutor(999)
+        _native.GpuExecutor(999, 1, True)

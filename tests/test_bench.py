@@ -28,10 +28,13 @@ def test_every_tier_and_executor_has_its_rows_and_nothing_is_left(tmp_path, tier
     ]
     assert ["plain file I/O" in report["notes"][0], "'mock' did not give back" in report["notes"][1]] == [True, True]
     assert (list(tmp_path.rglob("*.kv")), tier.stored(), report["kernel_below"]) == ([], set(), None)
+    assert [step["name"] for step in report["steps"]] == ["faulting in, on one thread", "faulting in"]
     assert "x memcpy" in bench()
 
 
-@pytest.mark.parametrize("arguments", [("--shape", "lama"), ("--size", "big"), ("--device", "cuda:99")])
+@pytest.mark.parametrize(
+    "arguments", [("--shape", "lama"), ("--size", "big"), ("--pool-size", "1PiB"), ("--device", "cuda:99")]
+)
 def test_wrong_options(arguments):
     with pytest.raises(kvplug.InputError, match=arguments[0]):
         bench(*arguments)

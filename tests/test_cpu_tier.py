@@ -3,6 +3,7 @@ import mmap
 import os
 import random
 import re
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -87,39 +88,9 @@ def test_a_pool_is_whole_when_huge_pages_run_out(descriptor, monkeypatch):
     tried = []
     monkeypatch.setattr("kvplug.builtin.cpu.mapping.allocate_huge_pages", lambda _, offset, __: tried.append(offset))
     mapping = PoolMapping(descriptor)
-    mapping.fault_in(allocate=True)
+    mapping.fault_in(allocate=True, threads=1)
     wait_until(lambda: mapping.faulted_bytes == 80 * MIB)
     assert (tried, os.fstat(descriptor).st_blocks * 512) == ([0], 80 * MIB)
-    mapping.close()
-
-
-class PinnedOnPaper(kvplug.HostMemory):
-    pinned_bytes = 0
-
-    def pin_next_piece(self, device):
-        self.pinned_bytes = min(self.pinned_bytes + 32 * MIB, self.size)
-
-    def unpin(self):
-        self.pinned_bytes = 0
-
-
-def test_the_pool_is_pinned_to_its_end_and_unpinned_on_close(descriptor, monkeypatch):
-    monkeypatch.setattr(kvplug, "HostMemory", PinnedOnPaper)
-    mapping = PoolMapping(descriptor)
-    mapping.fault_in(allocate=True)
-    memory = mapping.memory
-    mapping.pin(0)
-    wait_until(lambda: mapping.pinned_bytes == 80 * MIB)
-    mapping.close()
-    assert memory.pinned_bytes == 0
-
-
-def test_failed_pinning_is_a_warning(descriptor, caplog):
-    mapping = PoolMapping(descriptor)
-    mapping.fault_in(allocate=True)
-    mapping.pin(999)
-    wait_until(lambda: "pinning the pool stopped" in caplog.text)
-    assert mapping.pinned_bytes == 0
     mapping.close()
 
 
@@ -150,13 +121,31 @@ def test_no_process_can_resize_the_pool():
         assert not os.get_inheritable(pool.share()[0])
 
 
-def test_a_client_faults_in_only_what_the_server_has_paid_for(descriptor):
-    os.posix_fallocate(descriptor, 0, 20 * MIB)
+def test_threads_fault_in_together_and_only_the_front_counts(descriptor, monkeypatch):
+    may_go_on = threading.Event()
+    monkeypatch.setattr(
+        "kvplug.builtin.cpu.mapping.allocate_huge_pages", lambda _, offset, __: offset != 16 * MIB or may_go_on.wait(30)
+    )
+    mapping = PoolMapping(descriptor)
+    mapping.fault_in(allocate=True, threads=2)
+    wait_until(lambda: os.fstat(descriptor).st_blocks * 512 == 72 * MIB)
+    assert mapping.faulted_bytes == 16 * MIB
+    may_go_on.set()
+    wait_until(lambda: mapping.faulted_bytes == 80 * MIB)
+    mapping.close()
+
+
+def test_a_client_faults_in_only_what_the_server_has_paid_for():
+    descriptor = kvplug._native.create_sealed_memory("test", 160 * MIB)
+    os.posix_fallocate(descriptor, 0, 148 * MIB)
     mapping = PoolMapping(descriptor)
     mapping.fault_in(allocate=False)
     wait_until(lambda: mapping.faulted_bytes == 16 * MIB)
+    assert os.fstat(descriptor).st_blocks * 512 == 148 * MIB
+    os.posix_fallocate(descriptor, 0, 160 * MIB)
+    wait_until(lambda: mapping.faulted_bytes == 160 * MIB)
     mapping.close()
-    assert os.fstat(descriptor).st_blocks * 512 == 20 * MIB
+    os.close(descriptor)
 
 
 def test_registering_memory_prepares_its_device(cache, monkeypatch):

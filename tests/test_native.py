@@ -5,6 +5,8 @@ import itertools
 import mmap
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -16,14 +18,17 @@ from kvplug.client.copiers.through_torch import TorchCopier
 PIECE = 16384
 
 
-def replay_dma(plan, host, **_):
+def replay_dma(plan, host, strided=False, **_):
     base = torch.frombuffer(host.buffer, dtype=torch.uint8).data_ptr()
-    copies = plan.dma_descriptors(batch_size=7)
+    copies = plan.dma_copies(strided)
     random.Random(0).shuffle(copies)  # a batch has no order
-    for destination, source, length in copies:
-        (offset,) = [address - base for address in (destination, source) if base <= address < base + host.size]
-        assert offset // PIECE == (offset + length - 1) // PIECE, "a copy crosses two registrations"
-        ctypes.memmove(destination, source, length)
+    for destination, source, width, rows, to_pitch, from_pitch in copies:
+        assert rows == 1 or (strided and width <= min(to_pitch, from_pitch))
+        places = (destination - base, to_pitch), (source - base, from_pitch)
+        ((offset, pitch),) = [place for place in places if 0 <= place[0] < host.size]
+        assert offset // PIECE == (offset + (rows - 1) * pitch + width - 1) // PIECE, "a copy crosses two registrations"
+        for row in range(rows):
+            ctypes.memmove(destination + row * to_pitch, source + row * from_pitch, width)
 
 
 def through_torch(kv, blocks, host, chunks, to_host, **_):
@@ -35,6 +40,7 @@ EXECUTORS = {
     "kernel on 1 SM": lambda plan, **_: plan.run_kernel_on_cpu(1),
     "kernel on 5 SMs": lambda plan, **_: plan.run_kernel_on_cpu(5),
     "dma": replay_dma,
+    "strided dma": partial(replay_dma, strided=True),
     "torch": through_torch,
 }
 
@@ -65,13 +71,17 @@ def scattered(rng, chunks, size):
     return [[(at, length) for owner, _, at, length in sorted(placed) if owner == c] for c in range(chunks)], offset
 
 
-def round_trip(execute, rng, lengths):
+def round_trip(execute, rng, lengths, layers=1):
+    """Each length is that of several evenly spaced layers, which have a storage each."""
     count, per_chunk, chunks = 24, rng.randint(1, 4), rng.randint(1, 3)
     generator = torch.Generator().manual_seed(rng.randrange(2**30))
-    padded = [
-        torch.randint(256, (count, n + rng.choice([0, 0, 3, 16])), dtype=torch.uint8, generator=generator)
-        for n in lengths
-    ]
+    padded = []
+    for n in lengths:
+        shape = layers, count, n + rng.choice([0, 0, 3, 16])
+        whole = torch.randint(256, shape, dtype=torch.uint8, generator=generator)
+        whole = whole.transpose(0, 1).contiguous().transpose(0, 1) if rng.random() < 0.3 else whole
+        padded += map(torch.from_dlpack, whole)
+    lengths = [n for n in lengths for _ in range(layers)]
     tensors = [tensor[:, :n] for tensor, n in zip(padded, lengths, strict=True)]
     kv = PagedKV(tensors, 1)
     ids = list(range(count)) if rng.random() < 0.4 else rng.sample(range(count), count)
@@ -102,6 +112,29 @@ def test_random_plans(execute):
         round_trip(execute, rng, rng.choices([1, 7, 36, 64, 511, 577, 2048, 8192, 20000], k=rng.randint(1, 5)))
 
 
+def test_random_plans_over_evenly_spaced_layers(execute):
+    rng = random.Random(0)
+    for _ in range(30):
+        round_trip(execute, rng, rng.choices([7, 64, 577, 2048], k=rng.randint(1, 3)), layers=rng.randint(2, 6))
+
+
+def test_copies_that_take_turns_all_end_with_their_own_bytes():
+    turns, sizes = _native.Turns(), [40, 5, 1, 20, 5, 9]
+
+    def copy(mebibytes):
+        tensor, host = torch.full((mebibytes, 2**20), mebibytes, dtype=torch.uint8), mmap.mmap(-1, mebibytes * 2**20)
+        plan = _native.Plan(
+            PagedKV(tensor, 1)._memory, range(mebibytes), _native.HostMemory(host), [[(0, len(host))]], True
+        )
+        # Enough for the oldest copy to be passed by more than it will bear.
+        for _ in range(10):
+            plan.run_on_cpu(2, "memcpy", turns)
+        return host[:].count(mebibytes) // 2**20
+
+    with ThreadPoolExecutor(len(sizes)) as threads:
+        assert list(threads.map(copy, sizes)) == sizes
+
+
 def test_a_copy_large_enough_for_several_threads(execute):
     round_trip(execute, random.Random(5), [2**20 + 64, 2**19, 3])
 
@@ -119,7 +152,7 @@ def small():
 def test_adjacent_blocks_merge(small, blocks, copies, mean):
     kv, host = small
     plan = _native.Plan(kv._memory, blocks, host, [[(0, 512)]], False)
-    assert (len(plan.dma_descriptors(100)), plan.mean_fragment_bytes, plan.is_pinned) == (copies, mean, False)
+    assert (len(plan.dma_copies(strided=False)), plan.mean_fragment_bytes) == (copies, mean)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvplug.core.sizes import format_size
-from kvplug.core.status import Cause, Counters, Status
+from kvplug.core.status import Cause, Counters, PinningState, Status
 
 _CAUSES: dict[Cause, str] = {
     "not_seen": "not seen before",
@@ -19,11 +19,19 @@ _CAUSES: dict[Cause, str] = {
     "damaged": "damaged",
     "no_room": "no room",
 }
+_PINNING: dict[PinningState, str] = {
+    "pinning": "pinning",
+    "pinned": "done",
+    "low_gpu_memory": "waits for free GPU memory",
+    "failed": "failed, and will try again; see its log",
+}
 
 
 def view(status: Status) -> Group:
     tiers, models = _tables(status)
     shown = [tiers, models if status.models else Text("No model is registered."), _tokens(status.counters)]
+    if status.workers:
+        shown.insert(2, _workers(status))
     return Group(*shown, *map(Text, _notes(status)))
 
 
@@ -51,6 +59,14 @@ def _tables(status: Status) -> tuple[Table, Table]:
         )
 
     return tiers, models
+
+
+def _workers(status: Status) -> Table:
+    table, capacity = Table("Worker", "Process", "GPU", "Pool pinned", "State"), status.tiers[0].capacity_bytes or 1
+    for worker in status.workers:
+        pinned = f"{format_size(worker.pinned_bytes)} ({100 * worker.pinned_bytes // capacity}%)"
+        table.add_row(str(worker.number), str(worker.process), worker.device, pinned, _PINNING[worker.state])
+    return table
 
 
 def _tokens(counters: Counters) -> Table:

@@ -27,16 +27,29 @@ def print_bench(report: Report) -> None:
     table = Table("Shape", "Fragment", "Tier", "Executor", "", "GB/s", "Of the limit", title=f"KV on {report.device}")
     if slowdowns := any(row.matmul_slowdown for row in report.rows):
         table.add_column("Matmul takes")
+        table.add_column("GB/s beside it")
     for row in report.rows:
         limit = f"{row.gb_per_second / row.limit_gb_per_second:.2f}x {row.limit}" if row.limit_gb_per_second else ""
         cells = [row.shape, format_size(row.fragment_bytes), row.tier, row.executor, row.operation]
         cells += [f"{row.gb_per_second:.1f}", limit, f"{row.matmul_slowdown:.2f}x" if row.matmul_slowdown else ""]
-        table.add_row(*cells[: 7 + slowdowns])
+        cells += [f"{row.gb_per_second_beside_matmul:.1f}" if row.gb_per_second_beside_matmul else ""]
+        table.add_row(*cells[: 7 + 2 * slowdowns])
     console = Console(markup=False, highlight=False)
     console.width = max(console.width, 120)
-    console.print(table, *report.notes, sep="\n")
+    console.print(table, _steps(report), *report.notes, sep="\n")
+    if report.pinning_gpu_bytes_per_gib is not None:
+        console.print(f"Each GiB of a pinned pool takes {format_size(report.pinning_gpu_bytes_per_gib)} of GPU memory.")
     if report.kernel_below is not None:
         console.print(f"In the config, set copy.kernel_below = {report.kernel_below}")
+
+
+def _steps(report: Report) -> Table:
+    on_gpu = any(step.worst_launch_seconds for step in report.steps)
+    table = Table("Step", "Seconds", "GB/s", *["Worst launch", "Launches stalled"] * on_gpu, title="Setting up a pool")
+    for step in report.steps:
+        launches = [f"{1000 * (step.worst_launch_seconds or 0):.1f} ms", f"{step.stalled_share or 0:.0%} of the time"]
+        table.add_row(step.name, f"{step.seconds:.3f}", f"{step.gb_per_second:.1f}", *launches * on_gpu)
+    return table
 
 
 def print_demo(answers: Sequence[DemoAnswer]) -> None:

@@ -91,6 +91,8 @@ class Cache:
             instance=_text("instance", instance),
         )
         sources = bound_sources(kv, runtime.copier)
+        for source in sources.values():
+            source.copier.try_memory(source.kv)
         return Model(runtime, runtime.open_session(registration), sources)
 
     def flush(self) -> None:

@@ -3,11 +3,16 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
-from queue import SimpleQueue
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
+
+# One transfer copies, and the next is ready to follow it.
+_MOST_IN_ORDER = 2
+STORE_THREADS = _MOST_IN_ORDER
+LOAD_THREADS = _MOST_IN_ORDER + 2
+"""The others are for short loads, which pass long ones."""
 
 
 @dataclass(frozen=True)
@@ -17,55 +22,134 @@ class Later(Generic[T]):
     work: "Callable[[], T | Later[T]]"
 
 
+@dataclass(eq=False)
+class Task:
+    """One piece of work in a lane. The work is given its task, to say how it may overlap with its neighbours."""
+
+    lane: "Lane"
+    work: "Callable[[Task], Any]"
+    size: int
+    future: "Future[Any]"
+    is_in_order: bool = True
+    """False if it has passed others."""
+    holds_up_next: bool = True
+    ended: threading.Event = field(default_factory=threading.Event)
+    earlier_ended: threading.Event | None = None
+
+    def let_next_start(self) -> None:
+        with self.lane.changed:
+            self.holds_up_next = False
+            self.lane.wake_a_thread()
+
+    def wait_for_earlier(self) -> None:
+        """For the task that let this one start."""
+        if self.earlier_ended:
+            self.earlier_ended.wait()
+
+
 class Lane:
-    """Runs work in order. Loads and stores have one each, so neither waits for the other.
+    """Starts work in order. Loads and stores have one each, so neither waits for the other.
+
+    With threads to spare, a task that is at most half the size of every running one starts at once. The extension
+    then lets its copy go between the slices of theirs.
 
     Not a ThreadPoolExecutor, which refuses work once the main thread has returned, though others may still be serving.
     """
 
-    def __init__(self, name: str) -> None:
-        self._queue: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+    def __init__(self, name: str, threads: int) -> None:
+        self.changed = threading.Condition()
         self._name = name
-        self._slow: Lane | None = None
+        self._most_passing = threads - _MOST_IN_ORDER
+        self._waiting: list[Task] = []
+        self._running: list[Task] = []
         self._pending: dict[Future[Any], object] = {}
-        self._thread = threading.Thread(target=self._run, name=f"kvplug {name}", daemon=True)
-        self._thread.start()
+        self._slow: Lane | None = None
+        self._is_closing = False
+        self._threads = [
+            threading.Thread(target=self._serve, name=f"kvplug {name}", daemon=True) for _ in range(threads)
+        ]
+        for thread in self._threads:
+            thread.start()
 
-    def submit(self, owner: object, work: Callable[[], T | Later[T]]) -> "Future[T]":
-        """`work` must not raise."""
+    def submit(self, owner: object, work: "Callable[[Task], T | Later[T]]", size: int = 0) -> "Future[T]":
+        """`work` must not raise. `size` is the number of bytes that it may copy."""
         future: Future[T] = Future()
         self._pending[future] = owner
         future.add_done_callback(self._pending.pop)
-        self._queue.put((future, work))
+        self._add(work, size, future)
         return future
 
     def drain(self, owner: object = None) -> None:
         """Wait for what has been submitted, by one owner or by all."""
         wait([future for future, its_owner in self._pending.copy().items() if owner in (None, its_owner)])
 
-    def stop(self, last: Callable[[], object] = lambda: None) -> None:
-        """End after what is queued, and then `last`. This takes no lock, so the garbage collector may call it."""
-        self._queue.put((Future(), last))
-        self._queue.put(None)
-
     def close(self) -> None:
-        self.stop()
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-
-    def _run(self) -> None:
-        while task := self._queue.get():
-            future, work = task
-            if future.running() or future.set_running_or_notify_cancel():
-                self._conclude(future, work())
-            # They would keep the engine's tensors alive until the next transfer.
-            del task, future, work
+        """End after what is queued."""
+        with self.changed:
+            self._is_closing = True
+            self.changed.notify_all()
+        for thread in self._threads:
+            thread.join()
         if self._slow:
             self._slow.close()
 
-    def _conclude(self, future: "Future[Any]", result: object) -> None:
-        if isinstance(result, Later):
-            self._slow = self._slow or Lane(self._name)
-            self._slow._queue.put((future, result.work))
-        else:
-            future.set_result(result)
+    def wake_a_thread(self) -> None:
+        """The caller holds `changed`."""
+        if self._is_closing:
+            self.changed.notify_all()
+        elif self._next():
+            self.changed.notify()
+
+    def _add(self, work: "Callable[[Task], Any]", size: int, future: "Future[Any]") -> None:
+        with self.changed:
+            self._waiting.append(Task(self, work, size, future))
+            self.wake_a_thread()
+
+    def _next(self) -> Task | None:
+        """The waiting task that may start now."""
+        if not self._waiting:
+            return None
+        if self._has_room_in_order():
+            return self._waiting[0]
+        if sum(not task.is_in_order for task in self._running) >= self._most_passing:
+            return None
+        shortest_running = min(task.size for task in self._running)
+        return next((task for task in self._waiting if 2 * task.size <= shortest_running), None)
+
+    def _has_room_in_order(self) -> bool:
+        in_order = [task for task in self._running if task.is_in_order]
+        return len(in_order) < _MOST_IN_ORDER and not any(task.holds_up_next for task in in_order)
+
+    def _serve(self) -> None:
+        while task := self._take():
+            self._run(task)
+            # It would keep the engine's tensors alive until the next transfer.
+            del task
+
+    def _take(self) -> Task | None:
+        with self.changed:
+            while (task := self._next()) is None:
+                if self._is_closing and not self._waiting:
+                    return None
+                self.changed.wait()
+            task.is_in_order = self._has_room_in_order()
+            task.earlier_ended = next((other.ended for other in self._running if other.is_in_order), None)
+            self._waiting.remove(task)
+            self._running.append(task)
+            if self._waiting or self._is_closing:
+                self.wake_a_thread()
+            return task
+
+    def _run(self, task: Task) -> None:
+        future = task.future
+        if future.running() or future.set_running_or_notify_cancel():
+            result = task.work(task)
+            if isinstance(result, Later):
+                with self.changed:
+                    self._slow = self._slow or Lane(self._name, threads=1)
+                self._slow._add(lambda _: result.work(), 0, future)
+            else:
+                future.set_result(result)
+        with self.changed:
+            self._running.remove(task)
+        task.ended.set()

@@ -11,7 +11,7 @@ from kvplug.client.callbacks import refuse_in_callback
 from kvplug.client.exports import Export
 from kvplug.client.groups import KV, bound_sources, layouts_of
 from kvplug.client.hooked import HookedRequest
-from kvplug.client.lanes import Later
+from kvplug.client.lanes import Later, Task
 from kvplug.client.results import Hit, Loaded, Stored
 from kvplug.client.runtime import Runtime
 from kvplug.client.session import Session, Ticket
@@ -138,13 +138,13 @@ class Model:
     def put(self, keys: OpaqueKeys, blocks: Blocks, *, group: str | None = None) -> "Future[list[bool]]":
         """Store one group's chunks, each by itself, and say for each key whether it is cached now."""
         keys = self._as_keys(keys)
-        tables = self._tables(blocks, self._group(group))
+        tables = self._tables(blocks, [self._group(group)])
         return self._begin(Put(self._session, self._sources, tables, keys, 0, keys.tokens))
 
     def get(self, keys: OpaqueKeys, blocks: Blocks, *, group: str | None = None) -> "Future[list[bool]]":
         """Load one group's chunks without a lookup, and say for each key whether it arrived."""
         keys = self._as_keys(keys)
-        tables = self._tables(blocks, self._group(group))
+        tables = self._tables(blocks, [self._group(group)])
         return self._begin(Get(self._session, self._sources, tables, keys, 0, keys.tokens))
 
     def changes(self) -> "Future[Changes]":
@@ -212,6 +212,15 @@ class Model:
         future = hooked._through(self._runtime.plugins.hook.kvplug_lookup, self._runtime.faults)
         return future or _resolved(hit(start, None))
 
+    def _store_own_groups(self, keys: Keys, blocks: Mapping[str, Iterable[int | None]], start: int) -> "Future[Stored]":
+        """`store`, for a save that every rank runs: the first tensor-parallel rank alone writes replicated groups."""
+        start, end = self._range(keys, start, None)
+        own = [group for group, layout in self._registration.groups.items() if not (layout.replicated and self.rank.tp)]
+        if not own:
+            return _resolved(Stored(start, end))
+        tables = self._tables({group: blocks[group] for group in own}, own)
+        return self._begin(Store(self._session, self._sources, tables, keys, start, end))
+
     def _keys_of(self, digests: Sequence[bytes]) -> Keys:
         """Keys that were made in another process."""
         return Keys(self.chunk_tokens, self._runtime.hasher, tuple(digests), opaque=True)
@@ -227,8 +236,8 @@ class Model:
             (runtime.stores, hooks.kvplug_store) if transfer.to_host else (runtime.loads, hooks.kvplug_retrieve)
         )
 
-        def run() -> T | Later[T]:
-            result = transfer.run()  # what is left for later needs nothing that is held
+        def run(task: Task) -> T | Later[T]:
+            result = transfer.run(task)  # what is left for later needs nothing that is held
             with runtime.faults.contained("releasing a hit"):
                 finished()
             return result
@@ -239,7 +248,7 @@ class Model:
             if end != transfer.end:
                 transfer.stop_at(end)
             with runtime.admitting(self._session):
-                return lane.submit(self._session, run)
+                return lane.submit(self._session, run, transfer.size)
 
         future = _resolved(transfer.result({}))
         try:
@@ -249,9 +258,9 @@ class Model:
             future.add_done_callback(lambda _: finished())
         return future
 
-    def _tables(self, blocks: Blocks, only: str | None = None) -> dict[str, BlockTable]:
+    def _tables(self, blocks: Blocks, only: Iterable[str] | None = None) -> dict[str, BlockTable]:
         memory = {}
-        for group in self._registration.groups if only is None else [only]:
+        for group in self._registration.groups if only is None else only:
             if group not in self._sources:
                 raise InputError(f"group {group!r} has a layout but no memory; use the model that `bind` returns")
             memory[group] = self._sources[group].kv

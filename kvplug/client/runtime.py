@@ -1,11 +1,12 @@
 """What the models of one cache share."""
 
+import _thread
 import atexit
 import os
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from kvplug.assembly import create_hasher
@@ -13,7 +14,7 @@ from kvplug.client.callbacks import refuse_in_callback
 from kvplug.client.copiers import Copier, choose_copier
 from kvplug.client.exports import Exports
 from kvplug.client.hooked import CoreHooks
-from kvplug.client.lanes import Lane
+from kvplug.client.lanes import LOAD_THREADS, STORE_THREADS, Lane
 from kvplug.client.links import Backend
 from kvplug.client.links.embedded import Embedded
 from kvplug.client.session import Session
@@ -37,6 +38,17 @@ def _close_all() -> None:
         runtime.close()
 
 
+def _close_abandoned(process: int, lanes: Iterable[Lane], cleanup: ExitStack) -> None:
+    def close() -> None:
+        for lane in lanes:
+            lane.close()
+        cleanup.close()
+
+    # The garbage collector may run under any lock, so this takes none, and starts a thread without `threading`.
+    if os.getpid() == process:
+        _thread.start_new_thread(close, ())
+
+
 class Runtime:
     def __init__(self, config: Config, private_name: str | None, engine_kv_bytes: int) -> None:
         self.faults, self.exports = Faults(), Exports()
@@ -53,11 +65,13 @@ class Runtime:
             self.backend = self._open_backend(config, private_name, engine_kv_bytes, cleanup)
             self.config = self.backend.config
             self.hasher = create_hasher(self.config, self.plugins)
-            self.stores, self.loads = Lane("store"), Lane("retrieve")
-            cleanup.callback(self.loads.close)
+            self.stores = cleanup.enter_context(closing(Lane("store", STORE_THREADS)))
+            self.loads = cleanup.enter_context(closing(Lane("retrieve", LOAD_THREADS)))
             self._cleanup = cleanup.pop_all()
-        # The collector may run under any lock, so a cache that was abandoned is closed on its own thread.
-        weakref.finalize(self, self.stores.stop, self._cleanup.close).atexit = False
+        self._finalizer = weakref.finalize(
+            self, _close_abandoned, self._process, (self.stores, self.loads), self._cleanup
+        )
+        self._finalizer.atexit = False
         _open.add(self)
 
     def check_open(self, session: Session | None = None) -> None:
@@ -125,6 +139,7 @@ class Runtime:
         refuse_in_callback()
         with self._admitting:
             self._closed = True
+        self._finalizer.detach()
         self.stores.close()
         self.loads.close()
         with self._setting_up:

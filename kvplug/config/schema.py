@@ -29,6 +29,9 @@ class CopyConfig(msgspec.Struct, frozen=True, kw_only=True):
     threads: Annotated[int, Meta(ge=1, le=256)] | None = None
     kernel_below: Size = Size(32 * 1024)
     kernel_blocks: Annotated[int, Meta(ge=1, le=1024)] = 12
+    strided_dma: bool = True
+    batched_dma: bool = True
+    min_free_gpu_memory: Size = Size(512 * 1024**2)
 
 
 class _Settings(msgspec.Struct, frozen=True, kw_only=True):

@@ -55,7 +55,7 @@ class Worker:
         def store(job: Job) -> "Future[Any] | None":
             if job.id in step.cancelled or (job.after is not None and not self._was_whole(job.after)):
                 return None
-            return self.model.store(self.model._keys_of(job.digests), self._blocks(job), start=job.start)
+            return self.model._store_own_groups(self.model._keys_of(job.digests), self._blocks(job), job.start)
 
         for job in step.saves:
             self._start(job, store)

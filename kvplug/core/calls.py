@@ -10,7 +10,7 @@ from kvplug.core.changes import Changes
 from kvplug.core.keys import DIGEST_BYTES
 from kvplug.core.namespace import Registration
 from kvplug.core.service import Found, Lease, Presence, Service, Writing
-from kvplug.core.status import Status
+from kvplug.core.status import Status, WorkerStatus
 from kvplug.core.tiers import Moved
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -99,6 +99,11 @@ class BeginWrite(OwnerCall, frozen=True, tag="begin_write"):
 
 class Note(Call, frozen=True):
     moved: Moved
+
+
+class ReportPinning(Call, frozen=True, tag="report_pinning"):
+    answer = list[WorkerStatus]
+    worker: WorkerStatus
 
 
 class TakeChanges(OwnerCall, frozen=True, tag="changes"):

@@ -109,6 +109,12 @@ class Prompt:
                     missing.setdefault(chunk, []).append(part)
         return dict(sorted(missing.items()))
 
+    def is_being_written_for_all_ranks(self, offered: Positions) -> bool:
+        shared = [part for group in offered if (part := self.own_parts[group]).layout.replicated]
+        return self.member.registration.rank.tp_size > 1 and any(
+            self.keys[part][chunk] in self._index.reserved for part in shared for chunk in offered[part.group]
+        )
+
     def storable_chunks(self, offered: Positions, budget: int) -> int:
         """How many leading chunks fit in `budget` once every rank has stored what this one offers.
 
@@ -116,7 +122,10 @@ class Prompt:
         """
         costs, trailing = [], []
         for part, found in self.locations.items():
-            expected = set(offered.get(part.group, ())) if part.group in self.own_parts else range(len(found))
+            # Other ranks store the groups that this one lacks, and the replicated ones that it leaves to the first.
+            is_left = part.layout.replicated and part.group not in offered and self.member.registration.rank.tp > 0
+            is_ours = part.group in self.own_parts and not is_left
+            expected = set(offered.get(part.group, ())) if is_ours else range(len(found))
             present = [at not in self._index.pins if at else chunk in expected for chunk, at in enumerate(found)]
             costs.append([part.size * counted for counted in present])
             if part.layout.kind != "full":

@@ -16,8 +16,9 @@ from kvplug.core.pool import Pool
 from kvplug.core.prompt import Positions, Prompt, Search
 from kvplug.core.registry import Member, Registry
 from kvplug.core.sizes import format_size
-from kvplug.core.status import Status
+from kvplug.core.status import Status, WorkerStatus
 from kvplug.core.tiers import Location, Moved
+from kvplug.core.workers import Workers
 
 if TYPE_CHECKING:
     from kvplug.core.lower.tiers import LowerTiers
@@ -40,6 +41,8 @@ class Lease(msgspec.Struct, frozen=True, array_like=True):
     ticket: int
     locations: dict[str, dict[int, Location]]
     """By group and position. What was asked for and not granted is left out."""
+    other_rank_writes: bool = False
+    """Whether some of the offered chunks are replicated, and are being written by another rank."""
 
 
 class Writing(msgspec.Struct, frozen=True, array_like=True):
@@ -64,6 +67,7 @@ class Service:
         self._registry = Registry(pool.index.tier.footprint)
         self._members: dict[int, Member] = {}
         self._accounts = Accounts(pool.index, pool.events)
+        self._workers = Workers()
 
     def register(self, owner: int, registration: Registration) -> None:
         with self._turn():
@@ -220,7 +224,7 @@ class Service:
         """Lease room, head first, for those of the offered chunks that are neither cached nor being written."""
         with self._turn():
             index, prompt = self._index, self._prompt(owner, digests, offered)
-            missing = prompt.missing(offered)
+            missing, other_rank_writes = prompt.missing(offered), prompt.is_being_written_for_all_ranks(offered)
             storable = prompt.storable_chunks(offered, index.tier.capacity - index.pinned_bytes)
             keep = prompt.head_first(storable)
             index.touch(keep)
@@ -238,7 +242,8 @@ class Service:
             dropped = {prompt.keys[part][chunk] for chunk, parts in missing.items() for part in parts} - reserved.keys()
             self._accounts.counters.dropped_chunks += len(dropped)
             self.pool.journal.lost(dropped, "no_room", len(index.locations))
-            return Lease(self._tickets.lease_to_write(owner, list(reserved), sum(reserved.values())), locations)
+            ticket = self._tickets.lease_to_write(owner, list(reserved), sum(reserved.values()))
+            return Lease(ticket, locations, other_rank_writes)
 
     def commit(self, owner: int, digests: Sequence[bytes], offered: Positions, ticket: int) -> Presence:
         """Make what was written under a lease visible, and say which of this rank's chunks the pool has now."""
@@ -261,6 +266,16 @@ class Service:
 
     def note(self, moved: Moved) -> Answer[None]:
         return self._lower().note(moved)
+
+    def report_pinning(self, worker: WorkerStatus, client: int = 0) -> list[WorkerStatus]:
+        """Answers with every worker's progress, by which they pace themselves."""
+        with self._turn():
+            self._workers.report(client, worker)
+            return self._workers.status()
+
+    def forget_worker(self, client: int) -> None:
+        with self._turn():
+            self._workers.forget(client)
 
     def changes(self, owner: int) -> Changes:
         with self._turn():
@@ -288,9 +303,9 @@ class Service:
 
     def status(self) -> Status:
         with self._turn():
-            tickets = self._tickets
+            tickets, pool = self._tickets, self._workers.with_pinned_bytes(self._index.status())
             return Status(
-                tiers=[self._index.status(), *(self.lower.status() if self.lower else ())],
+                tiers=[pool, *(self.lower.status() if self.lower else ())],
                 models=self._registry.status(),
                 holds=tickets.holds,
                 leases=tickets.leases,
@@ -300,6 +315,7 @@ class Service:
                     dropped_events=self.pool.events.dropped,
                 ),
                 faults=self.pool.faults.counts(),
+                workers=self._workers.status(),
             )
 
     def _lower(self) -> "LowerTiers":

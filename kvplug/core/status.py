@@ -9,6 +9,9 @@ Cause: TypeAlias = Literal["not_seen", "evicted", "tail", "rank_missing", "deadl
 
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 
+PinningState: TypeAlias = Literal["pinning", "pinned", "low_gpu_memory", "failed"]
+"""In the last two, the worker tries again later."""
+
 
 class TierStatus(msgspec.Struct, frozen=True, kw_only=True):
     name: str
@@ -39,6 +42,18 @@ class ModelStatus(msgspec.Struct, frozen=True, kw_only=True):
     """Why it shares no KV with another registration of its name, present or the last to leave."""
 
 
+class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """How much of the pool one process has pinned for its GPU."""
+
+    number: int = 0
+    """The lowest that was free when it first reported."""
+    process: int
+    """Its id, as it sees it in its own container."""
+    device: str
+    pinned_bytes: int
+    state: PinningState
+
+
 class Counters(msgspec.Struct, kw_only=True):
     lookups: int = 0
     asked_tokens: int = 0
@@ -62,6 +77,8 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     """How often each plugin or kind of copy has failed."""
     clients: int = 1
     """The caches that are open on this service."""
+    workers: list[WorkerStatus] = []
+    """Those of them that copy on a GPU."""
 
     @property
     def hit_rate(self) -> float:

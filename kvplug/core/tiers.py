@@ -7,6 +7,8 @@ from typing import Annotated, Any, Protocol, TypeAlias
 import msgspec
 from msgspec import Meta
 
+from kvplug.core.status import PinningState
+
 Location: TypeAlias = bytes
 """Where a chunk lies in a direct tier. Only that tier reads it. No two live locations are equal."""
 
@@ -21,12 +23,32 @@ class BlockCopy(Protocol):
         """Copy to or from a `kvplug.HostMemory`, in which each chunk has the given (offset, length) extents."""
 
 
+class PinningContext(Protocol):
+    """What a `Mover` needs of its worker to pin memory without harming the engine. No method blocks or raises."""
+
+    @property
+    def min_free_gpu_bytes(self) -> int:
+        """Pinning takes GPU memory, and should stop when less than this is free."""
+
+    def report(self, device: str, pinned_bytes: int, state: PinningState) -> None:
+        """Shows this worker's progress in `status` and the metrics."""
+
+    def count_workers(self, state: PinningState | None = None) -> int:
+        """The pool's GPU workers, or those in one state, as of the last report. They share the driver. At least 1."""
+
+    def is_serving(self) -> bool:
+        """False once the cache is closing: from then on somebody waits for the unpinning, so it should not pause."""
+
+
 class Mover(ABC):
     """The half of a direct tier that lives in an engine's worker and moves the bytes."""
 
     @abstractmethod
     def prepare(self, device: str) -> None:
         """KV on this torch device will be copied. Begin any slow set-up, and do not wait for it."""
+
+    def pin(self, device: int, context: PinningContext) -> None:  # noqa: B027
+        """Optional. Called after `prepare` for a CUDA device. Begin pinning, and do not wait for it."""
 
     @abstractmethod
     def move(self, copy: BlockCopy, locations: Sequence[Location]) -> None:

@@ -58,6 +58,7 @@ class Dispatcher:
             future.cancel()
         for owner in client.models:
             self._service.unregister(owner)
+        self._service.forget_worker(number)
         self.offloads.client_left(number)
 
     def status(self) -> Status:
@@ -135,6 +136,8 @@ class Dispatcher:
                 call.on(self._service)
             case calls.GetStatus():
                 return self.status()
+            case calls.ReportPinning():
+                return self._service.report_pinning(call.worker, request.client)
             case protocol.Ping():
                 pass
             case protocol.Cancel():

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import msgspec
 
+from kvplug._native import reset_memory_policy
 from kvplug.config import Config, load_config
 from kvplug.core.errors import ConfigError, KVPlugError, UnavailableError
 from kvplug.core.keys import fingerprint
@@ -78,9 +79,19 @@ def _plain(config: Config) -> object:
     return msgspec.to_builtins(msgspec.structs.replace(config, given=()), enc_hook=str)
 
 
+def _leave_the_starters_node() -> None:
+    """Engines bind each rank to its GPU's NUMA node, and this server is for all ranks."""
+    with suppress(OSError):
+        # The kernel keeps those that the container allows.
+        os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+    with suppress(RuntimeError):  # where that is forbidden, the rank had no policy either
+        reset_memory_policy()
+
+
 def _main() -> None:
     if os.fork():  # engines kill all their descendants when they stop, and it has writes to finish
         os._exit(0)
+    _leave_the_starters_node()
 
     from kvplug.server.serve import serve
 

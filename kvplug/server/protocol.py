@@ -98,6 +98,7 @@ AnyCall: TypeAlias = (
     | calls.Commit
     | calls.BeginWrite
     | calls.Note
+    | calls.ReportPinning
     | calls.TakeChanges
     | calls.Flush
     | calls.Clear

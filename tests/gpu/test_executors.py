@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from gpu_helpers import DMA, KERNEL, copier, engine, host_memory, noise
+from gpu_helpers import DMA, KERNEL, STRIDED, copier, engine, host_memory, noise
 
 import kvplug
 from kvplug import _native
@@ -17,7 +17,11 @@ WAYS = {
     "dma": (DMA, "pinned"),
     "dma from pageable memory": (DMA, "pageable"),
     "dma on the device": (DMA, "device"),
+    "strided": (STRIDED, "pinned"),
+    "strided from pageable memory": (STRIDED, "pageable"),
+    "strided on the device": (STRIDED, "device"),
     "kernel": (KERNEL, "pinned"),
+    "kernel from pageable memory": (KERNEL, "pageable"),
     "kernel on the device": (KERNEL, "device"),
 }
 
@@ -25,13 +29,13 @@ WAYS = {
 @pytest.fixture(params=[*WAYS, pytest.param("torch", marks=pytest.mark.real)])
 def way(request, gpu):
     """A copier, and 1 MiB for chunks."""
-    below, place = WAYS.get(request.param, (None, "pinned"))
+    method, place = WAYS.get(request.param, (None, "pinned"))
     memory = (
         _native.DeviceMemory(gpu.device.index, 2**20)
         if place == "device"
         else host_memory(gpu, 2**20, place == "pinned")
     )
-    return TorchCopier(gpu.device) if below is None else copier(gpu, below), memory
+    return TorchCopier(gpu.device) if method is None else copier(gpu, method), memory
 
 
 def move(way, kv, blocks, to_host):
@@ -60,6 +64,64 @@ def test_every_layout_and_dtype(gpu, way, order, dtype):
     move(way, kv, blocks[:10], to_host=True)
     move(way, kv, [_native.SKIP_BLOCK, *blocks[11:20]], to_host=False)
     expected[:, blocks[11:20]] = expected[:, blocks[1:10]]
+    assert torch.equal(gpu.read(tensor), expected)
+
+
+@pytest.mark.parametrize("method", [DMA, STRIDED, KERNEL], ids=["dma", "strided", "kernel"])
+def test_many_slices_of_a_pool_that_is_partly_pinned(gpu, method):
+    """Chunks of 3 MiB in a shuffled order, so that pinned and buffered slices alternate, and reuse their buffers."""
+    tensor, memory, own = noise(gpu, 6, 128, 2**17), host_memory(gpu, 2**26, False, 2**24), copier(gpu, method)
+    kv, expected, chance = kvplug.PagedKV(tensor.unbind(), 1), gpu.read(tensor), random.Random(0)
+    blocks, chunks = (
+        chance.sample(range(128), 128),
+        [[(n * 3 * 2**20, 3 * 2**20)] for n in chance.sample(range(21), 16)],
+    )
+    memory.pin_next_piece(gpu.device.index)
+    Copy(own, kv, blocks[:64], True, own.fence()).run(memory, chunks)
+    for number, ((offset, length),) in enumerate(chunks):
+        stored = torch.frombuffer(memory.buffer, dtype=torch.uint8)[offset : offset + length]
+        assert torch.equal(stored, expected[:, blocks[4 * number : 4 * number + 4]].flatten())
+    memory.pin_next_piece(gpu.device.index)
+    Copy(own, kv, blocks[64:], False, own.fence()).run(memory, chunks)
+    expected[:, blocks[64:]] = expected[:, blocks[:64]]
+    assert torch.equal(gpu.read(tensor), expected)
+    assert gpu.is_real or not gpu.count("copies that blocked")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("pitch", [2**22, 3 * 2**30])
+def test_layers_in_a_reserved_range_with_gaps_as_in_vllms_growable_cache(gpu, open_cache, pitch):
+    layers = gpu.layers_with_gaps(count=40, size=2**21, pitch=pitch)
+    tensors = [layer.view(256, 8192).copy_(noise(gpu, 256, 8192, seed=n)) for n, layer in enumerate(layers)]
+    cache = open_cache(tiers=[{"type": "cpu", "size": "64MiB"}], chunk_tokens=16)
+    model, blocks = cache.register("m", revision="", kv=kvplug.PagedKV(tensors, 1)), list(range(255, -1, -1))
+    wait_until(lambda: cache.status().tiers[0].details["gpu_pinned_bytes"] == 2**26)
+    model.store(keys := model.keys(range(128)), blocks[:128]).result()
+    with model.lookup(keys) as hit:
+        assert model.retrieve(hit, blocks[128:]).result().tokens == 128
+    assert all(torch.equal(tensor[:128], noise(gpu, 256, 8192, seed=n)[128:]) for n, tensor in enumerate(tensors))
+
+
+def test_loads_of_many_sizes_at_once(gpu, open_cache):
+    tensor = noise(gpu, 40, 256, 8192)
+    cache, expected = open_cache(tiers=[{"type": "cpu", "size": "64MiB"}], chunk_tokens=2), gpu.read(tensor)
+    model = cache.register("m", revision="", kv=kvplug.PagedKV(tensor.unbind(), 1))
+    prompts = [
+        range(126, 62, -1),
+        range(62, 30, -1),
+        range(30, 14, -1),
+        range(14, 6, -1),
+        range(6, 2, -1),
+        range(2, 0, -1),
+    ]
+    stores = [model.store(model.keys(prompt), prompt) for prompt in prompts * 2]
+    assert [store.result().tokens for store in stores] == [*map(len, prompts)] * 2
+    hits = [model.lookup(model.keys(prompt)) for prompt in prompts]
+    loads = [model.retrieve(hit, [128 + block for block in prompt]) for hit, prompt in zip(hits, prompts, strict=True)]
+    for hit, load in zip(hits, loads, strict=True):
+        with hit:
+            assert load.result().tokens == hit.tokens > 0
+    expected[:, 129:255] = expected[:, 1:127]
     assert torch.equal(gpu.read(tensor), expected)
 
 

@@ -1,6 +1,6 @@
 """Failures that only the simulated runtime can be told to have, and the rules that it enforces."""
 
-import threading
+import gc
 from ctypes import byref, c_int, c_size_t, c_void_p
 
 import pytest
@@ -40,33 +40,26 @@ def test_a_driver_without_batches_gets_single_copies(gpu, open_cache, error):
     assert gpu.count("cudaMemcpyBatchAsync") == 2
 
 
-@pytest.mark.parametrize("pieces", [0, 1])
-def test_failed_pinning_only_slows_copies(gpu, open_cache, caplog, pieces):
-    gpu.fail("cudaHostRegister", 2, after=pieces and 2 + pieces)  # the self-test pins two
-    cache = open_cache(tiers=[{"type": "cpu", "size": "40MiB"}])
-    mock = engine(gpu, cache)
-    wait_until(lambda: "pinning the pool stopped" in caplog.text)
-    assert (pinned(cache), mock.save(REQUEST), mock.load(REQUEST)) == (pieces * 32 * 2**20, 32, 32)
+def test_batches_can_be_turned_off(gpu, open_cache):
+    mock = engine(gpu, open_cache(copy={"kernel_below": 0, "batched_dma": False}))
+    assert (mock.save(REQUEST), mock.load(REQUEST), gpu.count("cudaMemcpyBatchAsync")) == (32, 32, 0)
 
 
-def test_the_start_does_not_wait_for_pinning(gpu, open_cache, monkeypatch):
-    may_pin, pin = threading.Event(), kvplug.HostMemory.pin_next_piece
-
-    def slow(memory, device):
-        assert memory.size < 2**20 or may_pin.wait(30)
-        pin(memory, device)
-
-    monkeypatch.setattr(kvplug.HostMemory, "pin_next_piece", slow)
-    mock = engine(gpu, cache := open_cache())
-    launches = gpu.count("launch_copy_kernel")
-    assert (mock.save(REQUEST), pinned(cache), gpu.count("launch_copy_kernel")) == (32, 0, launches)
-    may_pin.set()
-    wait_until(lambda: pinned(cache))
-    assert (mock.load(REQUEST), gpu.count("launch_copy_kernel")) == (32, launches + 1)
+def test_a_fault_in_the_engines_own_memory_shows_when_it_is_registered(gpu, open_cache):
+    engine(gpu, cache := open_cache())
+    kv = kvplug.PagedKV([noise(gpu, 4, 64)], 1)
+    unmapped = torch.zeros(4, 64, dtype=torch.uint8)
+    kv._memory = _native.BlockMemory([(unmapped.data_ptr(), 256, 0, 64, 64)], 4)
+    with pytest.raises(kvplug.LayoutError, match=r"cannot copy this KV .* copy\.kernel_below"):
+        cache.register("m", revision="", kv=kv)
 
 
 def test_nothing_stays_pinned_or_allocated_after_a_restart_and_a_close(gpu):
-    before = gpu.count("registrations"), gpu.count("allocations")
+    def counts():
+        return [gpu.count(name) for name in ("registrations", "allocations", "host allocations")]
+
+    gc.collect()
+    before = counts()
     with ServerProcess({"tiers": [{"type": "cpu", "size": "4MiB"}]}) as server, kvplug.Cache(server.config) as cache:
         mock = engine(gpu, cache, chunk_tokens=8)
         wait_until(lambda: gpu.count("registrations") == before[0] + 1)
@@ -75,7 +68,7 @@ def test_nothing_stays_pinned_or_allocated_after_a_restart_and_a_close(gpu):
         server.start()
         wait_until(lambda: mock.save(REQUEST) and gpu.count("registrations") == before[0] + 1)
         assert mock.load(REQUEST) == 32
-    assert (gpu.count("registrations"), gpu.count("allocations")) == before
+    assert counts() == before
 
 
 def test_a_kernel_that_fails_its_self_test_is_not_used(gpu, open_cache):

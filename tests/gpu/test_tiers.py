@@ -194,8 +194,26 @@ def test_a_small_model_end_to_end(gpu, open_cache):
     prompt = torch.randint(1000, (1, 300)).to(gpu.device)
     options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     generator = CachedGenerator(model, cache := open_cache(chunk_tokens=128))
-    cold = torch.stack(model.generate(prompt, **options).logits)
+    cold = torch.stack(model.generate(prompt, **options).logits).log_softmax(-1)
+
+    def distance(answer):
+        return (torch.stack(answer.logits).log_softmax(-1) - cold).abs().max()
+
     for _ in range(2):
-        assert torch.allclose(torch.stack(generator.generate(prompt, **options).logits), cold, atol=1e-2)
+        assert distance(generator.generate(prompt, **options)) < 1e-3
         cache.flush()
     assert cache.status().counters.hit_tokens == 256
+    torch.frombuffer(cache._runtime.backend.service.pool.index.tier.memory(), dtype=torch.uint8).zero_()
+    assert distance(generator.generate(prompt, **options)) > 0.1
+
+
+@pytest.mark.real
+def test_bench_measures_every_executor_and_step(gpu):
+    from typer.testing import CliRunner
+
+    from kvplug.cli import app
+
+    arguments = ["bench", "--size", "32MiB", "--rounds", "1", "--shape", "deepseek-v3", "--device", str(gpu.device)]
+    shown = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    for expected in "as set", "kernel", "GB/s beside it", "store, not pinned, behind", "unpinning", "of GPU memory":
+        assert expected in shown

@@ -1,82 +1,89 @@
-"""One process's mapping of the pool, made ready in the background."""
+"""One process's mapping of the pool, faulted in in the background."""
 
 import logging
 import os
 import threading
-from collections.abc import Callable
 
 import kvplug
 from kvplug._native import allocate_huge_pages, map_aligned
 
 log = logging.getLogger("kvplug")
 
-_FAULT_IN_BYTES = 8 * 1024**2
-_PIECE_BYTES = 32 * 1024**2
-# Pinning holds a driver lock that the engine's launches need; the pause lets them through.
-_PAUSE_SECONDS = 0.002
+PIECE_BYTES = 32 * 1024**2
+"""What one call pins. No copy crosses from one piece into the next."""
+
+_STEP_BYTES = 8 * 1024**2
+_MOST_THREADS = 8
+# The server's threads finish their steps out of order, so its allocated bytes are not all at the front.
+_CLIENT_DISTANCE_BYTES = 2 * _MOST_THREADS * _STEP_BYTES
+_POLL_SECONDS = 0.02
 
 
 class PoolMapping:
-    """Usable at once. Copies to parts that are not yet faulted in or pinned are only slower.
+    """Usable at once. Copies to parts that are not yet faulted in are only slower.
 
     The descriptor must stay open until `close`.
     """
 
     def __init__(self, descriptor: int) -> None:
-        self.memory = kvplug.HostMemory(map_aligned(descriptor, os.fstat(descriptor).st_size), _PIECE_BYTES)
+        self.memory = kvplug.HostMemory(map_aligned(descriptor, os.fstat(descriptor).st_size), PIECE_BYTES)
         self.faulted_bytes = 0
-        self.pinned_bytes = 0
+        """From the front, which is where the allocator begins."""
+        self.has_failed = False
         self._descriptor = descriptor
+        self._steps = iter(range(0, self.memory.size, _STEP_BYTES))
+        self._finished_early: set[int] = set()
+        self._tries_huge_pages = True
         self._stopping = threading.Event()
-        self._threads: dict[str, threading.Thread] = {}
+        self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
 
-    def fault_in(self, *, allocate: bool) -> None:
-        """Whoever touches a page first is charged for it, so a client, which must not `allocate`, trails the server."""
-        self._in_background("faulting in", lambda: self._fault_in(allocate))
+    def fault_in(self, *, allocate: bool, threads: int | None = None) -> None:
+        """Only the first call counts.
 
-    def pin(self, device: int) -> None:
-        """After `fault_in`. Once pinned, memory is pinned for every GPU, so only the first call counts."""
-        self._in_background("pinning", lambda: self._pin(device))
+        Whoever touches a page first is charged for it, so a client, which must not `allocate`, follows the server.
+        """
+        count = threads or (min(len(os.sched_getaffinity(0)), _MOST_THREADS) if allocate else 1)
+        with self._lock:
+            for _ in range(0 if self._threads or self._stopping.is_set() else count):
+                thread = threading.Thread(target=self._run, args=[allocate], name="kvplug faulting in", daemon=True)
+                thread.start()
+                self._threads.append(thread)
 
     def close(self) -> None:
-        """No copy may be running."""
+        """No copy may be running, and nothing may be pinned."""
         with self._lock:
             self._stopping.set()
-        for thread in self._threads.values():
+        for thread in self._threads:
             thread.join()
-        self.memory.unpin()
         # The last reference unmaps it.
         del self.memory
 
-    def _fault_in(self, allocate: bool) -> None:
-        tries_huge_pages = allocate
-        # From the front, which is where the allocator begins.
-        while self.faulted_bytes < self.memory.size and not self._stopping.is_set():
-            length = min(_FAULT_IN_BYTES, self.memory.size - self.faulted_bytes)
-            # They speed up direct I/O. Once there are none, each further try would make the kernel search again.
-            tries_huge_pages = tries_huge_pages and allocate_huge_pages(self.memory, self.faulted_bytes, length)
-            if allocate or os.fstat(self._descriptor).st_blocks * 512 >= self.faulted_bytes + length:
-                self.memory.fault_in(self.faulted_bytes, length)
-                self.faulted_bytes += length
-            else:
-                self._stopping.wait(10 * _PAUSE_SECONDS)
+    def _run(self, allocate: bool) -> None:
+        try:
+            for offset in self._steps:
+                length = min(_STEP_BYTES, self.memory.size - offset)
+                if not allocate:
+                    self._wait_for_the_server(offset + length)
+                if self._stopping.is_set() or self.has_failed:
+                    return
+                # Huge pages speed up pinning and direct I/O. Once there are none, each try makes the kernel search.
+                if allocate and self._tries_huge_pages and not allocate_huge_pages(self.memory, offset, length):
+                    self._tries_huge_pages = False
+                self.memory.fault_in(offset, length)
+                self._count(offset)
+        except RuntimeError as error:
+            self.has_failed = True
+            log.warning("faulting in the pool stopped, so some copies will be slower: %s", error)
 
-    def _pin(self, device: int) -> None:
-        while self.pinned_bytes < self.memory.size and not self._stopping.wait(_PAUSE_SECONDS):
-            # Faulting in first keeps that work out from under the driver's lock.
-            if self.faulted_bytes - self.pinned_bytes >= _PIECE_BYTES or not self._threads["faulting in"].is_alive():
-                self.memory.pin_next_piece(device)
-                self.pinned_bytes = self.memory.pinned_bytes
+    def _wait_for_the_server(self, end: int) -> None:
+        needed = min(end + _CLIENT_DISTANCE_BYTES, self.memory.size)
+        while os.fstat(self._descriptor).st_blocks * 512 < needed and not self._stopping.wait(_POLL_SECONDS):
+            pass
 
-    def _in_background(self, task: str, work: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                work()
-            except RuntimeError as error:
-                log.warning("%s the pool stopped, so some copies will be slower: %s", task, error)
-
+    def _count(self, offset: int) -> None:
         with self._lock:
-            if task not in self._threads and not self._stopping.is_set():
-                self._threads[task] = threading.Thread(target=run, name=f"kvplug {task}", daemon=True)
-                self._threads[task].start()
+            self._finished_early.add(offset)
+            while self.faulted_bytes in self._finished_early:
+                self._finished_early.remove(self.faulted_bytes)
+                self.faulted_bytes = min(self.faulted_bytes + _STEP_BYTES, self.memory.size)

@@ -3,15 +3,19 @@
 import os
 import re
 import struct
+import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 from fractions import Fraction
 
 import msgspec
 
 import kvplug
 from kvplug._native import create_sealed_memory
+from kvplug.builtin.cpu import numa
 from kvplug.builtin.cpu.allocator import Allocator, Extent
 from kvplug.builtin.cpu.mapping import PoolMapping
+from kvplug.builtin.cpu.pinning import Pinner
 from kvplug.memory import memory_limit
 
 # Chunks start on page boundaries, as direct I/O needs.
@@ -35,6 +39,7 @@ class _PoolSize(kvplug.Size):
 class Options(msgspec.Struct, frozen=True):
     size: _PoolSize = _PoolSize(1024**3)
     prefault: bool = True
+    numa_nodes: tuple[int, ...] = ()
 
 
 def _extents(location: kvplug.Location) -> list[Extent]:
@@ -52,10 +57,15 @@ class CpuTier(kvplug.DirectTier):
             raise kvplug.ConfigError(f"a size of {size} exceeds the memory limit of {kvplug.format_size(limit)}")
         self._capacity = options.size - options.size % _ALIGNMENT
         self._allocator = Allocator(self._capacity)
-        self._descriptor = create_sealed_memory("kvplug-pool", self._capacity)
-        self._mapping = PoolMapping(self._descriptor)
-        if options.prefault:
-            self._mapping.fault_in(allocate=True)
+        with ExitStack() as cleanup:
+            self._descriptor = create_sealed_memory("kvplug-pool", self._capacity)
+            cleanup.callback(os.close, self._descriptor)
+            self._mapping = PoolMapping(self._descriptor)
+            cleanup.callback(self._mapping.close)
+            numa.place(self._mapping.memory, options.numa_nodes)
+            if options.prefault:
+                self._mapping.fault_in(allocate=True)
+            self._cleanup = cleanup.pop_all()
 
     @property
     def capacity(self) -> int:
@@ -90,22 +100,29 @@ class CpuTier(kvplug.DirectTier):
         return memoryview(self._mapping.memory.buffer)
 
     def details(self) -> dict[str, int]:
-        return {"faulted_in_bytes": self._mapping.faulted_bytes, "gpu_pinned_bytes": self._mapping.pinned_bytes}
+        return {"faulted_in_bytes": self._mapping.faulted_bytes, "gpu_pinned_bytes": self._mapping.memory.pinned_bytes}
 
     def close(self) -> None:
-        self._mapping.close()
-        os.close(self._descriptor)
+        self._cleanup.close()
 
 
 class _PoolMover(kvplug.Mover):
     def __init__(self, mapping: PoolMapping) -> None:
         self._mapping = mapping
+        self._pinner: Pinner | None = None
+        self._preparing = threading.Lock()
 
     def prepare(self, device: str) -> None:
         self._mapping.fault_in(allocate=False)
-        kind, _, index = device.partition(":")
-        if kind == "cuda" and kvplug.with_cuda:
-            self._mapping.pin(int(index))
+
+    def pin(self, device: int, context: kvplug.PinningContext) -> None:
+        # Once pinned, memory is pinned for every GPU.
+        with self._preparing:
+            self._pinner = self._pinner or Pinner(self._mapping, device, context)
+
+    def close(self) -> None:
+        if self._pinner:
+            self._pinner.close()
 
     def move(self, copy: kvplug.BlockCopy, locations: Sequence[kvplug.Location]) -> None:
         copy.run(self._mapping.memory, [_extents(location) for location in locations])
@@ -113,6 +130,7 @@ class _PoolMover(kvplug.Mover):
 
 class _AttachedMover(_PoolMover):
     def close(self) -> None:
+        super().close()
         self._mapping.close()
 
 

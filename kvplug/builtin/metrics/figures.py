@@ -78,7 +78,7 @@ class Figures(Collector):
                 _family("missed_tokens_total", "Tokens not found", ("model", "cause"), missed),
                 *(histogram.family() for histogram in (self._lookups, self._seconds, self._bytes)),
             ]
-        yield from (*families, *_of_tiers(status), *_of_service(status), *self._process.collect())
+        yield from (*families, *_of_tiers(status), *_of_service(status), *_of_workers(status), *self._process.collect())
 
 
 def _of_tiers(status: kvplug.Status) -> Iterator[Metric]:
@@ -117,6 +117,16 @@ def _of_service(status: kvplug.Status) -> Iterator[Metric]:
     ):
         yield _family(name, text, (), {(): value})
     yield _family("faults_total", "Failures", ("source",), {(source,): n for source, n in status.faults.items()})
+
+
+def _of_workers(status: kvplug.Status) -> Iterator[Metric]:
+    labels, workers = ("worker", "device"), {(str(worker.number), worker.device): worker for worker in status.workers}
+    pinned = {key: worker.pinned_bytes for key, worker in workers.items()}
+    stopped = {key: worker.state not in ("pinning", "pinned") for key, worker in workers.items()}
+    yield _family("worker_pinned_bytes", "How much of the pool a worker has pinned for its GPU", labels, pinned)
+    yield _family("worker_pinning_stopped", "1 while pinning fails, or waits for free GPU memory", labels, stopped)
+    if (faulted := status.tiers[0].details.get("faulted_in_bytes")) is not None:
+        yield _family("pool_faulted_in_bytes", "How much of the pool has physical pages", (), {(): faulted})
 
 
 def _family(name: str, text: str, labels: Labels, values: Mapping[Any, int | None]) -> Metric:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+_BESIDE_SECONDS = 0.3
+
 
 class Limit(NamedTuple):
     name: str
@@ -64,25 +66,42 @@ def file_limit(folder: str, chunks: int, chunk_bytes: int, threads: int) -> Iter
         )
 
 
-def matmul_slowdown(device: torch.device, copy: Callable[[], object]) -> float:
-    """The copies' fences go on another stream, or they would wait for the matmuls."""
+def beside_matmul(device: torch.device, copy: Callable[[], object]) -> tuple[float, float]:
+    """How many times as long a matmul takes beside the copies, and the seconds that each copy then takes.
+
+    The copies' fences go on another stream, or they would wait for the matmuls.
+    """
     matrix = torch.randn(4096, 4096, dtype=torch.bfloat16, device=device)
-    stream = torch.cuda.Stream(device)
+    # A graph, as in an engine, so that Python's share of a launch is not measured.
+    stream, graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(stream):
+        matrix @ matrix.T
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+        for _ in range(50):
+            matrix @ matrix.T
 
     def seconds_each(going_on: Callable[[int], bool]) -> float:
         count, began = 0, time.perf_counter()
         with torch.cuda.stream(stream):
             while not count or going_on(count):
-                for _ in range(10):
-                    matrix @ matrix.T
+                graph.replay()
                 stream.synchronize()
                 count += 1
         return (time.perf_counter() - began) / count
 
-    seconds_each(lambda count: count < 5)
-    alone = seconds_each(lambda count: count < 20)
+    def copy_for_a_while() -> float:
+        count, began = 0, time.perf_counter()
+        while time.perf_counter() - began < _BESIDE_SECONDS:
+            copy()
+            count += 1
+        return (time.perf_counter() - began) / count
+
+    # A GPU slows down as it nears its power limit, so it is warmed up, and timed alone both before and after.
+    seconds_each(lambda count: count < 30)
+    before = seconds_each(lambda count: count < 15)
     with ThreadPoolExecutor(1) as thread:
-        copies = thread.submit(lambda: [copy() for _ in range(10)])
+        copies = thread.submit(copy_for_a_while)
         beside = seconds_each(lambda _: not copies.done())
-    copies.result()
-    return beside / alone
+    after = seconds_each(lambda count: count < 15)
+    return 2 * beside / (before + after), copies.result()

@@ -15,6 +15,20 @@ class Row:
     limit_gb_per_second: float | None
     matmul_slowdown: float | None = None
     """How many times as long a matmul on the engine's stream takes meanwhile."""
+    gb_per_second_beside_matmul: float | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One step in making a pool ready, or a copy before that has ended."""
+
+    name: str
+    seconds: float
+    gb_per_second: float
+    worst_launch_seconds: float | None = None
+    """On a GPU, the longest that launching a kernel took meanwhile."""
+    stalled_share: float | None = None
+    """The share of the time in which a launch was held up."""
 
 
 @dataclass
@@ -24,6 +38,9 @@ class Report:
     notes: list[str] = field(default_factory=list)
     kernel_below: int | None = None
     """The value to give `copy.kernel_below`."""
+    steps: list[Step] = field(default_factory=list)
+    pinning_gpu_bytes_per_gib: int | None = None
+    """The GPU memory that each GiB of a pinned pool takes."""
 
 
 def best_threshold(rows: list[Row]) -> int | None:

@@ -16,7 +16,8 @@ from rich.progress import track
 
 import kvplug
 from kvplug.assembly import direct_choice
-from kvplug.cli.bench.limits import Limit, file_limit, matmul_slowdown, memory_limit
+from kvplug.cli.bench.limits import Limit, beside_matmul, file_limit, memory_limit
+from kvplug.cli.bench.pool import measure_pool
 from kvplug.cli.bench.report import Report, Row, best_threshold
 from kvplug.cli.shapes import BLOCK_TOKENS, Shape
 from kvplug.config import Choice, Config, choices_of
@@ -26,7 +27,9 @@ from kvplug.plugins import Kind, Plugins
 _READY_SECONDS = 45
 
 
-def run(config: Config, shapes: Mapping[str, Shape], size: int, rounds: int, device_name: str | None) -> Report:
+def run(
+    config: Config, shapes: Mapping[str, Shape], size: int, pool_size: int, rounds: int, device_name: str | None
+) -> Report:
     device = _device(device_name)
     report, plugins = Report(torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)), Plugins()
     if config.server and not config.tiers:
@@ -41,6 +44,7 @@ def run(config: Config, shapes: Mapping[str, Shape], size: int, rounds: int, dev
                 report.rows += work.measure("as set", config.copy, tier, report)
             except UnavailableError as error:
                 report.notes.append(f"{name}: {error}")
+    measure_pool(config.copy, pool_size, device, report)
     report.kernel_below = best_threshold(report.rows)
     return report
 
@@ -57,7 +61,9 @@ def _executors(device: torch.device, copy: kvplug.CopyConfig) -> dict[str, kvplu
         return {"one thread": msgspec.structs.replace(copy, threads=1), "threads": copy}
     if device.type != "cuda" or not kvplug.with_cuda:
         return {"torch": copy}
-    return {name: msgspec.structs.replace(copy, kernel_below=below) for name, below in (("dma", 0), ("kernel", 2**62))}
+    # The last two serve memory whose layers are not evenly spaced.
+    plain = partial(msgspec.structs.replace, copy, strided_dma=False)
+    return {"as set": copy, "dma": plain(kernel_below=0), "kernel": plain(kernel_below=2**62)}
 
 
 class _Work:
@@ -69,7 +75,10 @@ class _Work:
         self._size, count = self._chunks * self._chunk_bytes, self._chunks * chunk_blocks
         # A normal distribution compresses about as real KV does.
         block = torch.randn(2 * count, shape.fragment_bytes // 2, dtype=torch.bfloat16, device=device)
-        self._tensors = [block.roll(number, 0) for number in range(shape.tensors)]
+        # In one allocation, as vLLM has them.
+        self._tensors = block.new_empty(shape.tensors, *block.shape).unbind()
+        for number, tensor in enumerate(self._tensors):
+            tensor.copy_(block.roll(number, 0))
         blocks = random.Random(0).sample(range(2 * count), 2 * count)
         self._sources, self._targets, self._tokens = blocks[:count], blocks[count:], range(count * BLOCK_TOKENS)
 
@@ -97,6 +106,9 @@ class _Work:
             ) not in report.notes:
                 report.notes.append(note)
             for operation, busy in ("store", lambda: (empty(), store())), ("retrieve", retrieve):
+                slowdown, seconds = (
+                    beside_matmul(self._device, busy) if self._device.type == "cuda" and not tier else (None, None)
+                )
                 yield Row(
                     self._name,
                     self._shape.fragment_bytes,
@@ -106,7 +118,8 @@ class _Work:
                     speeds[operation],
                     limit.name if limit else None,
                     speeds.get(f"{operation} limit"),
-                    matmul_slowdown(self._device, busy) if self._device.type == "cuda" and not tier else None,
+                    slowdown,
+                    seconds and self._size / seconds / 1e9,
                 )
 
     def _settings(self, copy: kvplug.CopyConfig, tier: Choice | None) -> Config:

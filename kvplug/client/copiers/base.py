@@ -16,6 +16,9 @@ Extents: TypeAlias = Sequence[Sequence[tuple[int, int]]]
 class Copier(ABC):
     """Serves one device, from several threads."""
 
+    queues_copies = False
+    """Whether its device works through a queue, which the next transfer should join before this one has ended."""
+
     @abstractmethod
     def fence(self) -> Any:
         """Called on the engine's thread: marks the work that it has queued so far, which a copy must follow."""
@@ -23,6 +26,9 @@ class Copier(ABC):
     @abstractmethod
     def execute(self, copy: "Copy", plan: Plan, memory: HostMemory, chunks: Extents) -> None:
         """When this returns or raises, nothing touches either memory any more."""
+
+    def try_memory(self, kv: PagedKV) -> None:  # noqa: B027
+        """Called when an engine registers its memory. It writes nothing, and raises LayoutError if a copy fails."""
 
     def buffer(self, size: int, *, on_device: bool) -> Buffer:
         """A staging buffer; on the device if that is wanted and can be had."""

@@ -1,6 +1,7 @@
 """Copies by the extension."""
 
 import logging
+import math
 import os
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -8,6 +9,8 @@ from typing import TYPE_CHECKING
 from kvplug import _native
 from kvplug.client.copiers.base import Copier, Copy, Extents
 from kvplug.client.copiers.staging import Buffer
+from kvplug.client.lanes import LOAD_THREADS, STORE_THREADS
+from kvplug.client.paged import PagedKV
 from kvplug.config import CopyConfig
 
 if TYPE_CHECKING:
@@ -18,43 +21,60 @@ log = logging.getLogger("kvplug")
 # An engine on a CPU needs its cores too.
 _MOST_DEFAULT_THREADS = 4
 _DEVICE_PAGE_BYTES = 64 * 1024
+# Each strided copy is a call of its own, which takes about as long as this many bytes do on the link.
+_LEAST_STRIDED_BYTES = 256 * 1024
 
 
 class CpuCopier(Copier):
     def __init__(self, threads: int | None) -> None:
         self._threads = threads or min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_THREADS)
         self._instruction_set = _native.instruction_sets()[0]
+        self._turns = {to_host: _native.Turns() for to_host in (False, True)}
 
     def fence(self) -> None:
         return None
 
     def execute(self, copy: Copy, plan: _native.Plan, memory: _native.HostMemory, chunks: Extents) -> None:
-        plan.run_on_cpu(self._threads, self._instruction_set)
+        plan.run_on_cpu(self._threads, self._instruction_set, self._turns[copy.to_host])
 
 
 class CudaCopier(Copier):
-    """Batched DMA for large fragments, and a kernel on a few SMs for small ones, where DMA's cost a copy dominates."""
+    """DMA where its copies can be large, since it takes no SM from the engine. Else a kernel on a few SMs."""
+
+    queues_copies = True
 
     def __init__(self, device: "torch.device", config: CopyConfig) -> None:
         self.kernel_below: float = config.kernel_below
+        self.strided_from: float = _LEAST_STRIDED_BYTES if config.strided_dma else math.inf
         self.can_checksum = True
         self._kernel_blocks = config.kernel_blocks
         self._device = device
         # A stream each way, so that loads and stores overlap.
-        self._executors = {to_host: _native.GpuExecutor(device.index) for to_host in (False, True)}
+        self._executors = {
+            to_host: _native.GpuExecutor(device.index, most_runs, config.batched_dma)
+            for to_host, most_runs in ((False, LOAD_THREADS), (True, STORE_THREADS))
+        }
 
     def fence(self) -> "torch.cuda.Event":
         import torch
 
-        event: torch.cuda.Event = torch.cuda.current_stream(self._device).record_event()
+        # Blocking, so that the thread which waits for it sleeps.
+        event = torch.cuda.Event(blocking=True)
+        event.record(torch.cuda.current_stream(self._device))
         return event
 
     def execute(self, copy: Copy, plan: _native.Plan, memory: _native.HostMemory, chunks: Extents) -> None:
-        executor = self._executors[copy.to_host]
-        if plan.mean_fragment_bytes < self.kernel_below and plan.is_pinned:
-            executor.run_kernel(plan, copy.fence.cuda_event, self._kernel_blocks)
+        executor, fragment_bytes = self._executors[copy.to_host], plan.mean_fragment_bytes
+        strided = fragment_bytes < self.strided_from <= plan.mean_strided_bytes
+        if strided or fragment_bytes >= self.kernel_below:
+            executor.run_dma(plan, copy.fence.cuda_event, strided)
         else:
-            executor.run_dma(plan, copy.fence.cuda_event)
+            executor.run_kernel(plan, copy.fence.cuda_event, self._kernel_blocks)
+
+    def try_memory(self, kv: PagedKV) -> None:
+        from kvplug.client.copiers import selftest
+
+        selftest.read_first_block(self, kv)
 
     def buffer(self, size: int, *, on_device: bool) -> Buffer:
         if on_device and self.can_checksum:

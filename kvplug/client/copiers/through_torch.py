@@ -32,7 +32,7 @@ class TorchCopier(Copier):
 
     def _copy(self, copy: Copy, memory: HostMemory, chunks: Extents) -> None:
         host = torch.frombuffer(memory.buffer, dtype=torch.uint8)
-        regions = _regions_as_bytes(copy.kv)
+        regions = regions_as_bytes(copy.kv)
         width = len(copy.blocks) // len(chunks)
         # A chunk at a time, which bounds the device memory that is borrowed from the engine.
         for index, extents in enumerate(chunks):
@@ -56,7 +56,7 @@ class TorchCopier(Copier):
             region[ids] = source.view(len(blocks), -1)[slots]
 
 
-def _regions_as_bytes(kv: PagedKV) -> list[torch.Tensor]:
+def regions_as_bytes(kv: PagedKV) -> list[torch.Tensor]:
     """As bytes, since torch cannot index every dtype."""
     return [
         torch.empty(0, dtype=torch.uint8, device=kv.device).set_(storage, offset, (kv.block_count, length), (stride, 1))

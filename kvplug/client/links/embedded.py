@@ -7,6 +7,7 @@ from typing import Any
 from kvplug.assembly import create_service, direct_choice
 from kvplug.client.direct import DirectAccess
 from kvplug.client.links.base import Backend, Link
+from kvplug.client.links.pinning import PinningReporter
 from kvplug.client.links.route import Route
 from kvplug.config import Config
 from kvplug.core.calls import Call
@@ -25,7 +26,9 @@ class Embedded(Backend, Link):
         choice = direct_choice(config, plugins)
         direct = DirectAccess(choice, config.backing, plugins, faults) if choice else None
         self.has_direct_tier = bool(direct)
-        self._route = Route(self, self.service.pool.index.tier.mover(), direct)
+        # This pool is unpinned only when the cache closes.
+        pinning = PinningReporter(self, config.copy, is_serving=lambda: False)
+        self._route = Route(self, self.service.pool.index.tier.mover(), direct, pinning)
         cleanup.callback(self._route.close)
 
     def submit(self, call: Call) -> "Future[Any]":

@@ -12,6 +12,7 @@ import msgspec
 
 from kvplug.client.direct import DirectAccess
 from kvplug.client.links.base import Backend, Link
+from kvplug.client.links.pinning import PinningReporter
 from kvplug.client.links.route import Route
 from kvplug.client.links.sockets import SocketLink
 from kvplug.config import Choice, Config
@@ -77,6 +78,7 @@ class Remote(Backend):
         cleanup: ExitStack,
     ) -> None:
         self._plugins, self._faults, self._on_push, self._limits = plugins, faults, on_push, config.backing
+        self._copy_config = config.copy
         self._start_server: Callable[[], None] | None = None
         if config.server is None:
             self._address = private_address(private_name or "", config)
@@ -164,7 +166,8 @@ class Remote(Backend):
             direct = DirectAccess(choice, self._limits, self._plugins, self._faults) if choice else None
             on_failure.pop_all()
         self.has_direct_tier = bool(direct)
-        return _Life(link, Route(link, mover, direct))
+        pinning = PinningReporter(link, self._copy_config, is_serving=lambda: not self._closing.is_set())
+        return _Life(link, Route(link, mover, direct, pinning))
 
     def _adopt(self, config: Config, hello: protocol.Hello) -> Config:
         if differing := protocol.overruled(config, hello):
@@ -180,9 +183,9 @@ class Remote(Backend):
     def _follow(self, life: _Life | None) -> None:
         while life:
             life.link.ended.wait()
-            self._end_life(life)
             if not self._closing.is_set():
                 log.warning("the server at %s has gone; every request misses until it is back", self._address)
+            self._end_life(life)
             life = self._next_life()
 
     def _end_life(self, life: _Life) -> None:

@@ -2,10 +2,15 @@
 //
 // Nothing runs until some thread waits. Then streams take turns in a seeded random order that only events constrain,
 // until that wait is over. It stands in for kernel.cu too, and runs the kernels' real bodies.
+//
+// It also has the costs that harm an engine. Pinning takes time, under the lock that every other call needs, and device
+// memory. A copy with pageable memory keeps that lock until its stream has run.
 #define KVPLUG_SIM_ITSELF
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
@@ -15,6 +20,7 @@
 #include <mutex>
 #include <random>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "kernel.h"
@@ -37,12 +43,16 @@ namespace {
 
 constexpr int kDevices = 2, kHost = -1;
 constexpr unsigned char kJunk = 0xEE;
+// For each byte that is registered, the device keeps 8 bytes of page table for 4,096.
+constexpr size_t kRegisteredBytesPerTableByte = 512;
+using Clock = std::chrono::steady_clock;
 
 struct Range {
     size_t size;
     int device;
     char* mapped = nullptr;  // where devices see registered host memory, which is not where the host does
     bool is_adopted = false;
+    bool is_host_allocation = false;
 };
 using Ranges = std::map<const char*, Range>;
 
@@ -56,7 +66,12 @@ struct State {
     cudaError_t sticky = cudaSuccess;
     bool capturing = false, capture_broken = false;
     unsigned contexts = 0;
+    long free_bytes = 0, pinning_ns_per_mib = 0;
+    std::vector<std::pair<Clock::time_point, Clock::time_point>> pinnings;  // when the lock was held for them
+    std::vector<const void*> copied_to;                                     // by DMA, in the order of queueing
 }& sim = *new State;  // never destroyed, since threads may outlive main
+
+std::atomic<void (*)()> before_waiting{nullptr};
 
 thread_local int current = 0;
 thread_local bool has_context = false;
@@ -140,10 +155,52 @@ bool is_copyable(const void* address, size_t size) {
            !(overlaps(sim.reachable, address, size) || overlaps(sim.registered, address, size));
 }
 
+bool is_pageable(const void* address, size_t size) {
+    return !is_on_device(address, size) && !holding(sim.registered, address, size);
+}
+
 cudaError_t enqueue_copy(void* to, const void* from, size_t size, bool reads_at_once, Stream* stream) {
     if (!is_copyable(to, size) || !is_copyable(from, size)) return cudaErrorInvalidValue;
-    if (!reads_at_once) return enqueue(stream, [=] { memcpy(to, from, size); });
-    return enqueue(stream, [to, data = std::string(static_cast<const char*>(from), size)] { data.copy((char*)to, data.size()); });
+    sim.copied_to.push_back(to);
+    const cudaError_t result =
+        reads_at_once
+            ? enqueue(stream, [to, data = std::string(static_cast<const char*>(from), size)] { data.copy((char*)to, data.size()); })
+            : enqueue(stream, [=] { memcpy(to, from, size); });
+    if (!result && (is_pageable(to, size) || is_pageable(from, size))) {
+        ++sim.calls["copies that blocked"];
+        run_until([&] { return stream->queue.empty(); });
+    }
+    return result;
+}
+
+bool is_of_kind(const void* to, const void* from, size_t size, cudaMemcpyKind kind) {
+    return is_on_device(to, size) == bool(kind & 1) && is_on_device(from, size) == bool(kind & 2);
+}
+
+cudaError_t pin(void* address, size_t size, bool is_mapped, bool is_host_allocation) {
+    if (overlaps(sim.registered, address, size)) return cudaErrorHostMemoryAlreadyRegistered;
+    if (long(size / kRegisteredBytesPerTableByte) > sim.free_bytes) return cudaErrorMemoryAllocation;
+    char* mapped = static_cast<char*>(mremap(address, 0, size, MREMAP_MAYMOVE));
+    if (mapped == MAP_FAILED) return cudaErrorInvalidValue;
+    sim.free_bytes -= size / kRegisteredBytesPerTableByte;
+    sim.registered[static_cast<char*>(address)] = {size, kHost, mapped, false, is_host_allocation};
+    if (is_mapped) sim.reachable[mapped] = {size, kHost};
+    return cudaSuccess;
+}
+
+// Returns its size, or 0 if it was not pinned.
+size_t unpin(void* address) {
+    const auto node = sim.registered.extract(static_cast<char*>(address));
+    if (!node) return 0;
+    sim.reachable.erase(node.mapped().mapped);
+    sim.free_bytes += node.mapped().size / kRegisteredBytesPerTableByte;
+    return munmap(node.mapped().mapped, node.mapped().size), node.mapped().size;
+}
+
+void take_pinning_time(size_t size) {
+    const Clock::time_point began = Clock::now();
+    std::this_thread::sleep_for(std::chrono::nanoseconds(sim.pinning_ns_per_mib * (size >> 20)));
+    if (size >> 20) sim.pinnings.emplace_back(began, Clock::now());
 }
 
 }  // namespace
@@ -215,6 +272,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    if (const auto hook = before_waiting.load()) hook();
     return call(__func__, kUnsafeInCapture, [&] {
         return run_until([&] { return !event->happened || *event->happened; }), cudaSuccess;
     });
@@ -238,23 +296,35 @@ cudaError_t cudaFree(void* address) {
     });
 }
 
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+    return call(__func__, kPlain, [&] { return *free = *total = sim.free_bytes, cudaSuccess; });
+}
+
+cudaError_t cudaHostAlloc(void** address, size_t size, unsigned flags) {
+    return call(__func__, kUnsafeInCapture, [&] {
+        *address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+        return pin(*address, size, flags & cudaHostAllocMapped, true);
+    });
+}
+
+cudaError_t cudaFreeHost(void* address) {
+    return call(__func__, kUnsafeInCapture, [&] {
+        run_all();
+        const size_t size = unpin(address);
+        return size ? munmap(address, size), cudaSuccess : cudaErrorInvalidValue;
+    });
+}
+
 cudaError_t cudaHostRegister(void* address, size_t size, unsigned flags) {
     return call(__func__, kUnsafeInCapture, [&] {
-        if (overlaps(sim.registered, address, size)) return cudaErrorHostMemoryAlreadyRegistered;
-        char* mapped = static_cast<char*>(mremap(address, 0, size, MREMAP_MAYMOVE));
-        if (mapped == MAP_FAILED) return cudaErrorInvalidValue;
-        sim.registered[static_cast<char*>(address)] = {size, kHost, mapped};
-        if (flags & cudaHostRegisterMapped) sim.reachable[mapped] = {size, kHost};
-        return cudaSuccess;
+        return take_pinning_time(size), pin(address, size, flags & cudaHostRegisterMapped, false);
     });
 }
 
 cudaError_t cudaHostUnregister(void* address) {
     return call(__func__, kUnsafeInCapture, [&] {
-        const auto node = sim.registered.extract(static_cast<char*>(address));
-        if (!node) return cudaErrorHostMemoryNotRegistered;
-        sim.reachable.erase(node.mapped().mapped);
-        return munmap(node.mapped().mapped, node.mapped().size), cudaSuccess;
+        const size_t size = unpin(address);
+        return take_pinning_time(size), size ? cudaSuccess : cudaErrorHostMemoryNotRegistered;
     });
 }
 
@@ -274,9 +344,24 @@ cudaError_t cudaMemsetAsync(void* address, int value, size_t size, cudaStream_t 
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind, cudaStream_t stream) {
     return call(__func__, kPlain, [&] {
-        if (is_on_device(to, size) != bool(kind & 1) || is_on_device(from, size) != bool(kind & 2)) return cudaErrorInvalidValue;
-        const bool is_pageable = kind == cudaMemcpyHostToDevice && !holding(sim.registered, from, size);
-        return enqueue_copy(to, from, size, is_pageable, stream);
+        return is_of_kind(to, from, size, kind) ? enqueue_copy(to, from, size, false, stream) : cudaErrorInvalidValue;
+    });
+}
+
+cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t rows,
+                              cudaMemcpyKind kind, cudaStream_t stream) {
+    return call(__func__, kPlain, [&] {
+        if (width > std::min(to_pitch, from_pitch) || std::max(to_pitch, from_pitch) > INT32_MAX) return cudaErrorInvalidPitchValue;
+        const bool to_host = kind == cudaMemcpyDeviceToHost;
+        const size_t host_bytes = (rows - 1) * (to_host ? to_pitch : from_pitch) + width;
+        if (kind != cudaMemcpyDeviceToDevice && !is_copyable(to_host ? to : from, host_bytes)) return cudaErrorInvalidValue;
+        for (size_t row = 0; row < rows; ++row) {
+            char* row_to = static_cast<char*>(to) + row * to_pitch;
+            const char* row_from = static_cast<const char*>(from) + row * from_pitch;
+            if (!is_of_kind(row_to, row_from, width, kind)) return cudaErrorInvalidValue;
+            if (const cudaError_t error = enqueue_copy(row_to, row_from, width, false, stream)) return error;
+        }
+        return cudaSuccess;
     });
 }
 
@@ -310,7 +395,35 @@ void sim_reset(unsigned seed) {
     run_all();
     sim.chance.seed(seed), sim.failures.clear(), sim.calls.clear();
     sim.sticky = last = cudaSuccess, sim.capturing = sim.capture_broken = false, sim.contexts = 0;
+    sim.free_bytes = 1L << 36, sim.pinning_ns_per_mib = 0, sim.pinnings.clear(), sim.copied_to.clear();
 }
+
+void sim_set_costs(long free_bytes, long pinning_ns_per_mib) {
+    const std::lock_guard lock(sim.lock);
+    sim.free_bytes = free_bytes, sim.pinning_ns_per_mib = pinning_ns_per_mib, sim.pinnings.clear();
+}
+
+// Of the time from the first pinning or unpinning since sim_set_costs to the last, the share in which one had the lock.
+double sim_share_locked() {
+    const std::lock_guard lock(sim.lock);
+    std::chrono::duration<double> held{0};
+    for (const auto& [began, ended] : sim.pinnings) held += ended - began;
+    return held / (sim.pinnings.back().second - sim.pinnings.front().first);
+}
+
+// The first copy that was queued to this range, and the last, counted among all since the reset.
+void sim_copies_to(const char* address, size_t size, long* first, long* last) {
+    const std::lock_guard lock(sim.lock);
+    *first = *last = -1;
+    for (size_t i = 0; i < sim.copied_to.size(); ++i) {
+        if (sim.copied_to[i] < address || sim.copied_to[i] >= address + size) continue;
+        if (*first < 0) *first = i;
+        *last = i;
+    }
+}
+
+// Calls `hook`, without the lock, before each wait for an event. It can hold a thread back.
+void sim_before_waiting(void (*hook)()) { before_waiting = hook; }
 
 void sim_adopt(char* address, size_t size, int device) {
     const std::lock_guard lock(sim.lock);
@@ -342,7 +455,11 @@ void sim_run_all() {
 long sim_count(const char* name) {
     const std::lock_guard lock(sim.lock);
     if (!strcmp(name, "contexts")) return sim.contexts;
-    if (!strcmp(name, "registrations")) return sim.registered.size();
+    if (!strcmp(name, "free bytes")) return sim.free_bytes;
+    if (!strcmp(name, "registrations") || !strcmp(name, "host allocations")) {
+        return std::count_if(sim.registered.begin(), sim.registered.end(),
+                             [&](const auto& range) { return range.second.is_host_allocation == (name[0] == 'h'); });
+    }
     if (strcmp(name, "allocations")) return sim.calls[name];
     return std::count_if(sim.reachable.begin(), sim.reachable.end(),
                          [](const auto& range) { return range.second.device != kHost && !range.second.is_adopted; });

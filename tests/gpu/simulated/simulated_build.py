@@ -25,7 +25,7 @@ def build():
         flags.append(f"-I{sysconfig.get_paths()['include']}")
 
         def compile_one(source):
-            speed = "-O1" if source.stem in ("runtime", "checksum") else "-O0"
+            speed = "-O1" if source.stem in ("runtime", "checksum", "stream_copy") else "-O0"
             subprocess.run(["c++", speed, *flags, "-c", source, "-o", folder / f"{source.stem}.o"], check=True)
             return folder / f"{source.stem}.o"
 

@@ -1,0 +1,38 @@
+// A plan cut into slices, which a GPU copies one after another.
+#pragma once
+
+#include "plan.h"
+
+namespace kvplug {
+
+// The link stays busy while the thread that queues slices wakes up, and a short copy waits for about a millisecond.
+constexpr size_t kSlicesInFlight = 3;
+constexpr uint64_t kSliceBytes = 16 << 20;
+// A slice that is not pinned passes through a pinned buffer. Given pageable memory, the driver would do that itself,
+// but block meanwhile, and hold up the engine's launches.
+constexpr uint64_t kBufferBytes = 4 << 20;
+
+struct Slice {
+    size_t first_span, end_span;
+    uint64_t bytes;
+    bool is_buffered;
+};
+
+struct SlicedPlan {
+    // `buffers` has kBufferBytes for each slice in flight.
+    SlicedPlan(const Plan& plan, const char* buffers);
+
+    // Copies a buffered slice between its buffer and the plan's memory, the way that the plan goes.
+    void copy_on_host(const Slice& slice) const;
+
+    std::vector<Slice> slices;
+    std::vector<Span> spans;  // at the addresses that the GPU copies
+
+  private:
+    void add(Span span, bool is_buffered, const char* buffers);
+
+    std::vector<uint64_t> plan_addresses_;  // of each span
+    const bool to_host_;
+};
+
+}  // namespace kvplug
