@@ -9,7 +9,7 @@ CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba; command -v
 export PATH := $(abspath $(BIN)):$(PATH)
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-engines test-gpu test-cufile test-packages test-sanitizers soak bench-peers servers dist bench bench-engines lint install
+.PHONY: demo test test-engines test-gpu test-cufile test-packages test-pythons test-sanitizers soak bench-peers servers dist bench bench-engines lint install
 
 demo: install
 	$(BIN)/kvplug demo $(ARGS)
@@ -58,6 +58,10 @@ dist: install
 test-packages: dist
 	.ci/packages
 	$(BIN)/pytest -m slow
+
+# It builds the packages itself, so it takes only uv from .venv. With CI set, a missing server fails a test.
+test-pythons: $(VENV)/.requirements servers
+	CI=1 $(BIN)/python .ci/pythons.py --conda "$(CONDA)" $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
