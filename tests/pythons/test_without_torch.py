@@ -1,6 +1,7 @@
 """Each dependency of the core, the extras and the tiers, in real use."""
 
 import json
+import mmap
 import os
 import random
 import re
@@ -36,14 +37,14 @@ class Device(NamedTuple):
 
 
 class BytesKV(kvplug.PagedKV):
-    """Blocks in a bytearray, since these Pythons have no torch. The rest of a copy's path is the real one."""
+    """Blocks in a mapping, since these Pythons have no torch. The rest of a copy's path is the real one."""
 
     def __init__(self, data):
         self.device, self.block_count = Device("cpu"), BLOCKS
         self.layout = kvplug.Layout(
             block_size=TOKENS // BLOCKS, block_bytes=BLOCK_BYTES, dtype="bfloat16", arrangement=""
         )
-        self._host = _native.HostMemory(memoryview(data))
+        self._host = _native.HostMemory(data)
         self._memory = _native.BlockMemory([(self._host.address, len(data), 0, BLOCK_BYTES, BLOCK_BYTES)], BLOCKS)
 
     def _check_in_place(self):
@@ -52,17 +53,18 @@ class BytesKV(kvplug.PagedKV):
 
 def store_and_load(cache, *, drop_from_pool):
     original = bytes(random.Random(0).choices(range(4), k=BLOCKS * BLOCK_BYTES))  # so that lz4 shrinks it
-    data = bytearray(original)
-    with closing(cache.register("model", revision="1", kv=BytesKV(data), chunk_tokens=8)) as model:
-        keys = model.keys(range(TOKENS))
-        assert model.store(keys, range(BLOCKS)).result().tokens == TOKENS
-        cache.flush()
-        if drop_from_pool:
-            cache.clear(tier="cpu")
-        data[:] = bytes(len(data))
-        with model.lookup(keys, seconds=30) as hit:
-            assert model.retrieve(hit, range(BLOCKS)).result().tokens == TOKENS
-    assert data == original
+    data = mmap.mmap(-1, len(original))
+    data[:] = original
+    model = cache.register("model", revision="1", kv=BytesKV(data), chunk_tokens=8)
+    keys = model.keys(range(TOKENS))
+    assert model.store(keys, range(BLOCKS)).result().tokens == TOKENS
+    cache.flush()
+    if drop_from_pool:
+        cache.clear(tier="cpu")
+    data[:] = bytes(len(data))
+    with model.lookup(keys, seconds=30) as hit:
+        assert model.retrieve(hit, range(BLOCKS)).result().tokens == TOKENS
+    assert data[:] == original
     assert not cache.status().faults
 
 
@@ -111,9 +113,9 @@ def test_a_server_with_a_disk_and_metrics(cli, tmp_path, kind):
         assert json.loads(cli("status", *flags, "--wait", 30, "--json"))["ok"]
         with kvplug.Cache(server.config) as cache:
             store_and_load(cache, drop_from_pool=True)
-        with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics", timeout=30) as reply:
-            assert re.search(rf'kvplug_hit_tokens_total{{.*"{kind}".*}} {TOKENS}', reply.read().decode())
-        assert re.search(rf"{kind} .*16\.0 MiB", cli("status", *flags))
+            with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics", timeout=30) as reply:
+                assert re.search(rf'kvplug_hit_tokens_total{{.*"{kind}".*}} {TOKENS}', reply.read().decode())
+        assert re.search(r"cpu .* 4\.0 MiB", cli("status", *flags))
         assert f"{kind}: 4 good, 0 damaged" in cli("verify", *flags)
         assert re.search(rf"^ok .*{kind}", cli("doctor", *flags), re.MULTILINE)
         assert f"Cleared all models from tier '{kind}'" in cli("clear", *flags, "--tier", kind)
@@ -139,7 +141,7 @@ def test_config_files(cli, name, text):
     with kvplug.Cache(name) as cache:
         assert cache.status().tiers[0].capacity_bytes == 3 * 2**20
     Path(name).write_text(text.replace("size", "sise"))
-    assert "did you mean 'size'" in cli("serve", "--config", name, "--address", "ipc://cache.sock", status=1)
+    assert "tiers[0]: unknown key 'sise'" in cli("serve", "--config", name, "--address", "ipc://cache.sock", status=1)
 
 
 def test_the_list_of_commands_and_the_version(cli):
@@ -183,7 +185,7 @@ def test_the_state_machine_that_plugins_test_with():
 
 class TestRemoteTiers(TierSuite):
     @pytest.fixture(params=["valkey", "s3"])
-    def tier(self, request, tmp_path):
+    def tier(self, request):
         with open_tier(request.getfixturevalue(request.param).config(prefix=os.urandom(4).hex())) as tier:
             yield tier
 

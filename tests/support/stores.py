@@ -17,7 +17,7 @@ import pytest
 
 from kvplug.testing import wait_until
 
-PROGRAMS = Path(__file__).parents[2] / "build/servers/bin"
+PROGRAMS = Path(__file__).resolve().parents[2] / "build/servers/bin"
 PASSWORD = "hunter2-s3cr3t"
 AWS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": PASSWORD, "AWS_EC2_METADATA_DISABLED": "true"}
 _taken = set()
