@@ -10,7 +10,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
+from subprocess import PIPE, STDOUT
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -29,6 +35,17 @@ PROJECTS = {
 TORCH_EXTRA, TORCH_PYTHON = "engine", "3.11"
 # transformers and cuda-bindings decide which versions of these work.
 WITHOUT_BOUND = {"torch", "numpy"}
+WITH_TORCH, WITHOUT_TORCH = "test_with_torch.py", "test_without_torch.py"
+CONDA_LOCK = threading.Lock()  # the environments share conda's cache of packages
+
+
+class Environment(NamedTuple):
+    name: str
+    python: str
+    packages: Sequence[str]
+    """What is installed beside kvplug and its plugins."""
+    tests: str
+    build_pins: Sequence[str] = ()
 
 
 def declared_pythons():
@@ -73,10 +90,6 @@ def pin_in(path, name):
     return re.search(rf"\b{name}==[\d.]+", (ROOT / path).read_text())[0]
 
 
-def run(*command, **options):
-    subprocess.run(list(map(str, command)), check=True, **options)
-
-
 def copy_sources(target):
     """Builds leave files in their source folder, and setuptools would pack stale ones."""
     command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
@@ -86,60 +99,66 @@ def copy_sources(target):
             shutil.copy(ROOT / name, target / name)
 
 
-def install(folder, conda, python, requirements, build_pins):
-    prefix = folder / "env"
-    channel = ["--override-channels", "--channel", "conda-forge"]
-    run(conda, "create", "--quiet", "--yes", "--prefix", prefix, *channel, f"python={python}")
-    copy_sources(folder / "sources")
-    (folder / "build-pins.txt").write_text("".join(f"{pin}\n" for pin in build_pins))
-    options = ["--quiet", "--no-config", "--python", prefix, "--build-constraints", folder / "build-pins.txt"]
-    # As in engines/common.sh: without either of these, torch would be a CUDA build of several GB.
-    options += [f"--find-links={link}" for link in os.environ.get("PIP_FIND_LINKS", "").split()] or [
-        "--torch-backend=cpu"
+def install_and_test(environment, conda, pytest_arguments, scratch):
+    """Returns whether it passed. Its output is printed in one piece, since the environments run side by side."""
+    folder = scratch / environment.name
+    prefix, sources, build_pins = folder / "env", folder / "sources", folder / "build-pins.txt"
+    copy_sources(sources)
+    build_pins.write_text("".join(f"{pin}\n" for pin in environment.build_pins))
+    create = [conda, "create", "--quiet", "--yes", "--prefix", prefix, "--override-channels", "--channel=conda-forge"]
+    install = ["uv", "pip", "install", "--quiet", "--no-config", "--python", prefix, "--build-constraints", build_pins]
+    # As in engines/common.sh: without one of these, torch would be a CUDA build of several GB.
+    links = os.environ.get("PIP_FIND_LINKS", "").split()
+    install += [f"--find-links={link}" for link in links] or ["--torch-backend=cpu"]
+    pytest = [ROOT / "engines/loopback.sh", prefix / "bin/pytest", f"--basetemp={folder / 'tests'}"]
+    steps = [
+        (CONDA_LOCK, [*create, f"python={environment.python}"]),
+        (nullcontext(), [*install, *(sources / path for path in PROJECTS), *environment.packages, "pytest-timeout"]),
+        (nullcontext(), [*pytest, environment.tests, *pytest_arguments]),
     ]
-    sources = [folder / "sources" / project for project in PROJECTS]
-    run("uv", "pip", "install", *options, *sources, *requirements, env={**os.environ, "KVPLUG_CUDA": "OFF"})
-    return prefix
+    output = f"== {environment.name}: Python {environment.python} with {', '.join(environment.packages)}\n"
+    for lock, command in steps:
+        with lock:
+            ended = subprocess.run(command, cwd=ROOT / "tests/pythons", stdout=PIPE, stderr=STDOUT, errors="replace")
+        output += ended.stdout
+        if ended.returncode:
+            break
+    print(output, flush=True)
+    return ended.returncode == 0
 
 
-def main():
+def all_environments():
     oldest, *_, newest = declared_pythons()
     required = [each for settings in PROJECTS.values() for each in settings["project"]["dependencies"]]
     to_build = [each for settings in PROJECTS.values() for each in settings["build-system"]["requires"]]
     optional = extras(needing_torch=False)
     libcufile = pin_in("plugins/storage_gds/tests/cufile/run", "nvidia-cufile")
     torch = pin_in("requirements-dev.txt", "torch") + "+cpu"
-    # Each is a Python, what to install beside the packages, the build tools' pins, and the tests.
-    environments = {
-        "oldest": (
-            oldest,
-            [libcufile, *optional, *at_lower_bounds(required + optional)],
-            at_lower_bounds(to_build),
-            "test_without_torch.py",
-        ),
-        "newest": (newest, [libcufile, *optional], [], "test_without_torch.py"),
-        "torch": (TORCH_PYTHON, [torch, *at_lower_bounds(extras(needing_torch=True))], [], "test_with_torch.py"),
-    }
+    lowest = at_lower_bounds(required + optional)
+    return [
+        Environment("oldest", oldest, [libcufile, *optional, *lowest], WITHOUT_TORCH, at_lower_bounds(to_build)),
+        Environment("newest", newest, [libcufile, *optional], WITHOUT_TORCH),
+        Environment("torch", TORCH_PYTHON, [torch, *at_lower_bounds(extras(needing_torch=True))], WITH_TORCH),
+    ]
 
+
+def main():
+    environments = all_environments()
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to pytest.", allow_abbrev=False)
     parser.add_argument("--conda", required=True, help="micromamba, mamba or conda")
-    parser.add_argument("--only", choices=environments)
+    parser.add_argument("--only", choices=[environment.name for environment in environments])
     arguments, pytest_arguments = parser.parse_known_args()
 
+    os.environ["KVPLUG_CUDA"] = "OFF"
     # Without .pyc files, each of the tests' many processes would compile its imports again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-    failed = []
-    for name in [arguments.only] if arguments.only else environments:
-        python, requirements, build_pins, tests = environments[name]
-        print(f"{name}: Python {python} with {', '.join(requirements)}", flush=True)
-        with tempfile.TemporaryDirectory(prefix="kvplug-pythons-") as folder:
-            try:
-                prefix = install(Path(folder), arguments.conda, python, [*requirements, "pytest-timeout"], build_pins)
-                command = [ROOT / "engines/loopback.sh", prefix / "bin/pytest", tests, *pytest_arguments]
-                run(*command, cwd=ROOT / "tests/pythons")
-            except subprocess.CalledProcessError:
-                failed.append(name)
-    if failed:
+    with tempfile.TemporaryDirectory(prefix="kvplug-pythons-") as scratch, ThreadPoolExecutor() as threads:
+        passed = {
+            each.name: threads.submit(install_and_test, each, arguments.conda, pytest_arguments, Path(scratch))
+            for each in environments
+            if arguments.only in (None, each.name)
+        }
+    if failed := [name for name, future in passed.items() if not future.result()]:
         sys.exit(f"These environments failed: {', '.join(failed)}")
 
 

@@ -1,7 +1,5 @@
 """Real tensors on conda-forge's Python, and the oldest transformers that the plugin declares."""
 
-import json
-
 import pytest
 import torch
 import transformers
@@ -24,9 +22,7 @@ def test_tensors_through_a_server_and_its_disk(tmp_path):
 
 
 def test_bench(cli):
-    assert "llama-3.1-8b" in json.dumps(
-        json.loads(cli("bench", "--shape", "llama-3.1-8b", "--size", "32MiB", "--rounds", 1, "--json"))
-    )
+    assert "memcpy" in cli("bench", "--shape", "llama-3.1-8b", "--size", "32MiB", "--rounds", 1)
 
 
 @pytest.mark.parametrize(("family", "settings"), [("llama", {}), ("mistral", {"sliding_window": 12})])

@@ -23,7 +23,7 @@ from kvplug import _native
 from kvplug.cli import app
 from kvplug.config import Choice
 from kvplug.plugins import Kind, Plugins
-from kvplug.testing import ServerProcess, stateful
+from kvplug.testing import ServerProcess, stateful, wait_until
 from kvplug.testing.conformance import TierSuite
 
 ROOT = Path(__file__).parents[2]
@@ -80,6 +80,11 @@ def s3():
         yield server
 
 
+def metrics(port):
+    with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics", timeout=30) as reply:
+        return reply.read().decode()
+
+
 def open_tier(config):
     options = {name: value for name, value in config.items() if name != "type"}
     return closing(Plugins().create(Kind.TIER, Choice(config["type"], options)))
@@ -113,9 +118,8 @@ def test_a_server_with_a_disk_and_metrics(cli, tmp_path, kind):
         assert json.loads(cli("status", *flags, "--wait", 30, "--json"))["ok"]
         with kvplug.Cache(server.config) as cache:
             store_and_load(cache, drop_from_pool=True)
-            with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics", timeout=30) as reply:
-                assert re.search(rf'kvplug_hit_tokens_total{{.*"{kind}".*}} {TOKENS}', reply.read().decode())
-        assert re.search(r"cpu .* 4\.0 MiB", cli("status", *flags))
+            wait_until(lambda: re.search(rf'kvplug_hit_tokens_total{{.*"{kind}".*}} {TOKENS}', metrics(port)), 30)
+        assert re.search(r"cpu .* 4 MiB", cli("status", *flags))
         assert f"{kind}: 4 good, 0 damaged" in cli("verify", *flags)
         assert re.search(rf"^ok .*{kind}", cli("doctor", *flags), re.MULTILINE)
         assert f"Cleared all models from tier '{kind}'" in cli("clear", *flags, "--tier", kind)
