@@ -294,7 +294,7 @@ def test_threads_go_on_serving_after_the_main_thread_has_returned():
 import threading, kvplug
 def serve():
     threading.main_thread().join()
-    print(cache._runtime.stores.submit(None, lambda _: "ran").result())
+    print(cache._runtime.stores.submit(None, lambda: "ran").result())
 cache = kvplug.Cache()
 threading.Thread(target=serve).start()
 """)

@@ -4,7 +4,7 @@ import threading
 from contextlib import closing
 
 from kvplug.client.copiers import Copy
-from kvplug.client.lanes import LOAD_THREADS, Lane
+from kvplug.client.lanes import LOAD_THREADS, Lane, Task
 from kvplug.testing import MockEngine, MockRequest, wait_until
 
 
@@ -36,7 +36,7 @@ def test_only_much_shorter_tasks_pass_and_the_longest_is_not_starved():
 
     with closing(Lane("test", LOAD_THREADS)) as lane:
         for size in sizes:
-            lane.submit(None, lambda task: (started.append(task.size), may_end[task.size].wait(30)), size)
+            lane.submit(None, lambda size=size: (started.append(size), may_end[size].wait(30)), Task(size))
         wait_until(lambda: len(started) == 3)
         assert sorted(started) == [20, 50, 100]
         assert [after_ending(100, 4), after_ending(20, 5), after_ending(90, 6)] == [90, 5, 60]

@@ -24,17 +24,16 @@ class Later(Generic[T]):
 
 @dataclass(eq=False)
 class Task:
-    """One piece of work in a lane. The work is given its task, to say how it may overlap with its neighbours."""
+    """One piece of work's place in a lane. Through it, the work says how it may overlap with its neighbours."""
 
-    lane: "Lane"
-    work: "Callable[[Task], Any]"
-    size: int
-    future: "Future[Any]"
+    size: int = 0
+    """The bytes that it may copy."""
     is_in_order: bool = True
     """False if it has passed others."""
     holds_up_next: bool = True
     ended: threading.Event = field(default_factory=threading.Event)
     earlier_ended: threading.Event | None = None
+    lane: "Lane" = field(init=False)
 
     def let_next_start(self) -> None:
         with self.lane.changed:
@@ -60,7 +59,7 @@ class Lane:
         self.changed = threading.Condition()
         self._name = name
         self._most_passing = threads - _MOST_IN_ORDER
-        self._waiting: list[Task] = []
+        self._waiting: dict[Task, tuple[Callable[[], Any], Future[Any]]] = {}
         self._running: list[Task] = []
         self._pending: dict[Future[Any], object] = {}
         self._slow: Lane | None = None
@@ -71,12 +70,11 @@ class Lane:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, owner: object, work: "Callable[[Task], T | Later[T]]", size: int = 0) -> "Future[T]":
-        """`work` must not raise. `size` is the number of bytes that it may copy."""
+    def submit(self, owner: object, work: "Callable[[], T | Later[T]]", task: Task | None = None) -> "Future[T]":
         future: Future[T] = Future()
         self._pending[future] = owner
         future.add_done_callback(self._pending.pop)
-        self._add(work, size, future)
+        self._add(task or Task(), work, future)
         return future
 
     def drain(self, owner: object = None) -> None:
@@ -100,9 +98,9 @@ class Lane:
         elif self._next():
             self.changed.notify()
 
-    def _add(self, work: "Callable[[Task], Any]", size: int, future: "Future[Any]") -> None:
+    def _add(self, task: Task, work: Callable[[], Any], future: "Future[Any]") -> None:
         with self.changed:
-            self._waiting.append(Task(self, work, size, future))
+            task.lane, self._waiting[task] = self, (work, future)
             self.wake_a_thread()
 
     def _next(self) -> Task | None:
@@ -110,7 +108,7 @@ class Lane:
         if not self._waiting:
             return None
         if self._has_room_in_order():
-            return self._waiting[0]
+            return next(iter(self._waiting))
         if sum(not task.is_in_order for task in self._running) >= self._most_passing:
             return None
         shortest_running = min(task.size for task in self._running)
@@ -121,12 +119,12 @@ class Lane:
         return len(in_order) < _MOST_IN_ORDER and not any(task.holds_up_next for task in in_order)
 
     def _serve(self) -> None:
-        while task := self._take():
-            self._run(task)
+        while taken := self._take():
+            self._run(*taken)
             # It would keep the engine's tensors alive until the next transfer.
-            del task
+            del taken
 
-    def _take(self) -> Task | None:
+    def _take(self) -> "tuple[Task, Callable[[], Any], Future[Any]] | None":
         with self.changed:
             while (task := self._next()) is None:
                 if self._is_closing and not self._waiting:
@@ -134,22 +132,26 @@ class Lane:
                 self.changed.wait()
             task.is_in_order = self._has_room_in_order()
             task.earlier_ended = next((other.ended for other in self._running if other.is_in_order), None)
-            self._waiting.remove(task)
+            work, future = self._waiting.pop(task)
             self._running.append(task)
             if self._waiting or self._is_closing:
                 self.wake_a_thread()
-            return task
+            return task, work, future
 
-    def _run(self, task: Task) -> None:
-        future = task.future
+    def _run(self, task: Task, work: Callable[[], Any], future: "Future[Any]") -> None:
         if future.running() or future.set_running_or_notify_cancel():
-            result = task.work(task)
-            if isinstance(result, Later):
-                with self.changed:
-                    self._slow = self._slow or Lane(self._name, threads=1)
-                self._slow._add(lambda _: result.work(), 0, future)
-            else:
-                future.set_result(result)
+            try:
+                self._conclude(future, work())
+            except Exception as error:  # noqa: BLE001 (work contains its own faults; a bug must not hang the caller)
+                future.set_exception(error)
         with self.changed:
             self._running.remove(task)
         task.ended.set()
+
+    def _conclude(self, future: "Future[Any]", result: object) -> None:
+        if isinstance(result, Later):
+            with self.changed:
+                self._slow = self._slow or Lane(self._name, threads=1)
+            self._slow._add(Task(), result.work, future)
+        else:
+            future.set_result(result)

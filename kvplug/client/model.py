@@ -11,7 +11,7 @@ from kvplug.client.callbacks import refuse_in_callback
 from kvplug.client.exports import Export
 from kvplug.client.groups import KV, bound_sources, layouts_of
 from kvplug.client.hooked import HookedRequest
-from kvplug.client.lanes import Later, Task
+from kvplug.client.lanes import Later
 from kvplug.client.results import Hit, Loaded, Stored
 from kvplug.client.runtime import Runtime
 from kvplug.client.session import Session, Ticket
@@ -236,8 +236,8 @@ class Model:
             (runtime.stores, hooks.kvplug_store) if transfer.to_host else (runtime.loads, hooks.kvplug_retrieve)
         )
 
-        def run(task: Task) -> T | Later[T]:
-            result = transfer.run(task)  # what is left for later needs nothing that is held
+        def run() -> T | Later[T]:
+            result = transfer.run()  # what is left for later needs nothing that is held
             with runtime.faults.contained("releasing a hit"):
                 finished()
             return result
@@ -248,7 +248,7 @@ class Model:
             if end != transfer.end:
                 transfer.stop_at(end)
             with runtime.admitting(self._session):
-                return lane.submit(self._session, run, transfer.size)
+                return lane.submit(self._session, run, transfer.task)
 
         future = _resolved(transfer.result({}))
         try:

@@ -44,9 +44,9 @@ def _close_abandoned(process: int, lanes: Iterable[Lane], cleanup: ExitStack) ->
             lane.close()
         cleanup.close()
 
-    # The garbage collector may run under any lock, so this takes none, and starts a thread without `threading`.
+    # The garbage collector may run under any lock, and `Thread.start` takes one. So a bare thread calls that.
     if os.getpid() == process:
-        _thread.start_new_thread(close, ())
+        _thread.start_new_thread(lambda: threading.Thread(target=close, name="kvplug closing", daemon=True).start(), ())
 
 
 class Runtime:

@@ -69,17 +69,15 @@ class Transfer(ABC, Generic[T]):
     def stop_at(self, end: int) -> None:
         self.end = end
         self._blocks = {group: self._select(table) for group, table in self._tables.items() if end > self.start}
+        layouts, tokens = self._session.registration.groups, self.keys.chunk_tokens
+        self.task = Task(
+            sum(layouts[group].chunk_bytes(tokens) * len(chunks) for group, chunks in self._blocks.items())
+        )
 
-    @property
-    def size(self) -> int:
-        """The most bytes that it copies."""
-        layouts, chunk_tokens = self._session.registration.groups, self.keys.chunk_tokens
-        return sum(layouts[group].chunk_bytes(chunk_tokens) * len(chunks) for group, chunks in self._blocks.items())
-
-    def run(self, task: Task) -> T | Later[T]:
+    def run(self) -> T | Later[T]:
         digests = self.keys.digests[: -(-self.end // self.keys.chunk_tokens)]
         positions = {group: list(chunks) for group, chunks in self._blocks.items()}
-        return self._outcome(partial(self._store if self.to_host else self._load, digests, positions, task))
+        return self._outcome(partial(self._store if self.to_host else self._load, digests, positions))
 
     def _outcome(self, move: Callable[[], Presence | Later[Presence]]) -> T | Later[T]:
         """A failure is counted, and nothing gets through."""
@@ -88,25 +86,21 @@ class Transfer(ABC, Generic[T]):
             return Later(partial(self._outcome, through.work)) if isinstance(through, Later) else self.result(through)
         return self.result({})
 
-    def _store(
-        self, digests: Sequence[bytes], positions: dict[str, list[int]], task: Task
-    ) -> Presence | Later[Presence]:
-        cached, other_rank_writes = self._store_once(digests, positions, task)
+    def _store(self, digests: Sequence[bytes], positions: dict[str, list[int]]) -> Presence | Later[Presence]:
+        cached, other_rank_writes = self._store_once(digests, positions)
 
         def wait_for_the_writer() -> Presence:
             # By storing again, so that this rank takes over if the other fails.
             while True:
                 time.sleep(_POLL_SECONDS)
-                cached, other_rank_writes = self._store_once(digests, positions, task)
+                cached, other_rank_writes = self._store_once(digests, positions)
                 if not other_rank_writes or time.monotonic() > deadline:
                     return cached
 
         deadline = time.monotonic() + _WAIT_FOR_WRITER_SECONDS
         return Later(wait_for_the_writer) if other_rank_writes else cached
 
-    def _store_once(
-        self, digests: Sequence[bytes], positions: dict[str, list[int]], task: Task
-    ) -> tuple[Presence, bool]:
+    def _store_once(self, digests: Sequence[bytes], positions: dict[str, list[int]]) -> tuple[Presence, bool]:
         owner = self._session.owner
         with self._session.backend.copying() as route:
             if route.direct and route.direct.writes:
@@ -116,18 +110,16 @@ class Transfer(ABC, Generic[T]):
                 return {group: [key in kept for key in own] for group, own in keys.items()}, False
             lease = route.link.call(calls.Reserve(owner, digests, positions))
             try:
-                self._move(route.mover, lease.locations, task)
+                self._move(route.mover, lease.locations)
                 # Commits stay in order, so that this one sees the chunks that the store before it was writing.
-                task.wait_for_earlier()
+                self.task.wait_for_earlier()
                 cached: Presence = route.link.call(calls.Commit(owner, digests, positions, lease.ticket))
             except BaseException:
                 route.link.send(calls.Release(owner, lease.ticket))
                 raise
         return {group: cached[group] for group in positions}, lease.other_rank_writes
 
-    def _load(
-        self, digests: Sequence[bytes], positions: dict[str, list[int]], task: Task
-    ) -> Presence | Later[Presence]:
+    def _load(self, digests: Sequence[bytes], positions: dict[str, list[int]]) -> Presence | Later[Presence]:
         def presence(chunks: Mapping[str, Container[int]]) -> Presence:
             return {group: [chunk in found for chunk in range(len(digests))] for group, found in chunks.items()}
 
@@ -138,7 +130,7 @@ class Transfer(ABC, Generic[T]):
             try:
                 stop = len(digests) if direct else self._useful_chunks(presence(lease.locations))
                 useful = {g: {c: at for c, at in found.items() if c < stop} for g, found in lease.locations.items()}
-                self._move(route.mover, useful, task)
+                self._move(route.mover, useful)
             finally:
                 route.link.send(calls.Release(self._session.owner, lease.ticket))
         rest = {group: [c for c in chunks if c not in useful[group]] for group, chunks in positions.items()}
@@ -169,9 +161,9 @@ class Transfer(ABC, Generic[T]):
     def _useful_chunks(self, leased: Presence) -> int:
         return len(self.keys)
 
-    def _move(self, mover: Mover, locations: Mapping[str, Mapping[int, Location]], task: Task) -> None:
+    def _move(self, mover: Mover, locations: Mapping[str, Mapping[int, Location]]) -> None:
         if all(self._sources[group].copier.queues_copies for group in locations):
-            task.let_next_start()
+            self.task.let_next_start()
         for group, found in locations.items():
             if found:
                 mover.move(self._copy(group, found), [*found.values()])
