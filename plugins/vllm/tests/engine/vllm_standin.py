@@ -30,9 +30,10 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm_process import MODELS, arguments
 
+import kvplug
+
 BLOCK = 16
 DRAFTS = 3
-_ONE_RANK = SimpleNamespace(rank_in_group=0, world_size=1)
 
 
 def chain(tokens, state=0):
@@ -69,7 +70,8 @@ class _Running:
 class StandIn:
     def __init__(
         self, transfer, *, blocks=400, window=None, drafts=False, overlap=False, layout="LBNHC", kernel_block=BLOCK,
-        dtype=torch.float16, managers=(), edit=lambda config: None, **more,
+        dtype=torch.float16, managers=(), edit=lambda config: None, more_layers=(), allocate=allocate_kv_cache,
+        full_layers=2, rank=None, **more,
     ):  # fmt: skip
         config = self.config = engine_config(transfer, drafts, **more)
         config.scheduler_config.async_scheduling = overlap
@@ -79,17 +81,16 @@ class StandIn:
         edit(config)
 
         spec = AttentionSpec(block_size=BLOCK, num_kv_heads=2, head_size=8, dtype=dtype)
-        policies = [FullAttentionManager.config()] * (2 + drafts) + list(managers)
+        policies = [FullAttentionManager.config()] * (full_layers + drafts) + list(managers)
         policies += [SlidingWindowManager.config(sliding_window=window)] * (2 + drafts) if window else []
-        layers = {f"model.layers.{n}.attn": KVCacheLayerConfig(policy, spec) for n, policy in enumerate(policies)}
+        kinds = [*(KVCacheLayerConfig(policy, spec) for policy in policies), *more_layers]
+        layers = {f"model.layers.{n}.attn": kind for n, kind in enumerate(kinds)}
         self._draft_layer = "model.layers.2.attn" if drafts else None
         groups = planning.get_global_kv_cache_groups(config, [layers])
         (kv_config,) = planning.get_kv_cache_configs(config, [layers], [1 << 30], groups)
         config.cache_config.num_gpu_blocks, self._groups = blocks, kv_config.kv_cache_groups
-        self.tensors = allocate_kv_cache(
-            kv_config, torch.device("cpu"), KVCacheLayout[layout], [kernel_block] * len(groups)
-        )
-        self._kernel_block = kernel_block
+        self.tensors = allocate(kv_config, torch.device("cpu"), KVCacheLayout[layout], [kernel_block] * len(groups))
+        self._kernel_block, self._rank = kernel_block, rank or kvplug.Rank()
 
         self.worker = transfer and KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_config)
         kind = AsyncScheduler if overlap else Scheduler
@@ -104,8 +105,9 @@ class StandIn:
 
     def start_worker(self):
         self.worker.register_kv_caches(self.tensors)
-        groups = dict.fromkeys(["get_tp_group", "get_pp_group"], lambda: _ONE_RANK)
-        with mock.patch.multiple("kvplug_vllm.internals", **groups):
+        tp = SimpleNamespace(rank_in_group=self._rank.tp, world_size=self._rank.tp_size)
+        pp = SimpleNamespace(rank_in_group=self._rank.pp, world_size=self._rank.pp_size)
+        with mock.patch.multiple("vllm.distributed.parallel_state", _TP=tp, _PP=pp):
             self.worker.on_kv_cache_ready()
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): self.worker.get_handshake_metadata()})
 
