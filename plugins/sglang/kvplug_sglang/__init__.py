@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from kvplug_sglang.storage import KVPlugStorage
 
-__all__ = ["KVPlugStorage"]
+__all__ = ["KVPlugStorage", "register"]
+
+
+def register() -> None:
+    """SGLang calls this in each of its processes, whether kvplug is used or not, so it imports no more of kvplug."""
+    from kvplug_sglang.launch import add_hooks
+
+    add_hooks()
 
 
 def __getattr__(name: str) -> Any:

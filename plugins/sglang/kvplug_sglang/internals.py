@@ -1,6 +1,5 @@
-"""Every import from SGLang, and all that the adapter reads of the running engine but its pools."""
+"""What the backend imports from SGLang, and all that it reads of the running engine but its pools."""
 
-import json
 import logging
 import os
 import secrets
@@ -14,16 +13,20 @@ import sglang
 import kvplug
 from kvplug.connector import Weights
 from kvplug_sglang.plugin import TESTED_VERSIONS
+from kvplug_sglang.settings import settings_of, weights_of
 
 log = logging.getLogger("kvplug")
 
 
 try:
     from sglang.srt import runtime_context
+    from sglang.srt.configs.model_config import ModelImpl
+    from sglang.srt.environ import envs
     from sglang.srt.managers.scheduler_components.weight_updater import SchedulerWeightUpdaterManager
     from sglang.srt.mem_cache import hicache_storage
     from sglang.srt.mem_cache.hybrid_cache.hybrid_cache_controller import HybridCacheController
     from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
+    from sglang.srt.model_loader.utils import get_resolved_model_impl
 
     Storage: Any = hicache_storage.HiCacheStorage
     Result = hicache_storage.PoolTransferResult
@@ -37,18 +40,6 @@ except (ImportError, AttributeError) as error:
         f"It is tested with SGLang {', '.join(TESTED_VERSIONS)}"
     ) from error
 
-# The arguments that change the KV.
-ARGUMENTS = """
-    device dtype model_impl json_model_override_args weight_version enable_deterministic_inference mm_process_config
-    quantization modelopt_quant quantize_and_serve rl_quant_profile
-    kv_cache_dtype indexer_kv_cache_dtype qsa_indexer_dtype mamba_ssm_dtype
-    attention_backend prefill_attention_backend decode_attention_backend
-    training_free_loop inkling2_loop_num_passes inkling2_loop_share_cache
-    speculative_algorithm speculative_draft_model_quantization speculative_draft_attention_backend
-    speculative_draft_kv_cache_dtype model_loader_extra_config kt_method kt_num_gpu_experts
-""".split()  # noqa: SIM905
-FILE_ARGUMENTS = ("quantization_param_path", "decrypted_config_file", "decrypted_draft_config_file", "kt_weight_path")
-_FORMATS_WITHOUT_FILES = ("dummy", "remote", "remote_instance")
 _OWN_RUN = secrets.token_hex(16)
 
 
@@ -68,28 +59,39 @@ def read_engine() -> Engine:
     given = runtime_context.get_context().resolved_server_args_dict()
     # A backend that is attached to a running engine cannot know which updates the weights have had.
     launched = runtime_context.get_server_args()
-    module = _parse_extra_config(launched.hicache_storage_backend_extra_config)[0].get("module_path")
-    at_launch = (launched.hicache_storage_backend, module) == ("dynamic", __package__)
-    from_files = at_launch and given["load_format"] not in _FORMATS_WITHOUT_FILES and not given["custom_weight_loader"]
-    weights = [Weights(given["model_path"], given["revision"], given["download_dir"], from_files)]
-    if draft := given["speculative_draft_model_path"]:
-        from_files = given["speculative_draft_load_format"] not in _FORMATS_WITHOUT_FILES
-        weights.append(Weights(draft, given["speculative_draft_model_revision"], given["download_dir"], from_files))
-    # SGLang's keys name these adapters by their paths. Those that are loaded later get random ids.
-    weights += [Weights(_path_of(adapter)) for adapter in given["lora_paths"] or ()]
-    weights += [Weights(path) for name in FILE_ARGUMENTS if (path := given.get(name))]
-    settings = {name: given.get(name) for name in ARGUMENTS} | {"stages": os.environ.get("SGLANG_PP_LAYER_PARTITION")}
+    at_launch = is_launched_with_kvplug(launched)
+    try:
+        weights, settings = weights_of(given, at_launch), settings_of(given, launched, envs, sglang.__version__)
+    except (KeyError, AttributeError) as error:
+        # It may have been renamed, and still change the KV.
+        raise kvplug.PluginError(
+            f"SGLang {sglang.__version__} lacks a setting that kvplug-sglang puts in its keys ({error}). "
+            f"It is tested with SGLang {', '.join(TESTED_VERSIONS)}"
+        ) from error
     return Engine(
         name=given["model_path"],
         run=os.environ.get("SGLANG_RUN_ID", _OWN_RUN),
         weights=weights,
-        settings=json.loads(json.dumps({**settings, "sglang": sglang.__version__}, default=str)),
+        settings=settings,
         spans_hosts=given["nnodes"] > 1,
     )
 
 
-def _path_of(adapter: Any) -> str:
-    return str(adapter["lora_path"] if isinstance(adapter, Mapping) else adapter.lora_path)
+def is_launched_with_kvplug(server_args: Any) -> bool:
+    module = _parse_extra_config(server_args.hicache_storage_backend_extra_config)[0].get("module_path")
+    return bool((server_args.hicache_storage_backend, module) == ("dynamic", __package__))
+
+
+def why_off() -> str | None:
+    """Why no prefix may be reused, if none may. `launch` catches most cases before SGLang makes a backend."""
+    given = runtime_context.get_context().resolved_server_args_dict()
+    # A decode server has no radix cache because it does no prefill. It may still save its answers.
+    if given["disable_radix_cache"] and given["disaggregation_mode"] != "decode":
+        return "SGLang has turned its radix cache off for this model or these settings"
+    model = runtime_context.process_model_config()
+    if model.is_multimodal and get_resolved_model_impl(model) == ModelImpl.TRANSFORMERS:
+        return "SGLang turns its radix cache off for a multimodal model on its transformers backend"
+    return None
 
 
 def is_per_rank(name: str, pool: Any) -> bool:

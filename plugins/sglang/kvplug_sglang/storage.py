@@ -9,6 +9,7 @@ import torch
 import kvplug
 from kvplug.connector import inline_config, revision_of
 from kvplug_sglang import hits, internals, pools
+from kvplug_sglang.launch import STAYING_OFF
 from kvplug_sglang.plugin import BACKEND
 
 log = logging.getLogger("kvplug")
@@ -26,11 +27,16 @@ class KVPlugStorage(internals.Storage):
             raise kvplug.ConfigError('kvplug needs "interface_v1": 1 in the extra config; see `kvplug launch-args`')
         self._storage, self._engine = storage_config, internals.read_engine()
         config = inline_config({key: value for key, value in extra.items() if key not in BACKEND})
-        self._revision = revision_of(config, self._engine.weights, self._engine.run)
         # The one rank that would write for all cannot reach the other hosts' pools.
         self.requires_rank_local_backup = self._engine.spans_hosts
         self._models: dict[str, kvplug.Model] = {}
-        self._cache = kvplug.Cache(config, private_server=f"sglang {self._engine.run}")
+        self._cache: kvplug.Cache | None = None
+        """None if kvplug stays off. Every page is then missing, and no write is kept."""
+        if reason := internals.why_off():
+            log.warning(STAYING_OFF, reason)
+        else:
+            self._revision = revision_of(config, self._engine.weights, self._engine.run)
+            self._cache = kvplug.Cache(config, private_server=f"sglang {self._engine.run}")
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -74,10 +80,12 @@ class KVPlugStorage(internals.Storage):
         return bool(self.batch_exists([key]))
 
     def clear(self) -> None:
-        self._cache.clear(model=self._engine.name)
+        if self._cache:
+            self._cache.clear(model=self._engine.name)
 
     def close(self) -> None:
-        self._cache.close()
+        if self._cache:
+            self._cache.close()
 
     def get(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError("with interface_v1, SGLang passes no flat pages")
@@ -86,7 +94,7 @@ class KVPlugStorage(internals.Storage):
 
     def _register(self, name: str, pool: Any) -> None:
         """Each pool is a model of its own, since SGLang may add one while it runs."""
-        if pools.is_logical(pool):
+        if self._cache is None or pools.is_logical(pool):
             return
         storage, main = self._storage, self.mem_pool_host
         kv = pools.paged(
@@ -119,12 +127,16 @@ class KVPlugStorage(internals.Storage):
         return model.opaque_keys(keys, salt=state and f"{self._engine.run} {state}")
 
     def _present(self, name: str, keys: Sequence[str]) -> list[bool]:
+        if self._cache is None:
+            return [False] * len(keys)
         model = self._models[name]
         # Every rank asks, and the request counts once.
         is_first = not (model.rank.tp or model.rank.pp or model.rank.cp)
         return model.exists(self._keys(model, keys), as_lookup=is_first and name == _MAIN)
 
     def _move(self, name: str, keys: Sequence[str], slots: torch.Tensor | None, storing: bool) -> list[bool]:
+        if self._cache is None:
+            return [False] * len(keys)
         if not keys or (name == _MAIN and name not in self._models):
             return [True] * len(keys)
         model = self._models[name]

@@ -10,6 +10,9 @@ import kvplug
 from kvplug.connector import Weights
 
 _SETTINGS = "dtype attn_backend quant_config model_kwargs max_seq_len kv_cache_config.dtype"
+# Names of load formats and checkpoint formats, or none, with which the engine reads the model's own files.
+_OWN_LOAD_FORMATS = ("", "AUTO")
+_OWN_CHECKPOINT_FORMATS = ("", "HF", "MISTRAL", "MISTRAL_LARGE_3")
 
 
 class Engine:
@@ -21,8 +24,10 @@ class Engine:
         self.has_manager_v2 = False
         self.chunks_prefill = bool(self._get("enable_chunked_prefill"))
         self.reuses_parts = self._get("kv_cache_config.enable_partial_reuse") is not False
-        self.weights = Weights(self.name, self._get("revision"), from_files=self._name("load_format") != "DUMMY")
+        self.weights = Weights(self.name, self._get("revision"), from_files=self._reads_own_files())
         self.settings = {name: re.sub(r" at 0x\w+", "", str(self._get(name))) for name in _SETTINGS.split()}
+        if self._get("force_dynamic_quantization"):  # only when set, so that the default's keys stay
+            self.settings["force_dynamic_quantization"] = "True"
         whole = self._read_model_config()
         self._model = {**whole, **(whole.get("text_config") or {}), **(self._get("model_kwargs") or {})}
         self.is_latent = bool(self._model.get("kv_lora_rank"))
@@ -32,7 +37,22 @@ class Engine:
             for name, value in self._model.items()
             if re.search("(image|img|video|audio|sound).*token_(id|index)$", name) and isinstance(value, int)
         }
-        _refuse(next(self._unsupported(), None))
+        if not self.why_off():
+            _refuse(next(self._unsupported(), None))
+
+    def why_off(self) -> str | None:
+        """Why no prefix may be reused, if none may."""
+        backend = self._name("attn_backend")
+        if backend == "VANILLA" or backend.startswith("FLASHINFER"):
+            return f"TensorRT-LLM reuses no blocks with {backend} attention"
+        if os.environ.get("FORCE_DETERMINISTIC") == "1":
+            return "TensorRT-LLM reuses no blocks with FORCE_DETERMINISTIC=1"
+        if not self._get("kv_cache_config.enable_block_reuse"):
+            return (
+                "kv_cache_config.enable_block_reuse is off. TensorRT-LLM turns it off by itself for some models, such "
+                "as MLA on some GPUs or with some quantisations of the KV"
+            )
+        return None
 
     def check_single_pool(self, shape: tuple[int, ...]) -> None:
         """For cache manager V1, which hands over one tensor and does not say what is in it."""
@@ -77,15 +97,18 @@ class Engine:
         ):
             if get(name):
                 yield f"an engine with {name}"
-        if not get("kv_cache_config.enable_block_reuse"):
-            yield "an engine without kv_cache_config.enable_block_reuse"
-        if self._name("attn_backend") in ("VANILLA", "FLASHINFER") or os.environ.get("FORCE_DETERMINISTIC") == "1":
-            yield "VANILLA or FLASHINFER attention, or FORCE_DETERMINISTIC: they reuse no blocks"
         if self._name("kv_cache_config.dtype") == "NVFP4":
             yield "NVFP4 KV, whose scales lie in another pool"
         described = " ".join([*self._model, *map(str, self._model.get("layer_types") or ())])
         if re.search("mamba|linear_attention|hybrid_override_pattern|index_topk", described):
             yield "a model with recurrent layers or an index of its own"
+
+    def _reads_own_files(self) -> bool:
+        return (
+            self._name("load_format") in _OWN_LOAD_FORMATS
+            and self._name("checkpoint_format") in _OWN_CHECKPOINT_FORMATS
+            and self._get("checkpoint_loader") is None
+        )
 
     def _read_model_config(self) -> Mapping[str, Any]:
         """Empty if there is none. A wrong block size then shows in the number of each request's blocks."""

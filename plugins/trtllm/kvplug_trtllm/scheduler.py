@@ -51,6 +51,8 @@ class Scheduler(internals.SchedulerBase):
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
         """Loads are synchronous, which leaves the server the least time to die in after this promise."""
+        if self._worker.is_off:
+            return 0, False
         number, tokens = request.request_id, request.get_tokens(0)
         self._drop(number)  # cache manager V2 replays a request under its old id
         try:
@@ -77,6 +79,8 @@ class Scheduler(internals.SchedulerBase):
                 known.may_save = False
 
     def build_connector_meta(self, scheduler_output: Any) -> Plan:
+        if self._worker.is_off:
+            return Plan(connector.Step())
         now = time.monotonic()
         for entry in (*scheduler_output.new_requests, *scheduler_output.cached_requests):
             if known := self._requests.get(entry.request_id):

@@ -1,5 +1,6 @@
 """The half on each rank."""
 
+import logging
 import secrets
 import socket
 import weakref
@@ -14,6 +15,8 @@ from kvplug import connector
 from kvplug_trtllm import internals
 from kvplug_trtllm.engine import Engine
 from kvplug_trtllm.messages import Plan
+
+log = logging.getLogger("kvplug")
 
 _registered: "weakref.WeakValueDictionary[int, Worker]" = weakref.WeakValueDictionary()
 
@@ -32,6 +35,8 @@ class Worker(internals.WorkerBase):
     def __init__(self, llm_args: Any) -> None:
         super().__init__(llm_args)
         self.engine = Engine(llm_args)
+        self.is_off = False
+        """If so, it has no cache and no model, and the scheduler gives it no jobs."""
         self.on_loaded: Callable[[int | str], None] = lambda _: None
         self._config = kvplug.load_config()
         self._planned: list[connector.Job] = []
@@ -39,10 +44,14 @@ class Worker(internals.WorkerBase):
         self._saving: list[int] = []
 
     def register_kv_caches(self, kv_cache_tensor: torch.Tensor) -> None:
+        if self._stays_off():
+            return
         self.engine.check_single_pool(tuple(kv_cache_tensor.shape))
         self._register([kv_cache_tensor], "one pool")
 
     def register_kv_cache_layout(self, layout: Any) -> None:
+        if self._stays_off():
+            return
         self.engine.check_groups(layout.groups)
         self.engine.block_size, self.engine.has_manager_v2 = layout.tokens_per_block, True
         regions = [*layout.groups[0].regions, *getattr(layout.groups[0], "replicated_regions", ())]
@@ -103,6 +112,15 @@ class Worker(internals.WorkerBase):
     def shutdown(self) -> None:
         if hasattr(self, "cache"):
             self.cache.close()
+
+    def _stays_off(self) -> bool:
+        """Asked as late as possible, since the engine changes its arguments while it starts."""
+        reasons = [reason for reason in internals.on_all_ranks(self.engine.why_off) if reason]
+        if reasons:
+            self.is_off, _registered[id(self._llm_args)] = True, self
+            if internals.own_rank() == 0:
+                log.warning("kvplug stays off, and will load and save nothing: %s", reasons[0])
+        return self.is_off
 
     def _register(self, tensors: list[torch.Tensor], contents: str) -> None:
         engine = self.engine

@@ -3,6 +3,7 @@
 import itertools
 import json
 import multiprocessing
+import re
 import signal
 import sys
 import time
@@ -191,14 +192,12 @@ def test_another_engine_misses(start, model, change):
         ({"max_beam_width": 4}, "max_beam_width"),
         ({"enable_attention_dp": True}, "attention_dp"),
         ({"speculative_config": object()}, "speculative"),
-        ({"attn_backend": "flashinfer"}, "FLASHINFER"),
         ({"scheduler_config": SimpleNamespace(capacity_scheduler_policy="MAX_UTILIZATION")}, "policy"),
         ({"cache_transceiver_config": SimpleNamespace(backend="UCX")}, "transceiver"),
         ({"model_kwargs": {"layer_types": ["linear_attention"]}}, "recurrent"),
         ({"model_kwargs": {"num_hidden_layers": 3}}, "3 layers"),
         ({"kv": {"host_cache_size": 1}}, "host_cache_size"),
         ({"kv": {"max_attention_window": [512, 4096]}}, "window"),
-        ({"kv": {"enable_block_reuse": False}}, "block_reuse"),
         ({"kv": {"dtype": "nvfp4"}}, "NVFP4"),
         ({"block_size": 64}, "may have chosen 64"),
     ],
@@ -206,6 +205,39 @@ def test_another_engine_misses(start, model, change):
 def test_what_cannot_be_served_is_refused_at_the_start(start, settings, reason):
     with pytest.raises(kvplug.KVPlugError, match=reason):
         start(**settings)
+
+
+@pytest.mark.parametrize("variation", [Variation("G1"), Variation(manager_v2=True)], ids=["V1", "V2"])
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"attn_backend": "flashinfer"}, "FLASHINFER"),
+        ({"attn_backend": "FLASHINFER_STAR_ATTENTION"}, "FLASHINFER_STAR_ATTENTION"),
+        ({"attn_backend": "VANILLA", "block_size": 64}, "VANILLA"),
+        ({"kv": {"enable_block_reuse": False, "dtype": "nvfp4"}}, "enable_block_reuse is off"),
+        ({}, "FORCE_DETERMINISTIC"),
+    ],
+)
+def test_it_stays_off_where_the_engine_reuses_no_blocks(start, caplog, monkeypatch, variation, settings, reason):
+    monkeypatch.setenv("FORCE_DETERMINISTIC", "0" if settings else "1")
+    engine = start(variation, **settings)
+    assert engine.run(Request(PROMPT)) + engine.run(Request(PROMPT)) == [0, 0]
+    assert (start.cache.status().models, len(engine.free)) == ([], 128)
+    assert re.search(f"kvplug stays off.*{reason}", caplog.text)
+
+
+@pytest.mark.parametrize(
+    ("settings", "shared"),
+    [
+        ({"load_format": "dummy"}, 0),
+        ({"load_format": SimpleNamespace(name="VISION_ONLY")}, 0),
+        ({"checkpoint_format": "a plugin's own"}, 0),
+        ({"checkpoint_loader": object()}, 0),
+        ({"force_dynamic_quantization": True}, 256),
+    ],
+)
+def test_other_weights_than_the_files_miss(start, settings, shared):
+    assert [start(**each).run(Request(PROMPT))[0] for each in ({}, settings, settings)] == [0, 0, shared]
 
 
 def test_a_wrong_block_size_is_caught_without_the_models_config(start, model):

@@ -1,10 +1,14 @@
 """vLLM's hooks, each handed to the half that it belongs to."""
 
 import logging
+from functools import cached_property
 from typing import Any
 
-from kvplug_vllm import internals
-from kvplug_vllm.messages import COUNTERS, Hello, Plan, Results, Stats
+import kvplug
+from kvplug.connector import Step
+from kvplug_vllm import engine, internals, support
+from kvplug_vllm.facts import Engine
+from kvplug_vllm.messages import COUNTERS, Hello, Plan, Results, Stats, StayingOff
 from kvplug_vllm.scheduler import SchedulerHalf
 from kvplug_vllm.session import open_cache
 from kvplug_vllm.worker import WorkerHalf
@@ -13,21 +17,28 @@ log = logging.getLogger("kvplug")
 
 
 class KVPlugConnector(internals.Connector):
-    """vLLM makes one in the scheduler and one in each worker."""
+    """vLLM makes one in the scheduler and one in each worker. If kvplug stays off, it has neither half and no cache."""
 
     requires_kv_delivery = False
     supports_transfer_polling = True
 
+    _cache: kvplug.Cache | None = None
     _scheduler: SchedulerHalf | None = None
     _worker: WorkerHalf | None = None
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        self._engine = internals.read_engine(vllm_config, kv_cache_config)
-        self._cache = open_cache(self._engine)
+        self._off_reason = support.why_off(vllm_config, kv_cache_config)
+        # Only workers have the model's layers, and so know for certain whether kvplug stays off.
+        if role.name == "WORKER" and not self._off_reason:
+            support.check_parallelism(vllm_config)
+            support.check_groups(vllm_config, kv_cache_config)
+        elif self._off_reason and role.name != "WORKER":
+            self._stay_off(self._off_reason)
 
     def shutdown(self) -> None:
-        self._cache.close()
+        if self._cache:
+            self._cache.close()
 
     # Start-up
 
@@ -35,59 +46,82 @@ class KVPlugConnector(internals.Connector):
         self._tensors = kv_caches
 
     def on_kv_cache_ready(self) -> None:
+        if self._off_reason:
+            return
         kv = internals.read_memory(self._engine, self._vllm_config, self._kv_cache_config, self._tensors)
+        self._cache = self._cache or open_cache(self._engine)
         self._worker = WorkerHalf(self._engine, self._cache, kv, internals.own_rank())
 
-    def get_handshake_metadata(self) -> Hello:
+    def get_handshake_metadata(self) -> Hello | StayingOff:
+        if self._off_reason:
+            return StayingOff(self._off_reason)
         assert self._worker
         return self._worker.hello
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
-        self._pool = internals.BlockPool(self._engine, kv_cache_manager)
-        is_wanted = internals.BlockEvents.are_wanted(kv_cache_manager)
-        self._events = internals.BlockEvents(self._engine, kv_cache_manager) if is_wanted else None
+        self._manager = kv_cache_manager
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Hello]) -> None:
-        if self._scheduler:  # again, when replicas are added
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Hello | StayingOff]) -> None:
+        if self._scheduler or self._off_reason:  # it is called again when replicas are added
             return
-        self._scheduler = SchedulerHalf(self._engine, self._cache, self._pool, self._events, list(metadata.values()))
+        hellos = []
+        for message in metadata.values():
+            if isinstance(message, StayingOff):
+                self._stay_off(message.reason)
+                return
+            hellos.append(message)
+        self._cache = open_cache(self._engine)
+        self._pool = internals.BlockPool(self._engine, self._manager)
+        wants_events = internals.BlockEvents.are_wanted(self._manager)
+        events = internals.BlockEvents(self._engine, self._manager) if wants_events else None
+        self._scheduler = SchedulerHalf(self._engine, self._cache, self._pool, events, hellos)
         if not self._engine.recomputes_failed_loads:
             log.warning('A failed load will fail its request. Set "kv_load_failure_policy": "recompute".')
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return engine.read_engine(self._vllm_config, self._kv_cache_config)
+
+    def _stay_off(self, reason: str) -> None:
+        self._off_reason = reason
+        log.warning("kvplug stays off, and will load and save nothing: %s", reason)
 
     # The scheduler
 
     def on_new_request(self, request: Any) -> None:
-        self._half.begin(internals.Request(request))
+        if half := self._half:
+            half.begin(internals.Request(request))
 
     def may_load_async(self, request: Any) -> bool:
-        return self._half.may_load(internals.id_of(request))
+        return self._half is not None and self._half.may_load(internals.id_of(request))
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        tokens = self._half.match(internals.id_of(request), num_computed_tokens)
+        tokens = self._half.match(internals.id_of(request), num_computed_tokens) if self._half else 0
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        table = self._pool.table_of(blocks) if num_external_tokens else {}
-        self._half.claim(internals.id_of(request), table, num_external_tokens)
+        if half := self._half:
+            table = self._pool.table_of(blocks) if num_external_tokens else {}
+            half.claim(internals.id_of(request), table, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Plan:
-        return self._half.plan(internals.Scheduled(scheduler_output, self._pool))
+        return self._half.plan(internals.Scheduled(scheduler_output, self._pool)) if self._half else Plan(Step())
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if results := internals.worker_metadata(connector_output):
+        if self._half and (results := internals.worker_metadata(connector_output)):
             self._half.update(results)
 
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        refusal = self._half.finish(internals.id_of(request), self._pool.table(block_ids))
+        refusal = self._half.finish(internals.id_of(request), self._pool.table(block_ids)) if self._half else None
         return False, {"kvplug": {"not_cached": refusal}} if refusal else None
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, (block_ids,))
 
     def has_pending_block_frees(self) -> bool:
-        return self._pool.will_free_blocks
+        return self._scheduler is not None and self._pool.will_free_blocks
 
     def has_pending_push_work(self) -> bool:
         return self._scheduler is not None and self._scheduler.has_work
@@ -96,12 +130,14 @@ class KVPlugConnector(internals.Connector):
         return self._scheduler.take_events() if self._scheduler else []
 
     def reset_cache(self) -> bool:
-        self._half.reset()
+        if half := self._half:
+            half.reset()
         return True
 
     @property
-    def _half(self) -> SchedulerHalf:
-        assert self._scheduler, "vLLM sent no handshake from its workers"
+    def _half(self) -> SchedulerHalf | None:
+        """None if kvplug stays off."""
+        assert self._scheduler or self._off_reason, "vLLM sent no handshake from its workers"
         return self._scheduler
 
     # A worker. vLLM runs steps to warm up before the cache is ready.

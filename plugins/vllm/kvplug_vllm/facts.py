@@ -1,4 +1,4 @@
-"""What the adapter knows of an engine and its requests, in its own terms. `internals` reads it from vLLM."""
+"""What the adapter knows of an engine and its requests, in its own terms. `engine` and `internals` read it."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -1,9 +1,6 @@
-"""Every use of vLLM's classes and attributes. A new version of vLLM should need changes here alone."""
+"""vLLM's objects in a running engine: its memory, requests, blocks and events. `engine` reads its config."""
 
 import hashlib
-import json
-import logging
-import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,18 +12,16 @@ import vllm
 from msgspec.structs import replace
 
 import kvplug
-from kvplug.connector import Weights
-from kvplug_vllm.facts import Adapter, Engine, Group, Prompt
+from kvplug_vllm.facts import Adapter, Engine, Prompt
 from kvplug_vllm.plugin import TESTED_VERSIONS
-
-log = logging.getLogger("kvplug")
 
 Table: TypeAlias = Mapping[str, Sequence[int | None]]
 """By group, a request's blocks, with None where it has none."""
 
 
 @contextmanager
-def _interface() -> Iterator[None]:
+def interface() -> Iterator[None]:
+    """Around a use of vLLM at start-up, so that a version which lacks something gives one clear error."""
     try:
         yield
     except (ImportError, AttributeError) as error:
@@ -36,7 +31,7 @@ def _interface() -> Iterator[None]:
         ) from error
 
 
-with _interface():
+with interface():
     from vllm import envs
     from vllm.distributed import get_pp_group, get_tp_group, kv_events
     from vllm.distributed.kv_transfer.kv_connector.v1 import base, metrics
@@ -68,108 +63,10 @@ with _interface():
 
 def check_hooks(connector: type) -> None:
     """A hook that vLLM has dropped would never be called."""
-    with _interface():
+    with interface():
         for name in vars(connector):
             if not name.startswith("_"):
                 getattr(Connector, name)
-
-
-# The engine
-
-_SETTINGS = {
-    "model_config": "dtype quantization quantization_config code_revision model_impl convert disable_sliding_window",
-    "cache_config": "cache_dtype kv_cache_dtype_skip_layers mamba_cache_dtype mamba_ssm_cache_dtype "
-    "kv_sharing_fast_prefill use_replayssm use_kda_recoverssm",
-    "lora_config": "lora_dtype target_modules enable_tower_connector_lora",
-    "speculative_config": "method model subfolder num_speculative_tokens quantization kv_cache_dtype",
-}
-_MEDIA_SETTINGS = "mm_processor_kwargs media_io_kwargs video_pruning_rate video_pruning_method mm_encoder_attn_dtype"
-
-
-def read_engine(config: Any, kv_config: Any) -> Engine:
-    if not vllm.__version__.startswith(tuple(f"{version}." for version in TESTED_VERSIONS)):
-        log.warning("kvplug-vllm is tested with vLLM %s, not %s", ", ".join(TESTED_VERSIONS), vllm.__version__)
-    with _interface():
-        if reason := _unsupported(config, kv_config):
-            raise kvplug.ConfigError(f"kvplug cannot serve {reason}")
-        transfer, media = config.kv_transfer_config, config.model_config.multimodal_config
-        return Engine(
-            id=f"{transfer.engine_id} {config.instance_id}",
-            deployment=re.sub(r"(_dp\d+)+$", "", transfer.engine_id),
-            weights=[_weights(model, load) for model, load in _models(config)],
-            settings=_settings(config),
-            groups=[_group(str(index), group) for index, group in enumerate(kv_config.kv_cache_groups)],
-            lookahead=config.num_hash_lookahead_tokens,
-            names_media=bool(config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb)),
-            loads=transfer.is_kv_consumer,
-            saves=transfer.is_kv_producer,
-            recomputes_failed_loads=transfer.kv_load_failure_policy == "recompute",
-            extra_config=transfer.kv_connector_extra_config,
-        )
-
-
-def _unsupported(config: Any, kv_config: Any) -> str | None:
-    model, parallel = config.model_config, config.parallel_config
-    if parallel.nnodes_within_dp > 1:
-        return "one engine across several hosts: its ranks must share one pool"
-    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        return "context parallelism"
-    if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-        return "external_launcher: each rank has a scheduler, and their lookups could disagree"
-    if config.diffusion_config or not getattr(model.hf_text_config, "is_causal", True):
-        return "a model whose tokens attend to later ones: the KV of a prefix depends on what follows"
-    if not kv_config.kv_cache_groups or (model.pooler_config and not model.is_prefix_caching_supported):
-        return "this model: vLLM cannot reuse a prefix's KV for it"
-    for group in kv_config.kv_cache_groups:
-        kind = group.manager_cls
-        if kind not in (managers.FullAttentionManager, managers.SlidingWindowManager, managers.MambaManager):
-            remedy = "; try --disable-hybrid-kv-cache-manager" * (kind is managers.ChunkedLocalAttentionManager)
-            return f"layers that vLLM manages with {kind.__name__}{remedy}"
-        if kind is managers.MambaManager and not config.cache_config.enable_prefix_caching:
-            return "recurrent layers without --enable-prefix-caching: vLLM then keeps no state to save"
-        if group.host_resident or not (group.prefix_cacheable and group.enable_kv_transfer):
-            return "layers whose KV vLLM keeps in host memory or rebuilds after a hit"
-    return None
-
-
-def _models(config: Any) -> Iterator[tuple[Any, Any]]:
-    yield config.model_config, config.load_config
-    if (speculative := config.speculative_config) and speculative.draft_model_config not in (None, config.model_config):
-        yield speculative.draft_model_config, speculative.draft_load_config or config.load_config
-
-
-def _weights(model: Any, load: Any) -> Weights:
-    return Weights(model.model_weights or model.model, model.revision, load.download_dir, load.load_format != "dummy")
-
-
-def _settings(config: Any) -> dict[str, Any]:
-    def chosen(part: Any, names: str) -> dict[str, Any]:
-        return {name: getattr(part, name) for name in names.split()} if part else {}
-
-    model = config.model_config
-    settings: dict[str, Any] = {part: chosen(getattr(config, part), names) for part, names in _SETTINGS.items()}
-    settings |= {
-        "vllm": vllm.__version__,
-        "batch_invariant": envs.VLLM_BATCH_INVARIANT,
-        "media": chosen(model.multimodal_config, _MEDIA_SETTINGS),
-        # With overrides, such as RoPE's. Its dict may have keys of several types, which cannot be sorted.
-        "models": [json.loads(json.dumps(each.hf_config.to_dict(), default=_plain)) for each, _ in _models(config)],
-    }
-    if re.search(r"'(longrope|su|dynamic)'", str(settings["models"])):  # these choose their frequencies by it
-        settings["max_model_len"] = model.max_model_len
-    return dict(json.loads(json.dumps(settings, default=_plain)))
-
-
-def _plain(value: object) -> object:
-    """The same in every process."""
-    return sorted(map(str, value)) if isinstance(value, set) else re.sub(r" at 0x\w+", "", str(value))
-
-
-def _group(name: str, group: Any) -> Group:
-    windowed, recurrent = (group.manager_cls is kind for kind in (managers.SlidingWindowManager, managers.MambaManager))
-    replicated = all(spec.tp_replicated if recurrent else spec.max_tp_shards == 1 for spec in group.distinct_specs)
-    window = max(group.sliding_window_reach, 1) if windowed else None
-    return Group(name, group.block_size, window, recurrent, replicated)
 
 
 # A worker
@@ -185,7 +82,7 @@ def read_memory(
 ) -> dict[str, kvplug.PagedKV]:
     """The groups of which this pipeline stage has layers."""
     memory = {}
-    with _interface():
+    with interface():
         modules = config.compilation_config.static_forward_context
         for group, engine_group in zip(engine.groups, kv_config.kv_cache_groups, strict=True):
             by_address: dict[int, str] = {}  # a layer that shares another's KV is listed too
@@ -199,7 +96,7 @@ def read_memory(
                     window=group.window,
                     recurrent=group.recurrent,
                     replicated=group.replicated,
-                    format=" ".join([_device(), *backends]),
+                    format=" ".join([_device(), *backends, *_state_order(group.recurrent)]),
                 )
     return memory
 
@@ -216,6 +113,12 @@ def _pages(layer: str, spec: Any, tensor: torch.Tensor) -> torch.Tensor:
 
 def _backend(module: Any) -> str:
     return str(module.get_attn_backend().__name__) if hasattr(module, "get_attn_backend") else ""
+
+
+def _state_order(is_recurrent: bool) -> list[str]:
+    """A state is an opaque page, of the same size in either order. The default has no name in keys."""
+    order = envs.VLLM_SSM_CONV_STATE_LAYOUT
+    return [f"conv state {order}"] if is_recurrent and order not in (None, "SD") else []
 
 
 def _device() -> str:
@@ -302,7 +205,7 @@ class BlockPool:
         self._held: dict[int, list[Any]] = {}
         self.resets, self.refused_reset = 0, False
         """How often vLLM has emptied its own prefix cache, and whether its latest try failed."""
-        with _interface():
+        with interface():
             self._pool, self._managers = manager.block_pool, manager.coordinator.single_type_managers
             self._null = self._pool.null_block.block_id
             self._reset, self._pool.reset_prefix_cache = self._pool.reset_prefix_cache, self._reset_around_saves
@@ -372,13 +275,13 @@ class BlockEvents:
     """Builds KV events with vLLM's own code, so that a router sees the hashes and fields of its device's blocks."""
 
     def __init__(self, engine: Engine, manager: Any) -> None:
-        with _interface():
+        with interface():
             self._groups, self._pool, self._kinds = engine.groups, manager.block_pool, manager.kv_cache_event_metadata
             self._build, self._extra_keys = self._pool._build_block_stored_event, self._pool.generate_event_extra_keys
 
     @staticmethod
     def are_wanted(manager: Any) -> bool:
-        with _interface():
+        with interface():
             return bool(manager.block_pool.enable_kv_cache_events)
 
     @staticmethod

@@ -21,6 +21,13 @@ class Hello(internals.HandshakeMetadata):
 
 
 @dataclass
+class StayingOff(internals.HandshakeMetadata):
+    """In place of `Hello`, from a worker that has found reuse to be unsound."""
+
+    reason: str
+
+
+@dataclass
 class Plan(internals.Metadata):
     step: Step
     earlier_saves: tuple[int, ...] = ()

@@ -21,13 +21,17 @@ hicache_cpu_shim.install()
 CPU = torch.device("cpu")
 
 
-def publish_arguments(**more):
+def resolved_arguments(**more):
     common = {"device": "cpu", "enable_hierarchical_cache": True, "hicache_storage_backend": "dynamic"}
     common["hicache_storage_backend_extra_config"] = json.dumps(BACKEND)
     arguments = ServerArgs(**{"model_path": str(MODELS / "llama"), **common, **more})
     arguments.resolve_once()
     check_lora_server_args(arguments)
-    runtime_context.publish(arguments, role="scheduler")
+    return arguments
+
+
+def publish_arguments(**more):
+    runtime_context.publish(resolved_arguments(**more), role="scheduler")
 
 
 def _pointers(tensors):

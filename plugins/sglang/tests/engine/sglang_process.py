@@ -76,6 +76,9 @@ class SGLang:
         """Empty SGLang's own caches, once it has finished its writes."""
         self.http("/flush_cache?timeout=60", {})
 
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 24, 0).decode()
+
     def _is_up(self):
         assert self._process.poll() is None
         with suppress(OSError), urllib.request.urlopen(f"{self._url}/model_info", timeout=60):

@@ -5,13 +5,12 @@ from functools import partial
 
 import pytest
 import torch
-from sglang.srt import runtime_context
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang_pools import attach, indexer_pool, mamba_pool, mha_pool, mla_pool, publish_arguments, slots, storage_config
 
 import kvplug
-from kvplug_sglang import KVPlugStorage, internals
+from kvplug_sglang import KVPlugStorage
 from kvplug_sglang.pools import _tensors
 
 pytestmark = pytest.mark.ci
@@ -123,10 +122,6 @@ def test_an_adapters_files_and_the_arguments_are_in_the_key(backend, tmp_path):
         write(storage, "kv", [0])
         return found
 
-    assert {
-        *internals.ARGUMENTS,
-        *internals.FILE_ARGUMENTS,
-    } <= runtime_context.get_context().resolved_server_args_dict().keys()
     (weights := tmp_path / "adapter_model.safetensors").write_text("1")
     lora = {"lora_paths": [f"sql={tmp_path}"]}
     assert [hits(**lora), hits(**lora), hits(json_model_override_args='{"rope_theta": 5}')] == [0, 1, 0]

@@ -1,6 +1,7 @@
 """SGLang as operators run it. Its device pool keeps old KV through a flush, so each reload has a new server."""
 
 import json
+import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,31 @@ def test_smollm2_from_the_pool_and_from_disk(server, cache):
         assert cache.status().tiers[1].details["read_chunks"] == 9
         assert engine.ask(FIRST, cache_salt="tenant").cached == 576
     assert_idle(cache)
+
+
+RADIX_CACHE_OFF = """
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.plugins.hook_registry import HookRegistry
+
+def register():
+    turn_off = lambda _, arguments: declare_resolution(arguments, "a test", disable_radix_cache=True)
+    HookRegistry.register("sglang.srt.arg_groups.attention_hook.handle_multi_item_scoring", turn_off)
+"""
+
+
+def test_it_starts_where_it_turns_its_radix_cache_off(server, tmp_path):
+    """SGLang's own reasons need a GPU, so a plugin gives it one in the same way."""
+    (tmp_path / "radix_off.py").write_text(RADIX_CACHE_OFF)
+    (package := tmp_path / "radix_off-1.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: radix-off\nVersion: 1\n")
+    (package / "entry_points.txt").write_text("[sglang.srt.plugins]\nradix_off = radix_off:register\n")
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    with SGLang(server.config_file, MODELS / "llama", env={"PYTHONPATH": path}) as engine:
+        cold = engine.ask(FIRST)
+        engine.forget()
+        again = engine.ask(FIRST)
+        assert (again.cached, again.equals(cold), has_models(server)) == (0, True, [])
+        assert "kvplug stays off" in engine.log()
 
 
 def has_models(server):

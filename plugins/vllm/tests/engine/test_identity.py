@@ -13,20 +13,11 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManager
 from vllm_process import MODELS, prompt
+from vllm_standin import recurrent_layers, setting
 
 import kvplug
 
 pytestmark = pytest.mark.ci
-
-
-def setting(path, value):
-    def edit(config):
-        *parents, name = path.split(".")
-        for parent in parents:
-            config = getattr(config, parent)
-        object.__setattr__(config, name, value)
-
-    return {"edit": edit}
 
 
 def lora(folder, number, value):
@@ -158,7 +149,7 @@ def test_weights_that_changed_under_the_same_path(standin, tmp_path):
     [
         (setting("parallel_config.nnodes", 2), "across several hosts"),
         (setting("parallel_config.prefill_context_parallel_size", 2), "context parallelism"),
-        (setting("model_config.hf_text_config.is_causal", False), "attend to later"),
+        ({"enable_prefix_caching": False, "more_layers": recurrent_layers(False)}, "without --enable-prefix-caching"),
         ({"managers": [ChunkedLocalAttentionManager.config(attention_chunk_size=64)]}, "disable-hybrid-kv-cache"),
         ({"extra": {"chunk_token": 4}}, "chunk_tokens"),
         ({"extra": {"revision": 4}}, "revision: Expected `str"),

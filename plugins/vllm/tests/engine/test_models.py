@@ -44,9 +44,21 @@ def test_a_fresh_engine_reuses_a_prompt_and_its_answer(server, cache, case):
     assert_idle(cache)
 
 
+def test_engines_that_order_the_conv_state_differently_each_load_their_own(server, monkeypatch):
+    settings = arguments("qwen3-next", kv_transfer_config=transfer(server.config), enable_prefix_caching=True)
+    for order in "DS", "SD":
+        monkeypatch.setenv("VLLM_SSM_CONV_STATE_LAYOUT", order)
+        with Offline(settings) as engine:
+            cold = engine.ask(prompt(129))
+            engine.forget()
+            loaded = engine.ask(prompt(129))
+        assert (cold.cached, loaded.cached, loaded.equals(cold)) == (0, 128, True)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_latent_attention_is_stored_once_and_every_rank_gets_its_bytes(server, cache, ranks):
-    """The CPU's kernels give other log-probabilities after any hit, so this compares bytes."""
+def test_latent_attention_is_stored_once_and_every_rank_gets_its_bytes(server, cache, monkeypatch, ranks):
+    """The CPU's kernels give other log-probabilities after any hit, so this keeps kvplug on and compares bytes."""
+    monkeypatch.setenv("KVPLUG_TEST_REUSE_CPU_MLA", "1")
     settings = arguments("deepseek-v2", kv_transfer_config=transfer(server.config), tensor_parallel_size=ranks)
     with Offline(settings) as engine:
         engine.ask(prompt(513), 1)

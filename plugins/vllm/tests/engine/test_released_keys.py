@@ -14,10 +14,10 @@ import vllm
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.platforms import current_platform
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager
-from vllm.v1.kv_cache_interface import MambaSpec, MLAAttentionSpec
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
 from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache
-from vllm_standin import BLOCK
+from vllm_standin import BLOCK, recurrent_layers
 
 import kvplug
 
@@ -26,9 +26,8 @@ pytestmark = pytest.mark.ci
 RELEASED = json.loads(Path(__file__).with_name("released_keys.json").read_text())
 MODEL_CONFIG = {"model_type": "llama", "dtype": torch.float32, "id2label": {0: "a"}, "ignored": {"b", "a"}}
 
-STATE = MambaSpec(block_size=BLOCK, shapes=((3, 64), (2, 8, 20)), dtypes=(torch.float16,) * 2)
 LATENT = MLAAttentionSpec(block_size=BLOCK, num_kv_heads=1, max_tp_shards=1, head_size=32, dtype=torch.float16)
-RECURRENT = {"more_layers": [MambaManager.layer_config(STATE, enable_prefix_caching=True)] * 2}
+RECURRENT = {"more_layers": recurrent_layers()}
 REPLICATED = {"full_layers": 0, "more_layers": [FullAttentionManager.layer_config(LATENT)] * 2}
 
 

@@ -20,6 +20,12 @@ from kvplug.testing import wait_until
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = Path(os.environ["KVPLUG_TEST_MODELS"])
 
+# For tests that compare only the bytes. An engine's scheduler and its workers all import this module.
+if os.environ.get("KVPLUG_TEST_REUSE_CPU_MLA"):
+    from kvplug_vllm import support
+
+    support._has_reference_mla = lambda config: False
+
 
 class Answer(NamedTuple):
     tokens: list

@@ -22,8 +22,8 @@ from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVCacheLayout
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVCacheLayout, MambaSpec
 from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
@@ -60,6 +60,22 @@ def engine_config(transfer, drafts=False, **more):
         ).create_engine_config()
 
 
+def setting(path, value):
+    def edit(config):
+        *parents, name = path.split(".")
+        for parent in parents:
+            config = getattr(config, parent)
+        object.__setattr__(config, name, value)
+
+    return {"edit": edit}
+
+
+def recurrent_layers(prefix_caching=True):
+    """For `more_layers`. The stand-in registers them, but cannot run them."""
+    state = MambaSpec(block_size=BLOCK, shapes=((3, 64), (2, 8, 20)), dtypes=(torch.float16,) * 2)
+    return [MambaManager.layer_config(state, enable_prefix_caching=prefix_caching)] * 2
+
+
 @dataclass
 class _Running:
     states: list
@@ -71,7 +87,7 @@ class StandIn:
     def __init__(
         self, transfer, *, blocks=400, window=None, drafts=False, overlap=False, layout="LBNHC", kernel_block=BLOCK,
         dtype=torch.float16, managers=(), edit=lambda config: None, more_layers=(), allocate=allocate_kv_cache,
-        full_layers=2, rank=None, **more,
+        full_layers=2, rank=None, edit_scheduler=lambda config: None, **more,
     ):  # fmt: skip
         config = self.config = engine_config(transfer, drafts, **more)
         config.scheduler_config.async_scheduling = overlap
@@ -93,6 +109,7 @@ class StandIn:
         self._kernel_block, self._rank = kernel_block, rank or kvplug.Rank()
 
         self.worker = transfer and KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_config)
+        edit_scheduler(config)
         kind = AsyncScheduler if overlap else Scheduler
         self.scheduler = kind(config, kv_config, StructuredOutputManager(config), block_size=BLOCK, collect_stats=True)
         if transfer:

@@ -1,0 +1,51 @@
+"""Lets SGLang start where it turns its own radix cache off. It would refuse that beside kvplug's flags."""
+
+import logging
+from typing import Any
+
+log = logging.getLogger("kvplug")
+
+STAYING_OFF = "kvplug stays off, and will load and save nothing: %s"
+
+
+def add_hooks() -> None:
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    # The first step is the one that refuses. The second comes later, and turns the cache off for more models.
+    steps = "sglang.srt.arg_groups"
+    HookRegistry.register(f"{steps}.kv_cache_hook.handle_cache_compatibility", _before, HookType.AROUND)
+    HookRegistry.register(f"{steps}.model_hook.handle_model_capability_adjustments", _after, HookType.AROUND)
+
+
+def _before(step: Any, server_args: Any) -> None:
+    _drop_backend_without_radix_cache(server_args)
+    step(server_args)
+
+
+def _after(step: Any, server_args: Any) -> None:
+    step(server_args)
+    _drop_backend_without_radix_cache(server_args)
+
+
+def _drop_backend_without_radix_cache(server_args: Any) -> None:
+    if server_args.hicache_storage_backend != "dynamic" or server_args.disable_radix_cache:
+        return  # not kvplug, or the user's own flags conflict
+    from sglang.srt.arg_groups.overrides import declare_resolution, resolving_view
+
+    resolved = resolving_view(server_args)
+    if not (resolved.disable_radix_cache and resolved.enable_hierarchical_cache):
+        return
+    from kvplug_sglang.internals import is_launched_with_kvplug
+
+    # A decode server has no radix cache because it does no prefill, not because reuse is unsound.
+    if resolved.disaggregation_mode == "decode" or not is_launched_with_kvplug(server_args):
+        return
+    step = [step for step, fields in server_args._resolved_overrides if fields.get("disable_radix_cache")][-1]
+    log.warning(STAYING_OFF, f"SGLang has turned its radix cache off, in {step.strip('_')}")
+    declare_resolution(
+        server_args,
+        "kvplug",
+        enable_hierarchical_cache=False,
+        hicache_storage_backend=None,
+        hicache_host_memory_mode="cache",
+    )

@@ -1,0 +1,43 @@
+"""Reads vLLM's config into the adapter's own terms."""
+
+import logging
+import re
+from typing import Any
+
+from kvplug_vllm.facts import Engine, Group
+from kvplug_vllm.internals import interface
+from kvplug_vllm.plugin import TESTED_VERSIONS
+from kvplug_vllm.settings import settings_of, weights_of
+
+with interface():
+    import vllm
+    from vllm.v1.core import single_type_kv_cache_manager as managers
+
+log = logging.getLogger("kvplug")
+
+
+def read_engine(config: Any, kv_config: Any) -> Engine:
+    if not vllm.__version__.startswith(tuple(f"{version}." for version in TESTED_VERSIONS)):
+        log.warning("kvplug-vllm is tested with vLLM %s, not %s", ", ".join(TESTED_VERSIONS), vllm.__version__)
+    with interface():
+        transfer, media = config.kv_transfer_config, config.model_config.multimodal_config
+        return Engine(
+            id=f"{transfer.engine_id} {config.instance_id}",
+            deployment=re.sub(r"(_dp\d+)+$", "", transfer.engine_id),
+            weights=weights_of(config),
+            settings=settings_of(config),
+            groups=[_group(str(index), group) for index, group in enumerate(kv_config.kv_cache_groups)],
+            lookahead=config.num_hash_lookahead_tokens,
+            names_media=bool(config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb)),
+            loads=transfer.is_kv_consumer,
+            saves=transfer.is_kv_producer,
+            recomputes_failed_loads=transfer.kv_load_failure_policy == "recompute",
+            extra_config=transfer.kv_connector_extra_config,
+        )
+
+
+def _group(name: str, group: Any) -> Group:
+    windowed, recurrent = (group.manager_cls is kind for kind in (managers.SlidingWindowManager, managers.MambaManager))
+    replicated = all(spec.tp_replicated if recurrent else spec.max_tp_shards == 1 for spec in group.distinct_specs)
+    window = max(group.sliding_window_reach, 1) if windowed else None
+    return Group(name, group.block_size, window, recurrent, replicated)

@@ -1,0 +1,86 @@
+"""Where kvplug stays off because reuse is unsound, and which setups it refuses."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import kvplug
+from kvplug_vllm.internals import interface
+
+with interface():
+    from vllm import envs
+    from vllm.platforms import CpuArchEnum, current_platform
+    from vllm.v1.core import single_type_kv_cache_manager as managers
+
+_MODELS_WITHOUT_REUSE = {
+    "HrmTextForCausalLM": "its prompt attends in both directions",
+    "UnlimitedOCRForCausalLM": "the KV of its answers does not follow from the tokens before them",
+}
+_BACKENDS_WITHOUT_INVARIANT_REUSE = ("FLASHINFER", "TRITON_MLA")
+
+
+def why_off(config: Any, kv_config: Any = None) -> str | None:
+    """Why no prefix may be reused, if none may. Some reasons show only in a worker that has loaded the model.
+
+    vLLM does not record whether the user or vLLM turned its prefix cache off, so this repeats vLLM's conditions.
+    """
+    with interface():
+        if kv_config is not None and not kv_config.kv_cache_groups:
+            return "this engine has no KV cache"
+        return next(_reasons(config), None)
+
+
+def _reasons(config: Any) -> Iterator[str]:
+    model = config.model_config
+    if config.is_mm_encoder_only:
+        yield "this engine runs only the encoder of media"
+    if reason := _MODELS_WITHOUT_REUSE.get(model.architecture):
+        yield f"vLLM turns its prefix cache off for {model.architecture}, since {reason}"
+    if config.diffusion_config or not getattr(model.hf_text_config, "is_causal", True):
+        yield "this model's tokens attend to later ones, so the KV of a prefix depends on what follows"
+    # For a model with no attention the prefix cache is only off by default, and a user may turn it on.
+    if not model.is_prefix_caching_supported and (model.pooler_config or not config.cache_config.enable_prefix_caching):
+        kind = "way of pooling" if model.pooler_config else f"kind of model ({model.attn_type})"
+        yield f"vLLM turns its prefix cache off for this {kind}"
+    if current_platform.is_cpu() and current_platform.get_cpu_architecture() == CpuArchEnum.RISCV:
+        yield "vLLM turns its prefix cache off on RISC-V"
+    if _has_reference_mla(config):
+        yield "vLLM turns its prefix cache off for MLA on a CPU without AMX, whose kernels cannot continue a prefix"
+    if envs.VLLM_BATCH_INVARIANT:
+        for layer in config.compilation_config.static_forward_context.values():
+            backend = layer.get_attn_backend().get_name() if hasattr(layer, "get_attn_backend") else None
+            if backend in _BACKENDS_WITHOUT_INVARIANT_REUSE:
+                yield f"vLLM turns its prefix cache off for {backend} with VLLM_BATCH_INVARIANT"
+
+
+def _has_reference_mla(config: Any) -> bool:
+    """vLLM turns chunked prefill off too, which tells this from --no-enable-prefix-caching on a CPU with AMX."""
+    continues_prefixes = config.cache_config.enable_prefix_caching or config.scheduler_config.enable_chunked_prefill
+    return bool(current_platform.is_cpu() and config.model_config.use_mla and not continues_prefixes)
+
+
+def check_parallelism(config: Any) -> None:
+    parallel = config.parallel_config
+    with interface():
+        if parallel.nnodes_within_dp > 1:
+            raise _refusal("one engine across several hosts: its ranks must share one pool")
+        if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+            raise _refusal("context parallelism")
+        if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+            raise _refusal("external_launcher: each rank has a scheduler, and their lookups could disagree")
+
+
+def check_groups(config: Any, kv_config: Any) -> None:
+    with interface():
+        for group in kv_config.kv_cache_groups:
+            kind = group.manager_cls
+            if kind not in (managers.FullAttentionManager, managers.SlidingWindowManager, managers.MambaManager):
+                remedy = "; try --disable-hybrid-kv-cache-manager" * (kind is managers.ChunkedLocalAttentionManager)
+                raise _refusal(f"layers that vLLM manages with {kind.__name__}{remedy}")
+            if kind is managers.MambaManager and not config.cache_config.enable_prefix_caching:
+                raise _refusal("recurrent layers without --enable-prefix-caching: vLLM then keeps no state to save")
+            if group.host_resident or not (group.prefix_cacheable and group.enable_kv_transfer):
+                raise _refusal("layers whose KV vLLM keeps in host memory or rebuilds after a hit")
+
+
+def _refusal(what: str) -> kvplug.ConfigError:
+    return kvplug.ConfigError(f"kvplug cannot serve {what}")
