@@ -86,7 +86,9 @@ def test_an_offer_that_is_taken_in_part(start, honoured):
 @pytest.mark.parametrize("v2", [False, True])
 @pytest.mark.parametrize("partial_reuse", [False, True])
 def test_a_slow_save_is_over_before_the_engine_frees_its_blocks(start, monkeypatch, v2, partial_reuse):
-    monkeypatch.setattr(transfers.Store, "run", lambda self, run=transfers.Store.run: (time.sleep(0.05), run(self))[1])
+    monkeypatch.setattr(
+        transfers.Store, "run", lambda *args, run=transfers.Store.run: (time.sleep(0.05), run(*args))[1]
+    )
     engine = start(Variation(manager_v2=v2), kv={"enable_partial_reuse": partial_reuse})
     assert engine.run(Request(PROMPT, 1)) + engine.run(Request(PROMPT)) == [0, 256]
 

@@ -15,7 +15,7 @@ def run_rank(rank, pipes, model, latent, kill):
     """The second is slow."""
     if rank:
         for kind in transfers.Store, transfers.Retrieve:
-            kind.run = lambda self, run=kind.run: (time.sleep(0.05), run(self))[1]
+            kind.run = lambda *args, run=kind.run: (time.sleep(0.05), run(*args))[1]
     ranks, loaded = Ranks(rank, pipes), []
     for variation in Variation("G1"), Variation(manager_v2=True, overlap=True, chunk=96):
         with closing(Driver(arguments(model, tensor_parallel_size=2), variation, ranks, latent=latent)) as engine:

@@ -5,12 +5,12 @@ from functools import cached_property
 from typing import Any
 
 import kvplug
-from kvplug.connector import Step
+from kvplug.connector import Step, inline_config
 from kvplug_vllm import engine, internals, support
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.messages import COUNTERS, Hello, Plan, Results, Stats, StayingOff
 from kvplug_vllm.scheduler import SchedulerHalf
-from kvplug_vllm.session import open_cache
+from kvplug_vllm.session import check_config, open_cache
 from kvplug_vllm.worker import WorkerHalf
 
 log = logging.getLogger("kvplug")
@@ -40,7 +40,21 @@ class KVPlugConnector(internals.Connector):
         if self._cache:
             self._cache.close()
 
-    # Start-up
+    # Start-up. vLLM makes a connector only after it has loaded, compiled and warmed up the model, so the two class
+    # methods that it calls earlier check what they can.
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """Called while vLLM reads its arguments."""
+        check_config(kv_transfer_config.kv_connector_extra_config)
+        return super().kv_cache_access(kv_transfer_config)
+
+    @classmethod
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
+        """Called once the weights are loaded. Any layout will do."""
+        inline_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        if not support.why_off(vllm_config):
+            support.check_parallelism(vllm_config)
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self._tensors = kv_caches
@@ -142,13 +156,21 @@ class KVPlugConnector(internals.Connector):
 
     # A worker. vLLM runs steps to warm up before the cache is ready.
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+    def handle_preemptions(self, kv_connector_metadata: Plan) -> None:
+        """vLLM calls this in every step, after it has queued the zeroing and copying of blocks and before the forward
+        pass. So a load that starts here waits for those, and overlaps the pass, which uses none of its blocks.
+        """
         if self._worker:
-            self._worker.start_loads(self._get_connector_metadata())
+            self._worker.begin_step(kv_connector_metadata)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """For a caller that leaves `handle_preemptions` out. vLLM usually calls this after the forward pass."""
+        if self._worker:
+            self._worker.begin_step(self._get_connector_metadata())
 
     def wait_for_save(self) -> None:
         if self._worker:
-            self._worker.start_saves(self._get_connector_metadata())
+            self._worker.end_step(self._get_connector_metadata())
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return internals.transfer_results(*(self._worker.ended_loads() if self._worker else (set(), set())))

@@ -11,6 +11,8 @@ from kvplug_vllm.settings import settings_of, weights_of
 
 with interface():
     import vllm
+    from vllm import envs
+    from vllm.platforms import current_platform
     from vllm.v1.core import single_type_kv_cache_manager as managers
 
 log = logging.getLogger("kvplug")
@@ -33,6 +35,9 @@ def read_engine(config: Any, kv_config: Any) -> Engine:
             saves=transfer.is_kv_producer,
             recomputes_failed_loads=transfer.kv_load_failure_policy == "recompute",
             extra_config=transfer.kv_connector_extra_config,
+            # On a GPU they would share the link with the copy of the sampled tokens. An engine core in the caller's
+            # process takes no step after the last answer, so its last saves would never start.
+            delays_saves=not current_platform.is_cpu() and envs.VLLM_ENABLE_V1_MULTIPROCESSING,
         )
 
 

@@ -44,6 +44,8 @@ class Engine:
     saves: bool
     recomputes_failed_loads: bool
     extra_config: Mapping[str, Any]
+    delays_saves: bool = False
+    """Whether a step's saves start with the next step."""
 
     @property
     def has_state(self) -> bool:

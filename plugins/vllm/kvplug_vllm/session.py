@@ -1,5 +1,7 @@
 """Opens the cache, and registers the engine with it, in the same way in every process."""
 
+import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +9,19 @@ from typing import Any
 import kvplug
 from kvplug.connector import inline_config, revision_of
 from kvplug_vllm.facts import Engine
+
+log = logging.getLogger("kvplug")
+
+
+def check_config(extra_config: Mapping[str, Any]) -> None:
+    """In vLLM's front end, which may be on another host than its engines, and so lack the config's file."""
+    file = extra_config.get("config") or os.environ.get("KVPLUG_CONFIG")
+    try:
+        inline_config(extra_config)
+    except kvplug.ConfigError as error:
+        if not isinstance(file, str) or os.path.exists(os.path.expanduser(file)):
+            raise
+        log.warning("%s. The engine will not start unless its workers can read it.", error)
 
 
 def open_cache(engine: Engine) -> kvplug.Cache:

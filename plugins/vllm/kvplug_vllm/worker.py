@@ -20,14 +20,24 @@ class WorkerHalf:
         self._finished: list[Finished] = []
         self._reported_errors = 0
         self._memory_was_dropped = False
+        self._delays_saves = engine.delays_saves
+        self._delayed_saves: list[Step] = []
+        self._begun: Plan | None = None
 
-    def start_loads(self, plan: Plan) -> None:
-        self._worker.start_loads(plan.step)
+    def begin_step(self, plan: Plan) -> None:
+        """Starts the step's loads and the previous step's saves. A second call for the same step does nothing."""
+        if plan is not self._begun:
+            self._begun = plan
+            self._worker.start_loads(plan.step)
+            self._start_delayed_saves()
 
-    def start_saves(self, plan: Plan) -> None:
+    def end_step(self, plan: Plan) -> None:
+        """Once the forward pass and the drafter are queued. The scheduler holds a save's blocks until it has ended."""
         lost = plan.earlier_saves if self._memory_was_dropped else ()
-        self._worker.start_saves(Step(plan.step.jobs, lost))
+        self._delayed_saves.append(Step(plan.step.jobs, lost))
         self._memory_was_dropped = False
+        if not self._delays_saves:
+            self._start_delayed_saves()
 
     def ended_loads(self) -> tuple[set[str], set[str]]:
         """The requests whose loads have ended since the last call, and those of them whose loads failed."""
@@ -46,5 +56,11 @@ class WorkerHalf:
 
     def drop_memory(self) -> None:
         """vLLM is about to unmap the blocks. They come back, empty, at the same addresses."""
+        self._start_delayed_saves()
         self._worker.wait()
         self._memory_was_dropped = True
+
+    def _start_delayed_saves(self) -> None:
+        steps, self._delayed_saves = self._delayed_saves, []
+        for step in steps:
+            self._worker.start_saves(step)

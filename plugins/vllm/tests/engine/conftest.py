@@ -49,7 +49,7 @@ def copies(monkeypatch):
 
     def delayed(kind, name):
         run = kind.run
-        monkeypatch.setattr(kind, "run", lambda self: (getattr(Copies, name)(), run(self))[1])
+        monkeypatch.setattr(kind, "run", lambda *args: (getattr(Copies, name)(), run(*args))[1])
 
     delayed(transfers.Store, "before_store")
     delayed(transfers.Retrieve, "before_load")

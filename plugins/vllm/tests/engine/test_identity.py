@@ -9,11 +9,12 @@ import pytest
 import torch
 import vllm
 from safetensors.torch import load_file, save_file
+from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cache_layout
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManager
-from vllm_process import MODELS, prompt
-from vllm_standin import recurrent_layers, setting
+from vllm_process import MODELS, prompt, transfer
+from vllm_standin import engine_config, recurrent_layers, setting
 
 import kvplug
 
@@ -151,13 +152,33 @@ def test_weights_that_changed_under_the_same_path(standin, tmp_path):
         (setting("parallel_config.prefill_context_parallel_size", 2), "context parallelism"),
         ({"enable_prefix_caching": False, "more_layers": recurrent_layers(False)}, "without --enable-prefix-caching"),
         ({"managers": [ChunkedLocalAttentionManager.config(attention_chunk_size=64)]}, "disable-hybrid-kv-cache"),
-        ({"extra": {"chunk_token": 4}}, "chunk_tokens"),
-        ({"extra": {"revision": 4}}, "revision: Expected `str"),
     ],
 )
 def test_refusals(standin, change, reason):
     with pytest.raises(kvplug.ConfigError, match=reason):
         standin(**change)
+
+
+@pytest.mark.parametrize(
+    ("extra", "reason"),
+    [({"chunk_token": 4}, "nearest is 'chunk_tokens'"), ({"revision": 4}, "revision: Expected `str")],
+)
+def test_a_typo_shows_while_vllm_reads_its_arguments(extra, reason):
+    for given in transfer(extra), transfer({"connectors": [transfer(extra)]}, kv_connector="MultiConnector"):
+        with pytest.raises(ValueError, match=reason):
+            engine_config(given)
+
+
+def test_a_missing_file_or_a_refused_setup_shows_before_compiling(tmp_path, caplog):
+    config = engine_config(transfer({"config": str(file := tmp_path / "kv.json")}))
+    assert "unless its workers can read it" in caplog.text
+    with pytest.raises(kvplug.ConfigError, match="cannot read"):
+        get_kv_connector_cache_layout(config)
+    file.write_text("{}")
+    assert get_kv_connector_cache_layout(config) is None
+    config.parallel_config.decode_context_parallel_size = 2
+    with pytest.raises(kvplug.ConfigError, match="context parallelism"):
+        get_kv_connector_cache_layout(config)
 
 
 def test_an_unknown_layout_is_refused(standin):

@@ -19,11 +19,11 @@ pytestmark = pytest.mark.ci
 
 MODES = {
     "plain": {},
-    "overlap": {"overlap": True},
+    "overlap": {"overlap": True, "gpu": True},
     "drafts": {"drafts": True},
-    "drafts-overlap": {"drafts": True, "overlap": True},
+    "drafts-overlap": {"drafts": True, "overlap": True, "gpu": True},
     "window": {"window": 64},
-    "window-drafts-overlap": {"window": 64, "drafts": True, "overlap": True},
+    "window-drafts-overlap": {"window": 64, "drafts": True, "overlap": True, "gpu": True},
 }
 
 
@@ -185,8 +185,9 @@ def test_a_reset_that_preempts_lets_the_request_load_its_own_kv(standin, cache):
 
 
 @pytest.mark.parametrize("sleeps", [False, True])
-def test_sleep_waits_for_saves_and_drops_those_not_begun(standin, copies, sleeps):
-    engine, first = standin(drafts=True), prompt(299)
+@pytest.mark.parametrize("gpu", [False, True])
+def test_sleep_waits_for_saves_and_drops_those_not_begun(standin, copies, sleeps, gpu):
+    engine, first = standin(drafts=True, gpu=gpu), prompt(299)
     copies.before_store = lambda: time.sleep(0.3)
     request = engine.add(first, 214)  # its last token completes the second chunk's key
     engine.run(request.is_finished)
@@ -199,6 +200,48 @@ def test_sleep_waits_for_saves_and_drops_those_not_begun(standin, copies, sleeps
         engine.worker.restore_kv_caches()
     engine.run()
     assert engine.ask([*request.all_token_ids, 1]) == (256 if sleeps else 512)
+
+
+def test_a_save_that_waits_for_the_next_step_is_made_before_sleep(standin):
+    engine = standin(gpu=True)
+    request = engine.add(prompt(257), 1)
+    engine.run(lambda: request.num_computed_tokens)  # its first 256 tokens
+    engine.abort(request)
+    engine.worker.unregister_kv_caches()
+    for tensor in engine.tensors.values():
+        tensor.zero_()
+    engine.run()
+    assert engine.ask(prompt(257)) == 256
+
+
+@pytest.mark.parametrize(
+    ("gpu", "own_process", "delayed"), [(True, "1", True), (True, "0", False), (False, "1", False)]
+)
+def test_on_a_gpu_saves_start_with_the_next_step(standin, cache, monkeypatch, gpu, own_process, delayed):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", own_process)
+    engine = standin(gpu=gpu)
+    request = engine.add(prompt(256), 1)
+    engine.run(request.is_finished)
+    engine.worker._cache.flush()
+    assert cache.status().tiers[0].chunks == (0 if delayed else 1)
+    engine.run()  # the request has ended, but the engine keeps stepping
+    assert (cache.status().tiers[0].chunks, engine.used_blocks) == (1, 0)
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_a_load_runs_once_and_beside_the_forward_pass_if_vllm_allows(standin, copies, early):
+    engine, loads, seen = standin(gpu=True), [], []
+    engine.calls_handle_preemptions = early
+    engine.ask(prompt(300))
+    copies.before_load = lambda: loads.append("load")
+
+    def in_forward(plan):
+        engine.worker._cache.flush()
+        if plan.step.loads:
+            seen.append(len(loads))
+
+    engine.in_forward = in_forward
+    assert (engine.ask(prompt(300)), len(loads), seen) == (256, 1, [int(early)])
 
 
 def test_inside_multiconnector_the_first_that_has_a_prefix_loads_it(server, cache, closing):

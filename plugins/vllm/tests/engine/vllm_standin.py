@@ -8,6 +8,7 @@ import itertools
 import pickle
 import random
 from collections import deque
+from contextlib import ExitStack
 from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest import mock
@@ -17,6 +18,7 @@ from vllm import EngineArgs, SamplingParams
 from vllm.config import KVTransferConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
+from vllm.platforms import current_platform
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
@@ -84,10 +86,12 @@ class _Running:
 
 
 class StandIn:
+    calls_handle_preemptions = True
+
     def __init__(
         self, transfer, *, blocks=400, window=None, drafts=False, overlap=False, layout="LBNHC", kernel_block=BLOCK,
         dtype=torch.float16, managers=(), edit=lambda config: None, more_layers=(), allocate=allocate_kv_cache,
-        full_layers=2, rank=None, edit_scheduler=lambda config: None, **more,
+        full_layers=2, rank=None, gpu=False, edit_scheduler=lambda config: None, **more,
     ):  # fmt: skip
         config = self.config = engine_config(transfer, drafts, **more)
         config.scheduler_config.async_scheduling = overlap
@@ -107,6 +111,7 @@ class StandIn:
         config.cache_config.num_gpu_blocks, self._groups = blocks, kv_config.kv_cache_groups
         self.tensors = allocate(kv_config, torch.device("cpu"), KVCacheLayout[layout], [kernel_block] * len(groups))
         self._kernel_block, self._rank = kernel_block, rank or kvplug.Rank()
+        self._on_gpu, self.in_forward = gpu, lambda metadata: None
 
         self.worker = transfer and KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_config)
         edit_scheduler(config)
@@ -124,7 +129,10 @@ class StandIn:
         self.worker.register_kv_caches(self.tensors)
         tp = SimpleNamespace(rank_in_group=self._rank.tp, world_size=self._rank.tp_size)
         pp = SimpleNamespace(rank_in_group=self._rank.pp, world_size=self._rank.pp_size)
-        with mock.patch.multiple("vllm.distributed.parallel_state", _TP=tp, _PP=pp):
+        with mock.patch.multiple("vllm.distributed.parallel_state", _TP=tp, _PP=pp), ExitStack() as stack:
+            if self._on_gpu:  # as far as the connector can tell
+                gpu = {"is_cpu": lambda: False, "get_device_capability": lambda: (9, 0)}
+                stack.enter_context(mock.patch.multiple(current_platform, **gpu))
             self.worker.on_kv_cache_ready()
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): self.worker.get_handshake_metadata()})
 
@@ -178,6 +186,10 @@ class StandIn:
         return pool.num_gpu_blocks - pool.get_num_free_blocks() - 1
 
     def execute(self, output):
+        metadata = pickle.loads(pickle.dumps(output.kv_connector_metadata))
+        if self.worker and self.calls_handle_preemptions:
+            self.worker.handle_preemptions(metadata)
+        self.in_forward(metadata)
         for new in output.scheduled_new_reqs:
             running = _Running(
                 chain(new.prefill_token_ids), new.num_computed_tokens, [list(ids) for ids in new.block_ids]
@@ -191,12 +203,14 @@ class StandIn:
         sampled = [self._forward(output, request_id) for request_id in ids]
         for new in output.scheduled_new_reqs:
             self._verify(self._running[new.req_id], new.num_computed_tokens)
-        return ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled, kv_connector_output=self.run_hooks(output))
+        return ModelRunnerOutput(
+            req_ids=ids, sampled_token_ids=sampled, kv_connector_output=self.run_hooks(output, metadata)
+        )
 
-    def run_hooks(self, output):
+    def run_hooks(self, output, metadata):
         if not (worker := self.worker):
             return None
-        worker.bind_connector_metadata(pickle.loads(pickle.dumps(output.kv_connector_metadata)))
+        worker.bind_connector_metadata(metadata)
         worker.start_load_kv(None)
         worker.wait_for_save()
         results = worker.get_transfer_results(output.finished_req_ids)
