@@ -51,6 +51,8 @@ class Engine:
     weights: list[Weights]
     settings: Mapping[str, Any]
     spans_hosts: bool
+    local_ranks: int
+    """How many ranks, of all its replicas, share this host's pool."""
 
 
 def read_engine() -> Engine:
@@ -74,6 +76,7 @@ def read_engine() -> Engine:
         weights=weights,
         settings=settings,
         spans_hosts=given["nnodes"] > 1,
+        local_ranks=max(given["tp_size"] * given["pp_size"] * given["dp_size"] // given["nnodes"], 1),
     )
 
 

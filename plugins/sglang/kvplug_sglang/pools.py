@@ -33,6 +33,12 @@ def paged(pool: Any, span: int, *, replicated: bool, layers: Sequence[str]) -> k
     )
 
 
+def device_share(pool: Any, main: Any) -> float:
+    """The size of the device's pool over that of this host pool. Some pools do not say, but are sized like the main."""
+    known = next((each for each in (pool, main) if getattr(each, "device_capacity_tokens", 0)), None)
+    return float(known.device_capacity_tokens / known.size) if known is not None else 1.0
+
+
 def pages_of(slots: torch.Tensor | None, keys: int, span: int) -> list[int]:
     if slots is None or slots.numel() != keys * span:
         raise kvplug.InputError(f"{keys} keys need {keys * span} host slots")

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 import kvplug
-from kvplug.connector import inline_config, revision_of
+from kvplug.connector import inline_config, revision_of, warn_if_pool_is_small
 from kvplug_sglang import hits, internals, pools
 from kvplug_sglang.launch import STAYING_OFF
 from kvplug_sglang.plugin import BACKEND
@@ -26,28 +26,48 @@ class KVPlugStorage(internals.Storage):
         if not extra.get("interface_v1"):
             raise kvplug.ConfigError('kvplug needs "interface_v1": 1 in the extra config; see `kvplug launch-args`')
         self._storage, self._engine = storage_config, internals.read_engine()
-        config = inline_config({key: value for key, value in extra.items() if key not in BACKEND})
+        self._config = inline_config({key: value for key, value in extra.items() if key not in BACKEND})
         # The one rank that would write for all cannot reach the other hosts' pools.
         self.requires_rank_local_backup = self._engine.spans_hosts
         self._models: dict[str, kvplug.Model] = {}
+        self._waiting: dict[str, tuple[Any, kvplug.PagedKV]] = {}
+        """Pools that came before the cache was opened."""
         self._cache: kvplug.Cache | None = None
-        """None if kvplug stays off. Every page is then missing, and no write is kept."""
-        if reason := internals.why_off():
-            log.warning(STAYING_OFF, reason)
+        """It stays None if kvplug stays off. Every page is then missing, and no write is kept."""
+        self._off_reason = internals.why_off()
+        if self._off_reason:
+            log.warning(STAYING_OFF, self._off_reason)
         else:
-            self._revision = revision_of(config, self._engine.weights, self._engine.run)
-            self._cache = kvplug.Cache(config, private_server=f"sglang {self._engine.run}")
+            self._revision = revision_of(self._config, self._engine.weights, self._engine.run)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
         if mem_pool_host.page_size < _LEAST_ADVISED_PAGE_SIZE:
             log.warning("each page has a key, so --page-size %d is slow; use 64", mem_pool_host.page_size)
-        self._register(_MAIN, mem_pool_host)
+        self._add(_MAIN, mem_pool_host)
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
         super().register_mem_host_pool_v2(host_pool, host_pool_name)
         if host_pool_name != _MAIN:
-            self._register(str(host_pool_name), host_pool)
+            self._add(str(host_pool_name), host_pool)
+
+    def on_host_pools_registered(self) -> None:
+        """The cache is opened only now, since a private server's pool is sized for the KV of all of SGLang's pools."""
+        if self._off_reason or self._cache:
+            return
+        ranks, all_ranks_bytes, bytes_in_pool = self._engine.local_ranks, 0, 0
+        for pool, kv in self._waiting.values():
+            rank_bytes = round(kv.layout.block_bytes * kv.block_count * pools.device_share(pool, self.mem_pool_host))
+            all_ranks_bytes += rank_bytes * ranks
+            bytes_in_pool += rank_bytes * (max(ranks // self._storage.tp_size, 1) if kv.layout.replicated else ranks)
+        name = f"sglang {self._engine.run}"
+        self._cache = kvplug.Cache(self._config, private_server=name, engine_kv_bytes=all_ranks_bytes)
+        storage = self._storage
+        if not (storage.tp_rank or storage.pp_rank or storage.attn_cp_rank or storage.dp_rank):
+            warn_if_pool_is_small(self._cache, bytes_in_pool)
+        for name, (_, kv) in self._waiting.items():
+            self._register(self._cache, name, kv)
+        self._waiting.clear()
 
     def batch_exists(self, keys: list[str], extra_info: object = None) -> int:
         return hits.leading(self._present(_MAIN, keys)) if _MAIN in self._models else 0
@@ -92,9 +112,8 @@ class KVPlugStorage(internals.Storage):
 
     set = batch_get = batch_set = get
 
-    def _register(self, name: str, pool: Any) -> None:
-        """Each pool is a model of its own, since SGLang may add one while it runs."""
-        if self._cache is None or pools.is_logical(pool):
+    def _add(self, name: str, pool: Any) -> None:
+        if self._off_reason or pools.is_logical(pool):
             return
         storage, main = self._storage, self.mem_pool_host
         kv = pools.paged(
@@ -103,7 +122,15 @@ class KVPlugStorage(internals.Storage):
             replicated=storage.is_rank_replicated and not internals.is_per_rank(name, pool),
             layers=[str(getattr(main, end, "")) for end in ("start_layer", "end_layer")],
         )
-        self._models[name] = self._cache.register(
+        if self._cache:
+            self._register(self._cache, name, kv)
+        else:
+            self._waiting[name] = pool, kv
+
+    def _register(self, cache: kvplug.Cache, name: str, kv: kvplug.PagedKV) -> None:
+        """Each pool is a model of its own, since SGLang may add one while it runs."""
+        storage, main = self._storage, self.mem_pool_host
+        self._models[name] = cache.register(
             self._engine.name,
             revision=self._revision,
             kv={name: kv},

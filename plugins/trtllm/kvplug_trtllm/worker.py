@@ -129,11 +129,16 @@ class Worker(internals.WorkerBase):
             raise kvplug.ConfigError("kvplug cannot serve one engine across several hosts: its ranks must share a pool")
 
         def register() -> None:
-            self.cache = kvplug.Cache(self._config, private_server=f"trtllm {runs[0]}")
+            kv = kvplug.PagedKV(tensors, engine.block_size, replicated=engine.is_latent, format=contents)
+            rank_bytes = kv.layout.block_bytes * kv.block_count
+            name = f"trtllm {runs[0]}"
+            self.cache = kvplug.Cache(self._config, private_server=name, engine_kv_bytes=rank_bytes * engine.ranks)
+            if internals.own_rank() == 0:
+                connector.warn_if_pool_is_small(self.cache, rank_bytes * (1 if engine.is_latent else engine.ranks))
             self.model = self.cache.register(
                 engine.name,
                 revision=connector.revision_of(self._config, [engine.weights], runs[0]),
-                kv=kvplug.PagedKV(tensors, engine.block_size, replicated=engine.is_latent, format=contents),
+                kv=kv,
                 engine="trtllm",
                 settings={**engine.settings, "tensorrt_llm": internals.VERSION},
                 rank=kvplug.Rank(tp=internals.own_rank(), tp_size=engine.ranks),

@@ -293,5 +293,21 @@ def test_two_ranks_in_separate_processes_until_the_server_dies_after_an_offer(mo
     assert (loaded, other.exitcode) == ([0, 256, 192, chunks, 0, 256, 192, 2 * chunks], 0)
 
 
+@pytest.mark.parametrize(("rank", "latent", "warnings"), [(0, False, 1), (1, False, 0), (0, True, 0)])
+def test_the_pool_is_sized_for_all_ranks_and_a_small_one_is_warned_of_once(
+    model, tmp_path, monkeypatch, caplog, rank, latent, warnings
+):
+    if latent:
+        write_model(model, kv_lora_rank=HEAD_SIZE - 1, qk_rope_head_dim=1)
+    rank_bytes = 2**16 if latent else 2**17
+    (file := tmp_path / "kv.json").write_text(json.dumps({"tiers": [{"type": "cpu", "size": rank_bytes * 3 // 2}]}))
+    monkeypatch.setenv("KVPLUG_CONFIG", str(file))
+    asked, open_cache = [], kvplug.Cache
+    monkeypatch.setattr(kvplug, "Cache", lambda *a, **k: asked.append(k["engine_kv_bytes"]) or open_cache(*a, **k))
+    ranks = SimpleNamespace(rank=rank, allgather=lambda value: [value])
+    Driver(arguments(model, tensor_parallel_size=2), ranks=ranks, latent=latent).close()
+    assert (asked, caplog.text.count("smaller than the engine's own KV cache")) == ([2 * rank_bytes], warnings)
+
+
 def test_it_does_not_require_the_engine():
     assert requires("kvplug-trtllm") == ["kvplug"]

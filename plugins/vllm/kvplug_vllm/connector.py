@@ -1,11 +1,11 @@
 """vLLM's hooks, each handed to the half that it belongs to."""
 
 import logging
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import kvplug
-from kvplug.connector import Step, inline_config
+from kvplug.connector import Step, inline_config, warn_if_pool_is_small
 from kvplug_vllm import engine, internals, support
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.messages import COUNTERS, Hello, Plan, Results, Stats, StayingOff
@@ -63,8 +63,10 @@ class KVPlugConnector(internals.Connector):
         if self._off_reason:
             return
         kv = internals.read_memory(self._engine, self._vllm_config, self._kv_cache_config, self._tensors)
-        self._cache = self._cache or open_cache(self._engine)
-        self._worker = WorkerHalf(self._engine, self._cache, kv, internals.own_rank())
+        rank, layouts = internals.own_rank(), {name: group.layout for name, group in kv.items()}
+        kv_bytes = self._engine.kv_bytes(layouts, self._kv_cache_config.num_blocks, rank, in_pool=False)
+        self._cache = self._cache or open_cache(self._engine, kv_bytes)
+        self._worker = WorkerHalf(self._engine, self._cache, kv, rank)
 
     def get_handshake_metadata(self) -> Hello | StayingOff:
         if self._off_reason:
@@ -84,7 +86,11 @@ class KVPlugConnector(internals.Connector):
                 self._stay_off(message.reason)
                 return
             hellos.append(message)
-        self._cache = open_cache(self._engine)
+        kv_bytes = partial(self._engine.kv_bytes, hellos[0].layouts, hellos[0].blocks, hellos[0].rank)
+        # The workers have started the server, but this process may be the one that restarts it.
+        self._cache = open_cache(self._engine, kv_bytes(in_pool=False))
+        if self._engine.is_first_replica:
+            warn_if_pool_is_small(self._cache, kv_bytes(in_pool=True))
         self._pool = internals.BlockPool(self._engine, self._manager)
         wants_events = internals.BlockEvents.are_wanted(self._manager)
         events = internals.BlockEvents(self._engine, self._manager) if wants_events else None

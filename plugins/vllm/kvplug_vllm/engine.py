@@ -38,7 +38,16 @@ def read_engine(config: Any, kv_config: Any) -> Engine:
             # On a GPU they would share the link with the copy of the sampled tokens. An engine core in the caller's
             # process takes no step after the last answer, so its last saves would never start.
             delays_saves=not current_platform.is_cpu() and envs.VLLM_ENABLE_V1_MULTIPROCESSING,
+            replicas=_local_replicas(config.parallel_config),
+            is_first_replica=not config.parallel_config.data_parallel_rank_local,
         )
+
+
+def _local_replicas(parallel: Any) -> int:
+    if parallel.data_parallel_size > 1 or parallel.data_parallel_external_lb:
+        return max(int(parallel.data_parallel_size_local), 1)
+    # vLLM tells each replica of a dense model that it is alone. Only the number on all hosts is left, in this limit.
+    return int(parallel.elastic_ep_max_dp_size)
 
 
 def _group(name: str, group: Any) -> Group:

@@ -46,6 +46,9 @@ class Engine:
     extra_config: Mapping[str, Any]
     delays_saves: bool = False
     """Whether a step's saves start with the next step."""
+    replicas: int = 1
+    """How many data-parallel replicas share this host's pool."""
+    is_first_replica: bool = True
 
     @property
     def has_state(self) -> bool:
@@ -54,6 +57,17 @@ class Engine:
     @property
     def block_unit(self) -> int:
         return math.lcm(*(group.block_size for group in self.groups))
+
+    def kv_bytes(self, layouts: Mapping[str, kvplug.Layout], blocks: int, rank: kvplug.Rank, *, in_pool: bool) -> int:
+        """The KV cache of all ranks and replicas, estimated from one rank's. The pool keeps a replicated group once.
+
+        Groups share one set of blocks, so the group with the largest blocks gives the size.
+        """
+        stage = max(
+            (each.block_bytes * (1 if in_pool and each.replicated else rank.tp_size) for each in layouts.values()),
+            default=0,
+        )
+        return stage * blocks * rank.pp_size * self.replicas
 
     def chunk_tokens(self, wanted: int) -> int:
         """vLLM keeps a state at few blocks' ends, and frees what leaves a window before a longer chunk is whole."""

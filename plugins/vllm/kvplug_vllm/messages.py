@@ -17,6 +17,7 @@ class Hello(internals.HandshakeMetadata):
     identity: Identity
     rank: kvplug.Rank
     layouts: dict[str, kvplug.Layout]
+    blocks: int
     host: str = field(default_factory=socket.gethostname)
 
 

@@ -24,8 +24,9 @@ def check_config(extra_config: Mapping[str, Any]) -> None:
         log.warning("%s. The engine will not start unless its workers can read it.", error)
 
 
-def open_cache(engine: Engine) -> kvplug.Cache:
-    return kvplug.Cache(inline_config(engine.extra_config), private_server=f"vllm {engine.deployment}")
+def open_cache(engine: Engine, kv_bytes: int) -> kvplug.Cache:
+    config = inline_config(engine.extra_config)
+    return kvplug.Cache(config, private_server=f"vllm {engine.deployment}", engine_kv_bytes=kv_bytes)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ class WorkerHalf:
         identity = Identity.of(engine, cache)
         self._cache = cache
         self._worker = Worker(identity.register(cache, kv, rank))
-        self.hello = Hello(identity, rank, self._worker.model.layouts)
+        self.hello = Hello(identity, rank, self._worker.model.layouts, min(group.block_count for group in kv.values()))
         self._finished: list[Finished] = []
         self._reported_errors = 0
         self._memory_was_dropped = False

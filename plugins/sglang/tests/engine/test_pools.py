@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from sglang.srt import runtime_context
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang_pools import attach, indexer_pool, mamba_pool, mha_pool, mla_pool, publish_arguments, slots, storage_config
@@ -129,6 +130,26 @@ def test_an_adapters_files_and_the_arguments_are_in_the_key(backend, tmp_path):
     assert hits(**lora) == 0
     attached_later = {"hicache_storage_backend": "file"}
     assert [hits(), hits(), hits(**attached_later), hits(**attached_later)] == [0, 1, 0, 0]
+
+
+def test_a_private_pool_is_sized_for_the_device_pools_of_all_ranks(backend, monkeypatch):
+    asked, open_cache = [], kvplug.Cache
+    monkeypatch.setattr(kvplug, "Cache", lambda *a, **k: asked.append(k["engine_kv_bytes"]) or open_cache(*a, **k))
+    runtime_context.get_context().override("test", tp_size=4, dp_size=2)
+    backend({"kv": mha_pool("page_first"), "swa": mha_pool("page_first", layers=1)}, tp_size=4)
+    # Each device pool has one page of 16 tokens, with K and V of 2 heads of 8 values in each layer.
+    assert asked == [8 * (3 + 1) * 16 * 2 * 2 * 8 * 2]
+
+
+@pytest.mark.parametrize(
+    ("place", "warnings"), [({}, 1), ({"tp_rank": 1}, 0), ({"is_mla_model": True}, 0)], ids=["first", "second", "MLA"]
+)
+def test_a_small_pool_is_warned_of_once(backend, caplog, place, warnings):
+    runtime_context.get_context().override("test", tp_size=8)
+    pool = mla_pool("page_first")
+    pool.device_capacity_tokens = 64 * 2**20 // pool.size_per_token  # the server has 256 MiB
+    backend({"kv": pool}, tp_size=8, **place)
+    assert caplog.text.count("smaller than the engine's own KV cache") == warnings
 
 
 def test_wrong_settings(server):

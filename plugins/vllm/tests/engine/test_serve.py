@@ -51,6 +51,19 @@ def test_smollm2_across_two_engines_and_a_restart(server, cache, tmp_path):
         wait_until(lambda: engine.metric("kvplug_errors"))
 
 
+def test_the_flag_alone_serves_a_prefix_that_vllm_has_evicted(tmp_path):
+    """vLLM's own cache holds 1,408 tokens."""
+    flags = shlex.split(subprocess.check_output(["kvplug", "launch-args", "vllm"], text=True))
+    small = "--max-model-len", "1024", "--kv-cache-memory-bytes", str(12 * 128 * 46080)
+    with Served(tmp_path / "log", *flags, *small) as engine:
+        cold, from_vllm = engine.ask(prompt(600)), engine.ask(prompt(600))
+        for seed in 1, 2:
+            engine.ask(prompt(900, seed))
+        loaded = engine.ask(prompt(600))
+        assert (cold.cached, from_vllm.cached, loaded.cached, loaded.equals(cold)) == (0, 0, 512, True)
+    assert "smaller than the engine's own" not in engine.log.read_text()
+
+
 def test_beside_sglang_on_one_server(server, cache, tmp_path, monkeypatch):
     if not Path(os.environ["KVPLUG_ENGINES"], "sglang/venv/.kvplug").exists():
         pytest.skip("SGLang is not set up; run `make test-engines` for all engines")
