@@ -158,7 +158,7 @@ const ChunkMemory& chunk_memory(nb::handle memory) {
 }
 
 void bind_plan(nb::module_& module) {
-    nb::class_<Turns>(module, "Turns").def(nb::init<>());
+    nb::class_<SliceScheduler>(module, "SliceScheduler").def(nb::init<>());
     nb::class_<Plan>(module, "Plan")
         .def("__init__",
              [](Plan* self, const BlockMemory& engine, std::vector<int64_t> blocks, nb::handle host,
@@ -169,10 +169,10 @@ void bind_plan(nb::module_& module) {
         .def_prop_ro("mean_fragment_bytes", &Plan::mean_fragment_bytes)
         .def_prop_ro("mean_strided_bytes", &Plan::mean_strided_bytes)
         .def("run_on_cpu",
-             [](const Plan& self, unsigned threads, const std::string& instruction_set, Turns* turns) {
-                 run_on_cpu(self, threads, copy_function(instruction_set), turns);
+             [](const Plan& self, unsigned threads, const std::string& instruction_set, SliceScheduler* scheduler) {
+                 run_on_cpu(self, threads, copy_function(instruction_set), scheduler);
              },
-             "threads"_a, "instruction_set"_a, "turns"_a = nb::none(), WithoutGil())
+             "threads"_a, "instruction_set"_a, "scheduler"_a = nb::none(), WithoutGil())
         .def("run_kernel_on_cpu",
              [](const Plan& self, uint32_t thread_blocks) {
                  const uint32_t threads = checked_thread_blocks(thread_blocks) * kThreadsPerBlock;

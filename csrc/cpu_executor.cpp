@@ -31,16 +31,16 @@ std::vector<Tile> tiles_of(const Plan& plan) {
 
 }  // namespace
 
-void run_on_cpu(const Plan& plan, unsigned threads, CopyFunction copy, Turns* turns) {
+void run_on_cpu(const Plan& plan, unsigned threads, CopyFunction copy, SliceScheduler* scheduler) {
     const PlanView view = plan.view();
     const std::vector<Tile> tiles = tiles_of(plan);
     std::atomic<size_t> next{0};
-    std::optional<Turns::Place> place;
+    std::optional<SliceScheduler::Entry> entry;
     // A copy that needs only one thread leaves cores for the others.
-    if (turns && plan.span_bytes() >= 2 * kLeastBytesPerThread) place.emplace(*turns, plan.span_bytes());
+    if (scheduler && plan.span_bytes() >= 2 * kLeastBytesPerThread) entry.emplace(*scheduler, plan.span_bytes());
     const auto work = [&] {
         for (size_t i = next++; i < tiles.size(); i = next++) {
-            if (place) place->wait_to_move(tiles[i].to - tiles[i].from);
+            if (entry) entry->wait_to_move(tiles[i].to - tiles[i].from);
             for_each_fragment(view, *tiles[i].span, tiles[i].from, tiles[i].to, copy);
         }
         finish_streaming();

@@ -2,12 +2,12 @@
 
 #include "plan.h"
 #include "stream_copy.h"
-#include "turns.h"
+#include "slice_scheduler.h"
 
 namespace kvplug {
 
 // Returns when every byte has arrived. The caller's thread is one of `threads`; a small copy uses fewer.
-// Copies that share `turns` take the cores in turn.
-void run_on_cpu(const Plan& plan, unsigned threads, CopyFunction copy, Turns* turns);
+// Copies that share `scheduler` take the cores in turn.
+void run_on_cpu(const Plan& plan, unsigned threads, CopyFunction copy, SliceScheduler* scheduler);
 
 }  // namespace kvplug

@@ -106,7 +106,7 @@ void GpuExecutor::with_workspace(cudaEvent_t ready, Work&& work) {
 
 template <class Enqueue>
 void GpuExecutor::run_slices(const Plan& plan, const SlicedPlan& sliced, Workspace& workspace, Enqueue&& enqueue) {
-    Turns::Place place(turns_, plan.span_bytes());
+    SliceScheduler::Entry entry(scheduler_, plan.span_bytes());
     const size_t count = sliced.slices.size();
     for (size_t i = 0; i < count + kSlicesInFlight; ++i) {
         // Slice i takes over the event and the buffer of the slice that it waits for.
@@ -118,7 +118,7 @@ void GpuExecutor::run_slices(const Plan& plan, const SlicedPlan& sliced, Workspa
         }
         if (i < count) {
             const Slice& slice = sliced.slices[i];
-            place.wait_to_move(slice.bytes);
+            entry.wait_to_move(slice.bytes);
             if (slice.is_buffered && !plan.to_host) sliced.copy_on_host(slice);
             enqueue(slice);
             check(cudaEventRecord(done, stream_), "cudaEventRecord");

@@ -5,7 +5,7 @@
 #include <list>
 
 #include "device_memory.h"
-#include "turns.h"
+#include "slice_scheduler.h"
 #include "workspace.h"
 
 namespace kvplug {
@@ -38,7 +38,7 @@ class GpuExecutor {
     const int device_;
     cudaStream_t stream_ = nullptr;
     std::atomic<bool> has_batch_copy_;
-    Turns turns_;
+    SliceScheduler scheduler_;
     std::mutex lock_;
     std::condition_variable workspace_returned_;
     std::list<Workspace> idle_workspaces_;

@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "slices.h"
+
 namespace kvplug {
 
 using std::invalid_argument;
@@ -100,8 +102,12 @@ uint64_t Plan::mean_copy_bytes(bool by_band) const {
         runs += slot % blocks_per_chunk == 0 || blocks[slot - 1] == kSkipBlock || blocks[slot] != blocks[slot - 1] + 1;
     }
     uint64_t copies = 0;
-    for (size_t i = 0; i < engine.regions.size(); i += by_band ? engine.bands[i].regions : 1) {
-        copies += engine.regions[i].stride == engine.regions[i].length ? runs : copied;
+    for (size_t i = 0; i < engine.regions.size();) {
+        const Region& region = engine.regions[i];
+        copies += region.stride == region.length ? runs : copied;
+        // No copy reaches beyond a slice, which holds few layers of a very large chunk.
+        const uint64_t most_rows = std::max<uint64_t>(kSliceBytes / (region.length * blocks_per_chunk), 1);
+        i += by_band ? std::min(engine.bands[i].regions, most_rows) : 1;
     }
     return copies == 0 ? 0 : copied * engine.block_bytes / copies;
 }

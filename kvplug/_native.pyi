@@ -75,7 +75,7 @@ class BlockMemory:
 
     def __init__(self, regions: Sequence[tuple[int, int, int, int, int]], block_count: int) -> None: ...
 
-class Turns:
+class SliceScheduler:
     """Copies that share one take turns by the slice, the shortest first."""
 
 class Plan:
@@ -95,7 +95,7 @@ class Plan:
     def mean_strided_bytes(self) -> int:
         """Of a DMA copy that takes the same fragment from layers that are evenly spaced."""
 
-    def run_on_cpu(self, threads: int, instruction_set: str, turns: Turns | None = None) -> None: ...
+    def run_on_cpu(self, threads: int, instruction_set: str, scheduler: SliceScheduler | None = None) -> None: ...
     def run_kernel_on_cpu(self, thread_blocks: int) -> None:
         """Run the GPU kernel's body for each of its threads in turn, to test its addressing."""
 

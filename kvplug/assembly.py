@@ -22,7 +22,7 @@ from kvplug.core.lower.sealed import SealedTier
 from kvplug.core.pool import Pool
 from kvplug.core.service import Service
 from kvplug.core.tiers import BackingTier, Codec, DirectBackingTier, DirectTier
-from kvplug.plugins import Kind, Plugins
+from kvplug.plugins import Kind, Plugins, Side
 
 _DEFAULT_TIER = Choice("cpu", {}, place="the default tier")
 # Where workers write a tier themselves, only reads that must go through the pool use it.
@@ -60,6 +60,17 @@ def create_hasher(config: Config, plugins: Plugins) -> Hasher:
     if not isinstance(digest, bytes) or len(digest) != DIGEST_BYTES:
         raise PluginError(f"{choice}: hasher {choice.name!r} must return {DIGEST_BYTES} bytes, not {digest!r}")
     return hasher
+
+
+def check_plugins(config: Config) -> None:
+    """Raises ConfigError if the config names a plugin that is missing, or a wrong option of one. It starts nothing."""
+    plugins = Plugins()
+    create_hasher(config, plugins)
+    plugins.create(Kind.EVICTION_POLICY, choice_of(config, "eviction"))
+    pool, backing = choose_tiers(config, plugins)
+    for choice in pool, *(replace(choice, reserved=("codec",)) for choice in backing.values()):
+        choice.options(plugins.provider(Kind.TIER, choice).options)
+    plugins.activate(choices_of(config, "plugins"), Side(0))
 
 
 def create_service(

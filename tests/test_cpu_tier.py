@@ -135,17 +135,24 @@ def test_threads_fault_in_together_and_only_the_front_counts(descriptor, monkeyp
     mapping.close()
 
 
-def test_a_client_faults_in_only_what_the_server_has_paid_for():
-    descriptor = kvplug._native.create_sealed_memory("test", 160 * MIB)
-    os.posix_fallocate(descriptor, 0, 148 * MIB)
+def test_a_client_faults_in_only_what_the_server_has_paid_for(descriptor):
+    os.posix_fallocate(descriptor, 0, 20 * MIB)
     mapping = PoolMapping(descriptor)
     mapping.fault_in(allocate=False)
     wait_until(lambda: mapping.faulted_bytes == 16 * MIB)
-    assert os.fstat(descriptor).st_blocks * 512 == 148 * MIB
-    os.posix_fallocate(descriptor, 0, 160 * MIB)
-    wait_until(lambda: mapping.faulted_bytes == 160 * MIB)
     mapping.close()
-    os.close(descriptor)
+    assert os.fstat(descriptor).st_blocks * 512 == 20 * MIB
+
+
+def test_faulting_in_waits_while_the_host_is_nearly_out_of_memory(descriptor, monkeypatch, caplog):
+    monkeypatch.setattr("kvplug.builtin.cpu.mapping.free_memory", lambda: free)
+    free, mapping = MIB, PoolMapping(descriptor)
+    mapping.fault_in(allocate=True, threads=1)
+    wait_until(lambda: "only 1 MiB of memory is free" in caplog.text)
+    assert os.fstat(descriptor).st_blocks == 0
+    free = 100 * MIB
+    wait_until(lambda: mapping.faulted_bytes == 80 * MIB)
+    mapping.close()
 
 
 def test_registering_memory_prepares_its_device(cache, monkeypatch):

@@ -119,7 +119,7 @@ def test_random_plans_over_evenly_spaced_layers(execute):
 
 
 def test_copies_that_take_turns_all_end_with_their_own_bytes():
-    turns, sizes = _native.Turns(), [40, 5, 1, 20, 5, 9]
+    scheduler, sizes = _native.SliceScheduler(), [40, 5, 1, 20, 5, 9]
 
     def copy(mebibytes):
         tensor, host = torch.full((mebibytes, 2**20), mebibytes, dtype=torch.uint8), mmap.mmap(-1, mebibytes * 2**20)
@@ -128,7 +128,7 @@ def test_copies_that_take_turns_all_end_with_their_own_bytes():
         )
         # Enough for the oldest copy to be passed by more than it will bear.
         for _ in range(10):
-            plan.run_on_cpu(2, "memcpy", turns)
+            plan.run_on_cpu(2, "memcpy", scheduler)
         return host[:].count(mebibytes) // 2**20
 
     with ThreadPoolExecutor(len(sizes)) as threads:

@@ -31,7 +31,7 @@ class CopyConfig(msgspec.Struct, frozen=True, kw_only=True):
     kernel_blocks: Annotated[int, Meta(ge=1, le=1024)] = 12
     strided_dma: bool = True
     batched_dma: bool = True
-    min_free_gpu_memory: Size = Size(512 * 1024**2)
+    min_free_gpu_memory: Size = Size(256 * 1024**2)
 
 
 class _Settings(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """The life of a request in an engine that has a scheduler and workers. docs/connector.md shows how to adapt one."""
 
+from kvplug.assembly import check_plugins
 from kvplug.connector.messages import Finished, Job, Report, Step
 from kvplug.connector.scheduler import Scheduler
 from kvplug.connector.startup import Weights, inline_config, revision_of, warn_if_pool_is_small
@@ -13,6 +14,7 @@ __all__ = [
     "Step",
     "Weights",
     "Worker",
+    "check_plugins",
     "inline_config",
     "revision_of",
     "warn_if_pool_is_small",

@@ -1,4 +1,4 @@
-"""Turns each message into exactly one reply. No sockets."""
+"""SliceScheduler each message into exactly one reply. No sockets."""
 
 import dataclasses
 import secrets

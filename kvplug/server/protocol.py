@@ -40,6 +40,7 @@ class Hello(_Versioned, frozen=True):
     fingerprints: dict[str, bytes]
     """Of what the server decides. The values themselves may hold passwords."""
     direct: DirectChoice | None = None
+    pool_bytes: Count = 0
 
 
 class Ping(Call, frozen=True):

@@ -188,7 +188,14 @@ class _Loop:
         settings = {key: getattr(config, key) for key in ("hasher", "hold_seconds", "chunk_tokens", "lookup_seconds")}
         epoch, fingerprints = self._dispatcher.epoch, protocol.fingerprints(config)
         hello = protocol.Hello(
-            protocol.PROTOCOL_VERSION, epoch, client, index.name, settings, fingerprints, self._direct
+            protocol.PROTOCOL_VERSION,
+            epoch,
+            client,
+            index.name,
+            settings,
+            fingerprints,
+            self._direct,
+            index.tier.capacity,
         )
         with suppress(ConnectionError):
             socket.send_fds(link, [protocol.encode(hello)], index.tier.share())

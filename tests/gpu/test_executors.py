@@ -90,7 +90,8 @@ def test_many_slices_of_a_pool_that_is_partly_pinned(gpu, method):
 
 @pytest.mark.real
 @pytest.mark.parametrize("pitch", [2**22, 3 * 2**30])
-def test_layers_in_a_reserved_range_with_gaps_as_in_vllms_growable_cache(gpu, open_cache, pitch):
+def test_layers_in_a_reserved_range_with_gaps_as_in_vllms_growable_cache(gpu, open_cache, caplog, pitch):
+    caplog.set_level("INFO", "kvplug")
     layers = gpu.layers_with_gaps(count=40, size=2**21, pitch=pitch)
     tensors = [layer.view(256, 8192).copy_(noise(gpu, 256, 8192, seed=n)) for n, layer in enumerate(layers)]
     cache = open_cache(tiers=[{"type": "cpu", "size": "64MiB"}], chunk_tokens=16)
@@ -100,6 +101,7 @@ def test_layers_in_a_reserved_range_with_gaps_as_in_vllms_growable_cache(gpu, op
     with model.lookup(keys) as hit:
         assert model.retrieve(hit, blocks[128:]).result().tokens == 128
     assert all(torch.equal(tensor[:128], noise(gpu, 256, 8192, seed=n)[128:]) for n, tensor in enumerate(tensors))
+    assert f"copied by {'strided DMA' if pitch < 2**31 else 'a kernel'}" in caplog.text
 
 
 def test_loads_of_many_sizes_at_once(gpu, open_cache):

@@ -49,27 +49,34 @@ def test_strided_copies_can_be_turned_off(gpu, open_cache):
 
 
 @pytest.mark.parametrize("error", [1, 12])
-def test_the_kernel_serves_memory_that_the_driver_will_not_stride_over(gpu, open_cache, error):
+def test_the_kernel_serves_memory_that_the_driver_will_not_stride_over(gpu, open_cache, caplog, error):
     gpu.fail("cudaMemcpy2DAsync", error, after=3)  # the self-test's pass
     cache = open_cache(tiers=[{"type": "cpu", "size": "32MiB"}])
     assert round_trip(gpu, cache, layers(gpu, "one storage")) == [0, 0, 4]
+    assert caplog.text.count("refuses strided copies of this KV, so they are made by a kernel") == 1
 
 
-def test_a_short_load_passes_between_the_slices_of_a_long_one(gpu):
+@pytest.mark.parametrize(("slices", "last_of_short"), [(1, 3), (6, 8), (20, 38)])
+def test_a_short_load_passes_between_the_slices_of_a_long_one_which_does_not_starve(gpu, slices, last_of_short):
+    """After 16 slices of others, the oldest moves 16 of its own."""
     own, memory = copier(gpu, DMA), host_memory(gpu, 16 * MIB, piece=16 * MIB)
-    long, short = torch.zeros(12, 16 * MIB, dtype=torch.uint8), noise(gpu, 1, MIB)
-    copies = [Copy(own, kvplug.PagedKV(each, 1), list(range(len(each))), False, own.fence()) for each in (long, short)]
-    passed = []
+    long, short = torch.zeros(2, 1, 16 * MIB, dtype=torch.uint8)
+    passing = []
+
+    def load(tensor, count):
+        Copy(own, kvplug.PagedKV(tensor, 1), [0] * count, False, own.fence()).run(memory, [[(0, 16 * MIB)]] * count)
 
     def before_waiting():
-        # Once the long load has queued its first slices.
-        if not passed and gpu.copies_to(long)[0] >= 0:
-            passed.append(True)
-            thread.submit(copies[1].run, memory, [[(0, MIB)]]).result(20)
+        # Once the long load has queued its first three slices, it is held until the short one has begun.
+        if not passing and gpu.copies_to(long)[0] >= 0:
+            passing.append(None)
+            passing.append(thread.submit(load, short, slices))
+            wait_until(lambda: gpu.copies_to(short)[0] >= 0)
 
     with ThreadPoolExecutor(1) as thread, gpu.before_waiting(before_waiting):
-        copies[0].run(memory, [[(0, 16 * MIB)]] * 12)
-    assert (gpu.copies_to(long), gpu.copies_to(short)) == ((0, 12), (3, 3))
+        load(long, 26)
+        passing[1].result()
+    assert gpu.copies_to(short) == (3, last_of_short)
 
 
 @pytest.mark.parametrize("to_host", [False, True])

@@ -131,3 +131,14 @@ def test_each_workers_progress_shows_until_it_leaves(gpu, held_back):
     with (console := Console(width=200)).capture() as shown:
         console.print(view(status))
     assert "64 MiB (100%)" in shown.get()
+
+
+def test_the_next_servers_hits_do_not_wait_for_the_old_pool_to_be_unpinned(gpu, monkeypatch):
+    may_unpin, close = threading.Event(), pinning.Pinner.close
+    monkeypatch.setattr(pinning.Pinner, "close", lambda pinner: (may_unpin.wait(60), close(pinner)))
+    with ServerProcess({"tiers": [{"type": "cpu", "size": "4MiB"}]}) as server, kvplug.Cache(server.config) as cache:
+        mock = engine(gpu, cache, chunk_tokens=8)
+        server.stop(9)
+        server.start()
+        wait_until(lambda: mock.save(REQUEST) == mock.load(REQUEST) == 32)
+        may_unpin.set()

@@ -127,3 +127,15 @@ def test_its_pool_is_sized_for_the_engine_unless_the_config_sizes_it(monkeypatch
 def test_an_embedded_pool_keeps_its_default():
     with kvplug.Cache({"tiers": [{"type": "cpu", "prefault": False}]}, engine_kv_bytes=2**32) as cache:
         assert cache.status().tiers[0].capacity_bytes == 2**30
+
+
+def test_whichever_rank_replaces_it_the_pool_keeps_its_size():
+    config = {"tiers": [{"type": "cpu", "prefault": False}]}
+    with kvplug.Cache(config, private_server="engine", engine_kv_bytes=2**30 // 2 + 2**20) as first:
+        other = kvplug.Cache(config, private_server="engine")
+        expected = first.status().tiers[0].capacity_bytes
+    with other:
+        engine = MockEngine(other, chunk_tokens=8)
+        os.kill(dead := server_of(other), signal.SIGKILL)
+        wait_until(lambda: has_ended(dead) and engine.save(REQUEST))
+        assert other.status().tiers[0].capacity_bytes == expected == 2**30 + 2**21

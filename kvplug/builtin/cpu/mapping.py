@@ -6,6 +6,7 @@ import threading
 
 import kvplug
 from kvplug._native import allocate_huge_pages, map_aligned
+from kvplug.memory import free_memory
 
 log = logging.getLogger("kvplug")
 
@@ -16,6 +17,7 @@ _STEP_BYTES = 8 * 1024**2
 _MOST_THREADS = 8
 # The server's threads finish their steps out of order, so its allocated bytes are not all at the front.
 _CLIENT_DISTANCE_BYTES = 2 * _MOST_THREADS * _STEP_BYTES
+_CHECK_MEMORY_BYTES, _MOST_RESERVE_BYTES = 16 * _STEP_BYTES, 8 * 1024**3
 _POLL_SECONDS = 0.02
 
 
@@ -34,6 +36,9 @@ class PoolMapping:
         self._steps = iter(range(0, self.memory.size, _STEP_BYTES))
         self._finished_early: set[int] = set()
         self._tries_huge_pages = True
+        self._last_allocated = 0
+        self._has_warned = False
+        self._checking_memory = threading.Lock()
         self._stopping = threading.Event()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
@@ -63,7 +68,9 @@ class PoolMapping:
         try:
             for offset in self._steps:
                 length = min(_STEP_BYTES, self.memory.size - offset)
-                if not allocate:
+                if allocate:
+                    self._wait_for_free_memory(offset)
+                else:
                     self._wait_for_the_server(offset + length)
                 if self._stopping.is_set() or self.has_failed:
                     return
@@ -76,10 +83,24 @@ class PoolMapping:
             self.has_failed = True
             log.warning("faulting in the pool stopped, so some copies will be slower: %s", error)
 
+    def _wait_for_free_memory(self, offset: int) -> None:
+        """Workers may still have a dead server's pool, and running the host out of memory would kill an engine."""
+        reserve = min(self.memory.size // 20, _MOST_RESERVE_BYTES)
+        with self._checking_memory:  # which holds back the other threads too
+            while offset % _CHECK_MEMORY_BYTES == 0 and (free := free_memory()) < reserve:
+                if not self._has_warned:
+                    self._has_warned = True
+                    log.warning("faulting in the pool waits, since only %s of memory is free", kvplug.format_size(free))
+                if self._stopping.wait(10 * _POLL_SECONDS):
+                    return
+
     def _wait_for_the_server(self, end: int) -> None:
         needed = min(end + _CLIENT_DISTANCE_BYTES, self.memory.size)
-        while os.fstat(self._descriptor).st_blocks * 512 < needed and not self._stopping.wait(_POLL_SECONDS):
-            pass
+        while (allocated := os.fstat(self._descriptor).st_blocks * 512) < needed:
+            # Without `prefault`, or once the server has stopped, there is no need to keep a distance.
+            if end <= allocated == self._last_allocated or self._stopping.wait(_POLL_SECONDS):
+                return
+            self._last_allocated = allocated
 
     def _count(self, offset: int) -> None:
         with self._lock:

@@ -15,6 +15,8 @@ log = logging.getLogger("kvplug")
 _LOCKED_SHARE = 1 / 3
 # A call that was slow for once, as behind a long kernel, says little about the next.
 _LONGEST_PAUSE_SECONDS = 1.0
+# A dead server's pool takes its memory until the last worker has unpinned it, and the next server needs that memory.
+_MOST_PACED_UNPINNING_SECONDS = 30.0
 _POLL_SECONDS = 0.02
 _REPORT_SECONDS = 0.5
 _RETRY_SECONDS = 10.0
@@ -36,10 +38,10 @@ class Pinner:
         """Stops, and unpins. No copy may be running."""
         self._stopping.set()
         self._thread.join()
-        memory = self._mapping.memory
+        memory, hurry_at = self._mapping.memory, time.monotonic() + _MOST_PACED_UNPINNING_SECONDS
         while memory.pinned_bytes:
             pause = _paced(memory.unpin_last_piece, self._context.count_workers())
-            if self._context.is_serving():
+            if self._context.is_serving() and time.monotonic() < hurry_at:
                 time.sleep(pause)
 
     def _run(self) -> None:

@@ -23,7 +23,7 @@ def bench(
     device: Annotated[str | None, typer.Option(help="Where the KV lies; by default on a GPU, if there is one.")] = None,
     as_json: AsJson = False,
     pool_size: Annotated[
-        str | None, typer.Option(help="The pool whose set-up is timed; by default 4 times that.")
+        str | None, typer.Option(help="The pool whose set-up is timed; by default 4 times --size.")
     ] = None,
 ) -> None:
     """Measure each executor and each of the config's tiers, beside this machine's limit, and a pool's set-up.
@@ -34,7 +34,7 @@ def bench(
         if name not in SHAPES:
             raise InputError(f"--shape: there is no {name!r}; {suggestion(name, SHAPES)}")
     nbytes = size_of("--size", size)
-    pool_bytes = 4 * nbytes if pool_size is None else size_of("--pool-size", pool_size)
+    pool_bytes = min(4 * nbytes, free_memory() // 4) if pool_size is None else size_of("--pool-size", pool_size)
     # Whole pages, and room for a chunk.
     pool_bytes = max(pool_bytes + -pool_bytes % 4096, _LEAST_POOL_BYTES)
     if pool_bytes > free_memory():

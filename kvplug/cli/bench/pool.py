@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
+from functools import cache
 
 import torch
 
@@ -118,10 +119,17 @@ def _alone(name: str, size: int, work: Callable[[], object]) -> Step:
     return Step(name, seconds, size / seconds / 1e9)
 
 
+@cache
+def _launcher(device: torch.device) -> tuple[torch.cuda.Stream, torch.Tensor]:
+    """Made once, or its memory would be counted as pinning's."""
+    with torch.cuda.stream(stream := torch.cuda.Stream(device)):
+        return stream, torch.zeros(1, device=device).add_(1)
+
+
 def _beside_launches(name: str, size: int, work: Callable[[], object], device: torch.device) -> Step:
     launches: list[float] = []
-    with ThreadPoolExecutor(1) as thread, torch.cuda.stream(torch.cuda.Stream(device)):
-        counter = torch.zeros(1, device=device).add_(1)
+    stream, counter = _launcher(device)
+    with ThreadPoolExecutor(1) as thread, torch.cuda.stream(stream):
         done = thread.submit(_alone, name, size, work)
         while not (launches and done.done()):
             began = time.perf_counter()

@@ -6,13 +6,13 @@ from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-from kvplug.assembly import choose_tiers, create_hasher
+from kvplug.assembly import check_plugins
 from kvplug.cli.doctor import machine, service
 from kvplug.cli.doctor.findings import CheckError, Finding, attempt
 from kvplug.cli.kit import survey
-from kvplug.config import Choice, Config, choice_of, choices_of, load_config
+from kvplug.config import Choice, Config, load_config
 from kvplug.core.errors import KVPlugError
-from kvplug.plugins import Kind, Plugins, Side
+from kvplug.plugins import Kind, Plugins
 
 _REINSTALL = "Reinstall kvplug in this environment, with `pip install -v` to see the build."
 
@@ -41,11 +41,7 @@ def examine(path: Path | None) -> Iterator[Finding]:
 
 
 def _config(path: Path | None) -> str:
-    config, plugins = load_config(path), Plugins()
-    create_hasher(config, plugins)
-    plugins.create(Kind.EVICTION_POLICY, choice_of(config, "eviction"))
-    choose_tiers(config, plugins)
-    plugins.activate(choices_of(config, "plugins"), Side(0))  # which checks their options, and starts none
+    check_plugins(config := load_config(path))
     return str(config.source or "the defaults, since neither --config nor KVPLUG_CONFIG names a file")
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from kvplug import _native
 from kvplug.client.copiers.base import Copier, Copy, Extents
@@ -29,13 +29,13 @@ class CpuCopier(Copier):
     def __init__(self, threads: int | None) -> None:
         self._threads = threads or min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_THREADS)
         self._instruction_set = _native.instruction_sets()[0]
-        self._turns = {to_host: _native.Turns() for to_host in (False, True)}
+        self._schedulers = {to_host: _native.SliceScheduler() for to_host in (False, True)}
 
     def fence(self) -> None:
         return None
 
     def execute(self, copy: Copy, plan: _native.Plan, memory: _native.HostMemory, chunks: Extents) -> None:
-        plan.run_on_cpu(self._threads, self._instruction_set, self._turns[copy.to_host])
+        plan.run_on_cpu(self._threads, self._instruction_set, self._schedulers[copy.to_host])
 
 
 class CudaCopier(Copier):
@@ -64,17 +64,25 @@ class CudaCopier(Copier):
         return event
 
     def execute(self, copy: Copy, plan: _native.Plan, memory: _native.HostMemory, chunks: Extents) -> None:
-        executor, fragment_bytes = self._executors[copy.to_host], plan.mean_fragment_bytes
-        strided = fragment_bytes < self.strided_from <= plan.mean_strided_bytes
-        if strided or fragment_bytes >= self.kernel_below:
-            executor.run_dma(plan, copy.fence.cuda_event, strided)
-        else:
+        executor, method = self._executors[copy.to_host], self.method_for(plan)
+        if method == "a kernel":
             executor.run_kernel(plan, copy.fence.cuda_event, self._kernel_blocks)
+        else:
+            executor.run_dma(plan, copy.fence.cuda_event, method == "strided DMA")
+        if method == "strided DMA" and self.method_for(plan) != method:
+            log.warning("the driver refuses strided copies of this KV, so they are made by %s", self.method_for(plan))
+
+    def method_for(self, plan: _native.Plan) -> Literal["strided DMA", "DMA", "a kernel"]:
+        fragment_bytes = plan.mean_fragment_bytes
+        if fragment_bytes < self.strided_from <= plan.mean_strided_bytes:
+            return "strided DMA"
+        return "DMA" if fragment_bytes >= self.kernel_below else "a kernel"
 
     def try_memory(self, kv: PagedKV) -> None:
         from kvplug.client.copiers import selftest
 
-        selftest.read_first_block(self, kv)
+        plan = selftest.read_first_block(self, kv)
+        log.info("scattered blocks of this KV on %s are copied by %s", self._device, self.method_for(plan))
 
     def buffer(self, size: int, *, on_device: bool) -> Buffer:
         if on_device and self.can_checksum:

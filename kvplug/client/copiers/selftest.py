@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import torch
 
-from kvplug._native import SKIP_BLOCK, HostMemory, checksum, create_sealed_memory, map_aligned
+from kvplug._native import SKIP_BLOCK, HostMemory, Plan, checksum, create_sealed_memory, map_aligned
 from kvplug.client.copiers.base import Copier, Copy
 from kvplug.client.copiers.native import CudaCopier
 from kvplug.client.copiers.through_torch import regions_as_bytes
@@ -67,7 +67,7 @@ def tested_cuda_copier(copier: CudaCopier, device: torch.device, faults: Faults)
     return copier
 
 
-def read_first_block(copier: Copier, kv: PagedKV) -> None:
+def read_first_block(copier: Copier, kv: PagedKV) -> Plan:
     """An engine's memory may be unlike torch's, as vLLM's growable cache is. A fault should show before it serves."""
 
     def through_torch() -> torch.Tensor:
@@ -85,6 +85,7 @@ def read_first_block(copier: Copier, kv: PagedKV) -> None:
         # An engine that is already running may have written the block meanwhile.
         if not torch.equal(copied, before) and torch.equal(before, through_torch()):
             raise RuntimeError("its first block reached host memory changed")
+        return Plan(kv._memory, [0], memory, [[(0, size)]], True)
     except RuntimeError as error:
         remedy = "try copy.strided_dma = false, copy.kernel_below = 0 or copy.batched_dma = false"
         raise LayoutError(f"kvplug cannot copy this KV on {kv.device} ({error}); {remedy}") from error

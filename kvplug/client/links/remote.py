@@ -78,13 +78,13 @@ class Remote(Backend):
         cleanup: ExitStack,
     ) -> None:
         self._plugins, self._faults, self._on_push, self._limits = plugins, faults, on_push, config.backing
-        self._copy_config = config.copy
+        self._copy_config, self._pool_bytes = config.copy, 0
+        self._leaving: list[threading.Thread] = []
         self._start_server: Callable[[], None] | None = None
         if config.server is None:
             self._address = private_address(private_name or "", config)
-            # Decided once, so that a server which replaces a dead one gets a pool of the same size.
-            pool_bytes = default_pool_size(engine_kv_bytes)
-            self._start_server = lambda: start_private_server(config, self._address, pool_bytes)
+            self._pool_bytes = default_pool_size(engine_kv_bytes)
+            self._start_server = lambda: start_private_server(config, self._address, self._pool_bytes)
         else:
             self._address = Address.parse(config.server, config.source)
         self._registrations: dict[int, Registration] = {}
@@ -166,6 +166,8 @@ class Remote(Backend):
             direct = DirectAccess(choice, self._limits, self._plugins, self._faults) if choice else None
             on_failure.pop_all()
         self.has_direct_tier = bool(direct)
+        # Whichever rank replaces a private server that has died, the pool keeps its size.
+        self._pool_bytes = link.hello.pool_bytes or self._pool_bytes
         pinning = PinningReporter(link, self._copy_config, is_serving=lambda: not self._closing.is_set())
         return _Life(link, Route(link, mover, direct, pinning))
 
@@ -192,9 +194,21 @@ class Remote(Backend):
         with self._changed:
             self._life = None
             self._changed.wait_for(lambda: not life.copies)
-        with self._faults.contained("leaving the old pool"):
-            life.route.close()
-        life.link.close()
+
+        def leave_the_pool() -> None:
+            with self._faults.contained("leaving the old pool"):
+                life.route.mover.close()
+            life.link.close()
+
+        if life.route.direct:
+            with self._faults.contained("leaving the old pool"):
+                life.route.direct.close()
+        if self._closing.is_set() or not any(device.startswith("cuda") for device in self._devices):
+            return leave_the_pool()
+        # Unpinning a large pool takes long, and the next server's hits need not wait for it.
+        thread = threading.Thread(target=leave_the_pool, name="kvplug unpinning", daemon=True)
+        thread.start()
+        self._leaving = [*(other for other in self._leaving if other.is_alive()), thread]
 
     def _next_life(self) -> _Life | None:
         pause = 0.0
@@ -234,3 +248,5 @@ class Remote(Backend):
             if self._life:
                 self._life.link.hang_up()
         self._thread.join()
+        for thread in self._leaving:
+            thread.join()

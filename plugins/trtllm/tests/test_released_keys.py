@@ -1,4 +1,4 @@
-"""The keys that kvplug 0.1.0 derives. If one changes, users lose what they have stored: mend the code, not the file."""
+"""The keys that the first release derives. If one changes, users lose what they have stored: mend the code, not the file."""
 
 import json
 from contextlib import closing

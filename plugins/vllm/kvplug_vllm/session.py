@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import kvplug
-from kvplug.connector import inline_config, revision_of
+from kvplug.connector import check_plugins, inline_config, revision_of
 from kvplug_vllm.facts import Engine
 
 log = logging.getLogger("kvplug")
@@ -17,11 +17,14 @@ def check_config(extra_config: Mapping[str, Any]) -> None:
     """In vLLM's front end, which may be on another host than its engines, and so lack the config's file."""
     file = extra_config.get("config") or os.environ.get("KVPLUG_CONFIG")
     try:
-        inline_config(extra_config)
+        config = inline_config(extra_config)
     except kvplug.ConfigError as error:
         if not isinstance(file, str) or os.path.exists(os.path.expanduser(file)):
             raise
         log.warning("%s. The engine will not start unless its workers can read it.", error)
+        return
+    if config.server is None:  # else the tiers are the server's, and need not be installed here
+        check_plugins(config)
 
 
 def open_cache(engine: Engine, kv_bytes: int) -> kvplug.Cache:
