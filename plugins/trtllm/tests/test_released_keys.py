@@ -1,4 +1,4 @@
-"""The keys that the first release derives. If one changes, users lose what they have stored: mend the code, not the file."""
+"""The keys that the first release derives. If one changes, users lose their chunks: mend the code."""
 
 import json
 from contextlib import closing

@@ -1,4 +1,4 @@
-"""The keys that the first release derives. If one changes, users lose what they have stored: mend the code, not the file.
+"""The keys that the first release derives. If one changes, users lose their chunks: mend the code.
 
 Whatever differs between machines and enters a key is replaced here: paths, the default attention backend, and the
 version of SGLang.
