@@ -1,4 +1,4 @@
-"""SliceScheduler tensors' strides into runs of bytes. There is no list of known layouts."""
+"""Turns tensors' strides into runs of bytes. There is no list of known layouts."""
 
 import math
 import sys

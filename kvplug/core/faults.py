@@ -13,7 +13,7 @@ log = logging.getLogger("kvplug")
 
 
 class Faults:
-    """SliceScheduler run-time failures into counts and log lines. Safe from several threads."""
+    """Turns run-time failures into counts and log lines. Safe from several threads."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()

@@ -1,4 +1,4 @@
-"""SliceScheduler each message into exactly one reply. No sockets."""
+"""Turns each message into exactly one reply. No sockets."""
 
 import dataclasses
 import secrets

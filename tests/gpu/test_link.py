@@ -78,7 +78,8 @@ def test_a_short_load_passes_between_the_slices_of_a_long_one_which_does_not_sta
         passing[1].result()
     first, last = gpu.copies_to(short)
     # When the turn changes hands, both loads have been granted a slice, and either may queue its own first.
-    assert first == 3 and abs(last - last_of_short) <= 1
+    assert first == 3
+    assert abs(last - last_of_short) <= 1
 
 
 @pytest.mark.parametrize("to_host", [False, True])
