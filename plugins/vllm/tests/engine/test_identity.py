@@ -161,7 +161,13 @@ def test_refusals(standin, change, reason):
 
 @pytest.mark.parametrize(
     ("extra", "reason"),
-    [({"chunk_token": 4}, "nearest is 'chunk_tokens'"), ({"revision": 4}, "revision: Expected `str")],
+    [
+        ({"chunk_token": 4}, "nearest is 'chunk_tokens'"),
+        ({"revision": 4}, "revision: Expected `str"),
+        ({"tiers": [{"type": "cpuu"}]}, "nearest is 'cpu'"),
+        ({"tiers": [{"type": "cpu", "sise": "1GiB"}]}, "nearest is 'size'"),
+        ({"tiers": [{"type": "cpu"}, {"type": "disk", "pth": "kv"}]}, "nearest is 'path'"),
+    ],
 )
 def test_a_typo_shows_while_vllm_reads_its_arguments(extra, reason):
     for given in transfer(extra), transfer({"connectors": [transfer(extra)]}, kv_connector="MultiConnector"):
