@@ -35,8 +35,8 @@ def read_engine(config: Any, kv_config: Any) -> Engine:
             saves=transfer.is_kv_producer,
             recomputes_failed_loads=transfer.kv_load_failure_policy == "recompute",
             extra_config=transfer.kv_connector_extra_config,
-            # On a GPU they would share the link with the copy of the sampled tokens. An engine core in the caller's
-            # process takes no step after the last answer, so its last saves would never start.
+            # On a GPU, a save that starts at once shares the link with the copy of the sampled tokens. But an engine
+            # core in the caller's process takes no step after the last answer, so delayed saves would never start.
             delays_saves=not current_platform.is_cpu() and envs.VLLM_ENABLE_V1_MULTIPROCESSING,
             replicas=_local_replicas(config.parallel_config),
             is_first_replica=not config.parallel_config.data_parallel_rank_local,
