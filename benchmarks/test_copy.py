@@ -3,6 +3,8 @@
 import ctypes
 import itertools
 import random
+import statistics
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -72,3 +74,27 @@ def test_through_the_server(against_floor, copying, operation):
     with ServerProcess(POOL) as server:
         work, embedded = copying(operation, server.config), copying(operation, POOL)
         against_floor(work, embedded, floor_name="the embedded cache", nbytes=NBYTES)
+
+
+def test_a_short_load_behind_a_long_one(benchmark, report, tensors):
+    with kvplug.Cache(POOL) as cache:
+        model = cache.register("llama-3.1-8b", revision="", kv=kvplug.PagedKV(tensors, BLOCK_SIZE))
+        wait_until(lambda: cache.status().tiers[0].details["faulted_in_bytes"] == 2 * NBYTES)
+        long, short = model.keys(range(TOKENS)), model.keys(range(256), salt="short")
+        assert [model.store(keys, SOURCES).result().tokens for keys in (long, short)] == [TOKENS, 256]
+        alone, behind = [], []
+
+        def time_the_short_load(hit, seconds):
+            began = time.perf_counter()
+            assert model.retrieve(hit, SOURCES).result().tokens == 256
+            seconds.append(time.perf_counter() - began)
+
+        def one_round():
+            with model.lookup(long) as long_hit, model.lookup(short) as short_hit:
+                time_the_short_load(short_hit, alone)
+                running = model.retrieve(long_hit, DESTINATIONS)
+                time_the_short_load(short_hit, behind)
+                running.result()
+
+        benchmark.pedantic(one_round, rounds=25)
+    report("{ratio:.1f}x its time alone (target: 5x)", ratio=statistics.median(behind) / statistics.median(alone))

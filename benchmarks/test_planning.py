@@ -21,7 +21,7 @@ def test_planning_a_load(benchmark, report, monkeypatch, through):
     planned = []
 
     def execute(copier, copy, plan, *_):
-        assert (plan.mean_fragment_bytes // FRAGMENT_BYTES, plan.is_pinned) == (1, False)
+        assert plan.mean_fragment_bytes // FRAGMENT_BYTES == 1
         planned.append(time.perf_counter())
 
     monkeypatch.setattr(CpuCopier, "execute", execute)

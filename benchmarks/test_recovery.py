@@ -14,7 +14,8 @@ HOLDER = """
 import sys, kvplug
 cache = kvplug.Cache({"server": sys.argv[1]})
 model = cache.register("mock", revision="1", kv=kvplug.Layout(block_size=8, block_bytes=8, dtype="", arrangement=""))
-cache._runtime.backend.link().call(kvplug.core.calls.Reserve(model._session.owner, [bytes(32)], {"kv": [0]}))
+span = kvplug.core.calls.Span([bytes(32)], {"kv": [0]})
+cache._runtime.service.connection().call(kvplug.core.calls.Reserve(model._session.owner.number, span))
 sys.stdin.read()
 """
 

@@ -50,7 +50,7 @@ int create_sealed_memory(const std::string& name, uint64_t size) {
     return descriptor;
 }
 
-AlignedMapping::AlignedMapping(int descriptor, uint64_t size) : room_bytes_(size + kHugePageBytes) {
+AlignedMapping::AlignedMapping(int descriptor, uint64_t size) : room_bytes_(size + kHugePageBytes), process_(getpid()) {
     room_ = mmap(nullptr, room_bytes_, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (room_ == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mapping host memory");
     if (mmap(address(), size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0) == MAP_FAILED) {
@@ -58,9 +58,13 @@ AlignedMapping::AlignedMapping(int descriptor, uint64_t size) : room_bytes_(size
         munmap(room_, room_bytes_);
         throw std::system_error(error, std::generic_category(), "mapping host memory");
     }
+    // A forked child that outlived its parent would keep the whole pool alive.
+    madvise(address(), size, MADV_DONTFORK);
 }
 
-AlignedMapping::~AlignedMapping() { munmap(room_, room_bytes_); }
+AlignedMapping::~AlignedMapping() {
+    if (getpid() == process_) munmap(room_, room_bytes_);  // in a child, something else may be at this address
+}
 
 void* AlignedMapping::address() const {
     return static_cast<char*>(room_) + -reinterpret_cast<uint64_t>(room_) % kHugePageBytes;

@@ -23,6 +23,7 @@ class AlignedMapping {
   private:
     void* room_;
     uint64_t room_bytes_;
+    int process_;
 };
 
 // Host memory that copies go to and come from. It does not own the bytes.

@@ -16,7 +16,6 @@ from kvplug.client.regions import Region
 from kvplug.client.results import Hit, Loaded, Stored
 from kvplug.client.weights import WeightFiles
 from kvplug.config import Config, CopyConfig, load_config
-from kvplug.core.changes import Changes
 from kvplug.core.errors import (
     ClosedError,
     ConfigError,
@@ -28,6 +27,7 @@ from kvplug.core.errors import (
     UnavailableError,
 )
 from kvplug.core.events import (
+    Changes,
     ChunksCleared,
     ChunksRemoved,
     ChunksStored,
@@ -53,8 +53,10 @@ from kvplug.core.tiers import (
     Location,
     Mover,
     PinningContext,
+    PoolTier,
     Staging,
     Usage,
+    WorkerReadTier,
 )
 from kvplug.hookspecs import PLUGIN_API, Demo, DemoAnswer, Engine, Provider, Request, hookimpl
 from kvplug.server.protocol import Offloaded
@@ -108,6 +110,7 @@ __all__ = [
     "PinningContext",
     "PinningState",
     "PluginError",
+    "PoolTier",
     "ProtocolError",
     "Provider",
     "Rank",
@@ -124,6 +127,7 @@ __all__ = [
     "UnavailableError",
     "Usage",
     "WeightFiles",
+    "WorkerReadTier",
     "WorkerStatus",
     "format_size",
     "hookimpl",

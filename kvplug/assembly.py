@@ -4,7 +4,6 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
@@ -13,15 +12,21 @@ from typing import Any
 import msgspec
 
 from kvplug.config import Choice, Config, choice_of, choices_of, codec_of
+from kvplug.core import calls
+from kvplug.core.backing.sealed import SealedTier
 from kvplug.core.envelope import CODEC_NAME_BYTES, NO_CODEC, UnknownFormatError
 from kvplug.core.errors import ConfigError, KVPlugError, PluginError
-from kvplug.core.events import Events
 from kvplug.core.faults import Faults, starting
 from kvplug.core.keys import DIGEST_BYTES, Hasher
-from kvplug.core.lower.sealed import SealedTier
-from kvplug.core.pool import Pool
+from kvplug.core.observe.delivery import EventDelivery
+from kvplug.core.observe.recorder import Recorder
+from kvplug.core.pool.index import Index
+from kvplug.core.pool.pool import Pool
+from kvplug.core.pool.tickets import Tickets
+from kvplug.core.registry import Registry
 from kvplug.core.service import Service
-from kvplug.core.tiers import BackingTier, Codec, DirectBackingTier, DirectTier
+from kvplug.core.state import State
+from kvplug.core.tiers import BackingTier, Codec, PoolTier, WorkerReadTier
 from kvplug.plugins import Kind, Plugins, Side
 
 _DEFAULT_TIER = Choice("cpu", {}, place="the default tier")
@@ -30,15 +35,15 @@ _IDLE_TIER = replace(_DEFAULT_TIER, table={"prefault": False})
 _CLOSE_SECONDS = 1.0
 
 
-class DirectChoice(msgspec.Struct, frozen=True):
-    """The config's `DirectBackingTier`, as workers need to know it."""
+class WorkerTierChoice(msgspec.Struct, frozen=True):
+    """The config's `WorkerReadTier`, as workers need to know it."""
 
     name: str
     options: dict[str, Any]
     is_first: bool
 
 
-def direct_choice(config: Config, plugins: Plugins) -> DirectChoice | None:
+def worker_tier_choice(config: Config, plugins: Plugins) -> WorkerTierChoice | None:
     found, choices = None, choices_of(config, "tiers")
     for choice in choices:
         if (provider := plugins.provider(Kind.TIER, choice)).in_worker is None:
@@ -48,7 +53,7 @@ def direct_choice(config: Config, plugins: Plugins) -> DirectChoice | None:
         if choice is choices[0] and len(choices) > 1:
             raise ConfigError(f"{choice}: other tiers are written from the pool, so put a `cpu` tier first")
         options = replace(choice, reserved=("codec",)).options(provider.options)
-        found = DirectChoice(choice.name, msgspec.to_builtins(options, enc_hook=str), choice is choices[0])
+        found = WorkerTierChoice(choice.name, msgspec.to_builtins(options, enc_hook=str), choice is choices[0])
     return found
 
 
@@ -70,6 +75,8 @@ def check_plugins(config: Config) -> None:
     pool, backing = choose_tiers(config, plugins)
     for choice in pool, *(replace(choice, reserved=("codec",)) for choice in backing.values()):
         choice.options(plugins.provider(Kind.TIER, choice).options)
+    for choice in backing.values():
+        plugins.create(Kind.CODEC, codec_of(config, choice, NO_CODEC))
     plugins.activate(choices_of(config, "plugins"), Side(0))
 
 
@@ -90,21 +97,29 @@ def create_service(
         chosen = replace(chosen, table={"size": default_pool_bytes, **chosen.table})
     first = _create_tier(chosen, plugins, faults, cleanup)
     backing = {name: create_backing_tier(config, choice, plugins, faults, cleanup) for name, choice in below.items()}
-    events = Events(plugins.observers(), faults)
-    pool = Pool(chosen.name, first, policy, events, faults, config.hold_seconds, clock)
-    cleanup.callback(pool.flush_events)
+    recorder = Recorder(chosen.name, EventDelivery(plugins.observers(), faults))
+    cleanup.callback(recorder.events.flush)
+    index = Index(chosen.name, first, policy, recorder, faults)
+    pool = Pool(index, Tickets(config.hold_seconds, clock), recorder, faults)
     if not backing:
-        return Service(pool)
+        return Service(State(pool, Registry(first.footprint), recorder, None))
 
-    from kvplug.core.lower.tiers import LowerTiers  # only now, since asyncio is slow to import
+    from kvplug.core.backing.tiers import BackingTiers  # only now, since asyncio is slow to import
 
     for name, sealed in backing.items():
         with starting(f"giving tier {name!r} the pool"):
             sealed.tier.register_memory(first.memory())
-    lower = LowerTiers(backing, pool, config.backing)
-    cleanup.callback(lower.close)
-    cleanup.callback(lambda: wait([lower.flush()], drain_seconds))
-    return Service(pool, lower)
+    tiers = BackingTiers(backing, pool, recorder, config.backing)
+    cleanup.callback(tiers.close)
+    service = Service(State(pool, Registry(first.footprint), recorder, tiers))
+    cleanup.callback(_flush, service, drain_seconds)
+    return service
+
+
+def _flush(service: Service, seconds: float) -> None:
+    flushed = threading.Event()
+    service.start(calls.Flush(), lambda _: flushed.set())
+    flushed.wait(seconds)
 
 
 def _tier_names(config: Config) -> dict[str, Choice]:
@@ -117,7 +132,7 @@ def _tier_names(config: Config) -> dict[str, Choice]:
 
 def choose_tiers(config: Config, plugins: Plugins) -> tuple[Choice, dict[str, Choice]]:
     """The pool, and the backing tiers by name."""
-    for_workers = direct_choice(config, plugins)
+    for_workers = worker_tier_choice(config, plugins)
     pool, backing = _IDLE_TIER if for_workers and for_workers.is_first else _DEFAULT_TIER, {}
     for position, (name, choice) in enumerate(_tier_names(config).items()):
         if plugins.provider(Kind.TIER, choice).attach is None:
@@ -134,8 +149,8 @@ def create_backing_tier(
 ) -> SealedTier:
     tier = _create_tier(replace(choice, reserved=("codec",)), plugins, faults, cleanup, factory)
     if not isinstance(tier, BackingTier):
-        raise PluginError(f"{choice}: {choice.name!r} made a DirectTier, so its provider needs `attach`")
-    return _sealed(tier, codec_of(config, choice, NO_CODEC if isinstance(tier, DirectBackingTier) else "lz4"), plugins)
+        raise PluginError(f"{choice}: {choice.name!r} made a pool tier (DirectTier), so its provider needs `attach`")
+    return _sealed(tier, codec_of(config, choice, NO_CODEC if isinstance(tier, WorkerReadTier) else "lz4"), plugins)
 
 
 def _create_tier(choice: Choice, plugins: Plugins, faults: Faults, cleanup: ExitStack, factory: str = "create") -> Any:
@@ -148,7 +163,7 @@ def _sealed(tier: BackingTier, choice: Choice, plugins: Plugins) -> SealedTier:
     codec = plugins.create(Kind.CODEC, choice)
     if len(choice.name.encode()) > CODEC_NAME_BYTES:
         raise PluginError(f"{choice}: a codec's name may have at most {CODEC_NAME_BYTES} bytes")
-    if isinstance(tier, DirectBackingTier) and choice.name != NO_CODEC:
+    if isinstance(tier, WorkerReadTier) and choice.name != NO_CODEC:
         raise ConfigError(f"{choice}: workers read this tier as it is, so its codec can only be {NO_CODEC!r}")
     return SealedTier(tier, choice.name, codec, decoders(plugins))
 
@@ -166,12 +181,12 @@ def decoders(plugins: Plugins) -> Callable[[str], Codec]:
     return decoder
 
 
-def close_tier(name: str, tier: DirectTier | BackingTier, faults: Faults) -> None:
+def close_tier(name: str, tier: PoolTier | BackingTier, faults: Faults) -> None:
     def close() -> None:
         with faults.contained(f"closing tier {name!r}"):
             tier.close()
 
-    if isinstance(tier, DirectTier):
+    if isinstance(tier, PoolTier):
         return close()
     # It may be stuck.
     with faults.contained(f"closing tier {name!r}"):

@@ -17,7 +17,7 @@ import pluggy
 from kvplug.core.events import Event
 from kvplug.core.eviction import EvictionPolicy
 from kvplug.core.keys import Hasher, Keys
-from kvplug.core.tiers import BackingTier, Codec, DirectBackingTier, DirectTier, Mover
+from kvplug.core.tiers import BackingTier, Codec, Mover, PoolTier, WorkerReadTier
 
 PLUGIN_API = 1
 """The version of these contracts. A plugin states the one that it was written for as its own `PLUGIN_API`."""
@@ -45,8 +45,8 @@ class Provider(Generic[T_co]):
     options: type[msgspec.Struct] = NoOptions
     attach: Callable[[list[int]], Mover] | None = None
     """For a direct tier: makes its worker's half from what `share` gave. The descriptors outlive that mover."""
-    in_worker: Callable[[Any], DirectBackingTier] | None = None
-    """For a `DirectBackingTier`: makes a worker's own from the same options."""
+    in_worker: Callable[[Any], WorkerReadTier] | None = None
+    """For a `WorkerReadTier`: makes a worker's own from the same options."""
     for_commands: Callable[[Any], BackingTier] | None = None
     """For a backing tier whose start changes things: makes one that does not, for `kvplug verify` and `clear`."""
 
@@ -131,7 +131,7 @@ def kvplug_hashers() -> Iterable[Provider[Hasher]]:
 
 
 @hookspec
-def kvplug_tiers() -> Iterable[Provider[DirectTier | BackingTier]]:
+def kvplug_tiers() -> Iterable[Provider[PoolTier | BackingTier]]:
     """Offer tiers, for the `tiers` list. Each entry of the list is created once, and closed with the cache."""
     raise NotImplementedError
 

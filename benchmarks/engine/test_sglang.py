@@ -4,18 +4,13 @@ import ctypes
 import itertools
 import random
 import shutil
-import sys
 import time
 from collections import defaultdict
 from contextlib import closing
-from pathlib import Path
 from statistics import median
 
 import pytest
 import torch
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "plugins/sglang/tests/engine"))
-
 from sglang.srt.mem_cache.hicache_storage import HiCacheFile
 from sglang_pools import attach, mha_pool, publish_arguments, slots, storage_config
 

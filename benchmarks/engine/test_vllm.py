@@ -1,15 +1,10 @@
 """`make bench-engines`: real vLLM with kvplug and without, in alternate rounds."""
 
-import sys
 import time
 from collections import defaultdict
-from pathlib import Path
 from statistics import fmean, median
 
 import pytest
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "plugins/vllm/tests/engine"))
-
 from vllm_process import SMOL, Offline, generate, prompt, transfer
 from vllm_standin import StandIn
 

@@ -1,18 +1,15 @@
 """Conversations whose KV exceeds vLLM's own cache, through `vllm serve`, with no connector and with kvplug."""
 
 import json
-import sys
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median, quantiles
 
+from vllm_process import Served, prompt, transfer
+
 ROOT = Path(__file__).parents[2]
-sys.path.insert(0, str(ROOT / "plugins/vllm/tests/engine"))
-
-from vllm_process import Served, prompt, transfer  # noqa: E402
-
 CONVERSATIONS, TURNS, AT_ONCE = 10, 4, 2
 QUESTION_TOKENS, ANSWER_TOKENS = 120, 12
 OWN_CACHE = ["--max-model-len", "768", "--kv-cache-memory-bytes", str(1792 * 46080)]  # a third of what they take

@@ -21,7 +21,7 @@ from kvplug.core.status import Status
 from kvplug.server.address import Address
 
 if TYPE_CHECKING:
-    from kvplug.client.links import Link
+    from kvplug.client.connections.base import Connection
 
 _WATCH_SECONDS = 1.0
 
@@ -60,8 +60,8 @@ def status(
     """Show a server's tiers, models, hits and misses. Exits with 0 only if it answers requests."""
 
     def ask(reports_errors: bool) -> Status:
-        with _link(config, address, wait, reports_errors) as link:
-            found: Status = link.call(calls.GetStatus())
+        with _connected(config, address, wait, reports_errors) as connection:
+            found: Status = connection.call(calls.GetStatus())
         return msgspec.structs.replace(found, clients=found.clients - 1)  # this command is none
 
     def as_dict(found: Status | UnavailableError) -> dict[str, Any]:
@@ -118,9 +118,9 @@ def clear(
         if direct := bool(address is None and settings.server is None and settings.tiers):
             clear_directly(settings, model and portable(model), tier)
     if not direct:
-        with _link(config, address, wait, as_json) as link:
-            names = {known.name for known in link.call(calls.GetStatus()).models}
-            removed = link.call(calls.Clear(model and portable(model), tier and portable(tier)))
+        with _connected(config, address, wait, as_json) as connection:
+            names = {known.name for known in connection.call(calls.GetStatus()).models}
+            removed = connection.call(calls.Clear(model and portable(model), tier and portable(tier)))
     if model is not None and names and model not in names and not removed:
         logging.getLogger("kvplug").warning("no model named %r is registered; %s", model, suggestion(model, names))
     if as_json:
@@ -141,12 +141,12 @@ def _address(config: Config, override: str | None) -> Address:
 
 
 @contextmanager
-def _link(config: Path | None, address: str | None, seconds: float, as_json: bool) -> Iterator["Link"]:
+def _connected(config: Path | None, address: str | None, seconds: float, as_json: bool) -> Iterator["Connection"]:
     """The way that engines take, so a server that is deaf to them fails here too."""
-    from kvplug.client.links.remote import connect
+    from kvplug.client.connections.connecting import connect
 
-    with _reporting(as_json), closing(connect(_address(load_config(config), address), seconds, Faults())) as link:
-        yield link
+    with _reporting(as_json), closing(connect(_address(load_config(config), address), seconds, Faults())) as connection:
+        yield connection
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from kvplug.core.namespace import model_prefix
 from kvplug.plugins import Plugins
 
 if TYPE_CHECKING:
-    from kvplug.core.lower.sealed import SealedTier
+    from kvplug.core.backing.sealed import SealedTier
 
 
 def verify(

@@ -1,13 +1,16 @@
 """Checks a caller's block ids, and picks those that each chunk is copied from or to."""
 
+import operator
 from collections.abc import Iterable, Mapping
+from functools import partial
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 from kvplug._native import SKIP_BLOCK
 from kvplug.client.paged import PagedKV
 from kvplug.core.errors import InputError, as_int, checked_int, checked_str
 from kvplug.core.keys import as_list
-from kvplug.core.ranges import Ranges, to_ranges
+from kvplug.core.ranges import MOST_BLOCKS, Ranges, to_ranges
 
 Blocks: TypeAlias = Iterable[Any] | Mapping[str, Iterable[Any]]
 """A prompt's block ids from its first token on, with None for an absent block; by name if there are several groups."""
@@ -19,11 +22,15 @@ _CLOBBERS = "a load would overwrite it"
 
 
 class BlockTable:
-    def __init__(self, group: str, kv: PagedKV, ids: Iterable[Any], chunk_tokens: int) -> None:
+    def __init__(self, group: str, kv: PagedKV, ids: Iterable[Any], chunk_tokens: int, tokens: int) -> None:
         self._group = group
         self._layout = kv.layout
         self._chunk_tokens = chunk_tokens
-        self._ids = self._checked(as_list(f"the blocks of group {group!r}", ids), kv.block_count)
+        # The list may be longer than `tokens` need, and a `range` can be longer than memory.
+        most = max(tokens // self._layout.block_size, kv.block_count) + 1
+        if isinstance(ids, range) and ids[kv.block_count :]:  # its ids are distinct, so a bad one comes early
+            self._checked(list(ids[: kv.block_count + 1]), kv.block_count)
+        self._ids = self._checked(as_list(f"the blocks of group {group!r}", ids, most), kv.block_count)
 
     def listed(self) -> list[int | None]:
         return [None if block == SKIP_BLOCK else block for block in self._ids]
@@ -69,8 +76,11 @@ class BlockTable:
         return {chunk: ids[(chunk + 1) * step - width : (chunk + 1) * step] for chunk in chunks}
 
     def _checked(self, ids: list[Any], block_count: int) -> list[int]:
-        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < block_count:
-            return ids
+        # A job names none of the blocks before its start.
+        skipped = len(list(takewhile(partial(operator.is_, None), ids)))
+        rest = ids[skipped:]
+        if set(map(type, rest)) == {int} and min(rest) >= 0 and max(rest) < block_count:
+            return [SKIP_BLOCK] * skipped + rest
         return [self._checked_id(position, block, block_count) for position, block in enumerate(ids)]
 
     def _checked_id(self, position: int, block: Any, block_count: int) -> int:
@@ -102,21 +112,26 @@ class BlockTable:
             seen.add(block)
 
 
-def block_tables(groups: Mapping[str, PagedKV], blocks: Blocks, chunk_tokens: int) -> dict[str, BlockTable]:
+def block_tables(
+    groups: Mapping[str, PagedKV], blocks: Blocks, chunk_tokens: int, tokens: int
+) -> dict[str, BlockTable]:
     if not isinstance(blocks, Mapping):
         if len(groups) > 1:
             raise InputError(f"blocks must be a mapping with a list for each of the groups {sorted(groups)}")
         blocks = dict.fromkeys(groups, blocks)
     if blocks.keys() != groups.keys():
         raise InputError(f"blocks are given for the groups {list(blocks)}, but the model has {list(groups)}")
-    return {group: BlockTable(group, kv, blocks[group], chunk_tokens) for group, kv in groups.items()}
+    return {group: BlockTable(group, kv, blocks[group], chunk_tokens, tokens) for group, kv in groups.items()}
 
 
 def as_ranges(blocks: Blocks) -> Ranges | dict[str, Ranges]:
     """For another process, which checks them against its own memory."""
 
     def ranges(ids: Iterable[Any]) -> Ranges:
-        return to_ranges(b if b is None else checked_int("a block id", b, 0) for b in as_list("blocks", ids))
+        is_huge = isinstance(ids, range) and bool(ids[MOST_BLOCKS:])
+        if is_huge or len(listed := as_list("blocks", ids, MOST_BLOCKS + 1)) > MOST_BLOCKS:
+            raise InputError(f"a block list may have at most {MOST_BLOCKS} blocks")
+        return to_ranges(block if block is None else checked_int("a block id", block, 0) for block in listed)
 
     if isinstance(blocks, Mapping):
         return {checked_str("a group's name", group): ranges(ids) for group, ids in blocks.items()}

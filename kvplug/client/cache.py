@@ -1,4 +1,4 @@
-"""The front door."""
+"""`Cache`, where the Python API begins."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -7,19 +7,21 @@ from typing import Any
 
 import msgspec
 
+from kvplug.client.binding import Binding
 from kvplug.client.blocks import Blocks, as_ranges
-from kvplug.client.callbacks import refuse_in_callback
+from kvplug.client.connections.embedded import EmbeddedService
 from kvplug.client.groups import KV, bound_sources, layouts_of
-from kvplug.client.links.embedded import Embedded
 from kvplug.client.model import Model
 from kvplug.client.runtime import Runtime
+from kvplug.client.session import Session
 from kvplug.config import Config, ConfigSource, load_config
 from kvplug.core import calls
-from kvplug.core.errors import InputError, checked_int, checked_seconds, checked_str
+from kvplug.core.errors import InputError, UnavailableError, checked_int, checked_seconds, checked_str
 from kvplug.core.keys import DIGEST_BYTES, Keys, Media, Tokens, as_list, canonical, empty_keys, portable
 from kvplug.core.layout import Rank
 from kvplug.core.namespace import Identity, Registration
 from kvplug.core.status import Status
+from kvplug.core.threads import refuse_in_callback
 from kvplug.server.protocol import Offload, Offloaded
 
 
@@ -37,11 +39,14 @@ class Cache:
         self, config: ConfigSource = None, *, private_server: str | None = None, engine_kv_bytes: int = 0
     ) -> None:
         name = None if private_server is None else checked_str("private_server", private_server)
-        self._runtime = Runtime(load_config(config), name, checked_int("engine_kv_bytes", engine_kv_bytes, 0))
+        try:
+            self._runtime = Runtime(load_config(config), name, checked_int("engine_kv_bytes", engine_kv_bytes, 0))
+        except OSError as error:  # such as a lack of descriptors
+            raise UnavailableError(f"cannot open the cache: {error}") from error
 
     @property
     def config(self) -> Config:
-        return self._runtime.config
+        return self._runtime.service.config
 
     @property
     def faults(self) -> dict[str, int]:
@@ -93,10 +98,10 @@ class Cache:
         sources = bound_sources(kv, runtime.copier)
         for source in sources.values():
             source.copier.try_memory(source.kv)
-        return Model(runtime, runtime.open_session(registration), sources)
+        return Model(Binding(Session(runtime, registration), sources))
 
     def flush(self) -> None:
-        """Wait for the stores and retrieves begun so far, and for the writes to lower tiers."""
+        """Wait for the stores and retrieves begun so far, and for the writes to backing tiers."""
         self._runtime.flush()
 
     def status(self) -> Status:
@@ -104,7 +109,7 @@ class Cache:
         runtime = self._runtime
         runtime.check_open()
         refuse_in_callback()
-        status: Status = runtime.backend.link().call(calls.GetStatus())
+        status: Status = runtime.service.connection().call(calls.GetStatus())
         return msgspec.structs.replace(status, faults={**status.faults, **runtime.faults.counts()})
 
     def clear(self, *, model: str | None = None, tier: str | None = None) -> None:
@@ -117,7 +122,7 @@ class Cache:
         )
         self._runtime.check_open()
         self._runtime.drain()
-        self._runtime.backend.link().call(call)
+        self._runtime.service.connection().call(call)
 
     def keys(
         self,
@@ -149,7 +154,7 @@ class Cache:
         """
         runtime = self._runtime
         runtime.check_open()
-        if isinstance(runtime.backend, Embedded):
+        if isinstance(runtime.service, EmbeddedService):
             raise InputError("offloading is a request between processes, so it needs a server")
         digests = keys.digests if isinstance(keys, Keys) else as_list("keys", keys)
         if not all(isinstance(digest, bytes) and len(digest) == DIGEST_BYTES for digest in digests):
@@ -163,7 +168,7 @@ class Cache:
             as_ranges(blocks),
             checked_seconds("seconds", seconds),
         )
-        return runtime.backend.link().submit(call)
+        return runtime.service.connection().submit(call)
 
     def close(self) -> None:
         """Finish the transfers that have begun, then free the pool or leave the server. Closing twice is harmless."""
@@ -174,6 +179,11 @@ class Cache:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def runtime_of(cache: Cache) -> Runtime:
+    """The way from a public cache to the internal API."""
+    return cache._runtime  # noqa: SLF001
 
 
 def _text(name: str, value: object) -> str:

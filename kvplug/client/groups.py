@@ -1,11 +1,11 @@
 """The `kv` argument: one group or several, with addresses or without."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kvplug.client.copiers import Copier
 from kvplug.client.paged import PagedKV
-from kvplug.client.transfers import Source
 from kvplug.core.errors import LayoutError
 from kvplug.core.keys import portable
 from kvplug.core.layout import Layout
@@ -16,6 +16,16 @@ if TYPE_CHECKING:
 KV: TypeAlias = PagedKV | Layout | Mapping[str, PagedKV | Layout]
 
 DEFAULT_GROUP = "kv"
+
+
+@dataclass(frozen=True)
+class Source:
+    """One group's memory, and the copier for its device."""
+
+    kv: PagedKV
+    copier: Copier
+    fence: Any = None
+    """Set where the copy is asked for from another thread than the one that computed the blocks."""
 
 
 def layouts_of(kv: KV) -> dict[str, Layout]:

@@ -88,7 +88,7 @@ class PagedKV:
         contents = [[str(tensor.dtype), run.length] for tensor, run in zip(tensors, runs, strict=True)]
         group = _group(block_size, window, recurrent, replicated, layers, format)
         kv = cls.__new__(cls)
-        kv._describe(tensors, runs, contents, block_count, group)
+        kv._describe(tensors, runs, contents, block_count, group)  # noqa: SLF001
         return kv
 
     def __repr__(self) -> str:
@@ -126,6 +126,21 @@ class PagedKV:
     def _check_in_place(self) -> None:
         if self._current_allocations() != self._allocations:
             raise LayoutError("a tensor's memory was resized or moved; make a new PagedKV and bind that")
+
+
+# The rest of the client sees a PagedKV's memory through these, which are no part of the public API.
+
+
+def check_in_place(kv: PagedKV) -> None:
+    kv._check_in_place()  # noqa: SLF001
+
+
+def native_memory(kv: PagedKV) -> _native.BlockMemory:
+    return kv._memory  # noqa: SLF001
+
+
+def runs_of(kv: PagedKV) -> list[Run]:
+    return kv._runs  # noqa: SLF001
 
 
 def _group(

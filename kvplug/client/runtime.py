@@ -10,19 +10,19 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import TYPE_CHECKING
 
 from kvplug.assembly import create_hasher
-from kvplug.client.callbacks import refuse_in_callback
+from kvplug.client.connections.access import ServiceAccess
+from kvplug.client.connections.embedded import EmbeddedService
 from kvplug.client.copiers import Copier, choose_copier
+from kvplug.client.copy_queue import LOAD_THREADS, STORE_THREADS, CopyQueue
 from kvplug.client.exports import Exports
-from kvplug.client.hooked import CoreHooks
-from kvplug.client.lanes import LOAD_THREADS, STORE_THREADS, Lane
-from kvplug.client.links import Backend
-from kvplug.client.links.embedded import Embedded
-from kvplug.client.session import Session
+from kvplug.client.hooks import CoreHooks, if_wrapped
+from kvplug.client.interrupts import uninterrupted
 from kvplug.config import Config, choices_of
 from kvplug.core import calls
 from kvplug.core.errors import ClosedError
 from kvplug.core.faults import Faults
 from kvplug.core.namespace import Registration
+from kvplug.core.threads import refuse_in_callback
 from kvplug.plugins import Plugins, Side
 
 if TYPE_CHECKING:
@@ -38,10 +38,10 @@ def _close_all() -> None:
         runtime.close()
 
 
-def _close_abandoned(process: int, lanes: Iterable[Lane], cleanup: ExitStack) -> None:
+def _close_abandoned(process: int, queues: Iterable[CopyQueue], cleanup: ExitStack) -> None:
     def close() -> None:
-        for lane in lanes:
-            lane.close()
+        for queue in queues:
+            queue.close()
         cleanup.close()
 
     # The garbage collector may run under any lock, and `Thread.start` takes one. So a bare thread calls that.
@@ -54,7 +54,7 @@ class Runtime:
         self.faults, self.exports = Faults(), Exports()
         self._process = os.getpid()
         self._closed = False
-        self._sessions: set[Session] = set()
+        self._owners: set[int] = set()
         self._copiers: dict[torch.device, Copier] = {}
         self._admitting = threading.Lock()
         self._setting_up = threading.Lock()
@@ -62,11 +62,14 @@ class Runtime:
             self.plugins = Plugins()
             cleanup.callback(self.plugins.close, self.faults)
             self.plugins.add_core(CoreHooks())
-            self.backend = self._open_backend(config, private_name, engine_kv_bytes, cleanup)
-            self.config = self.backend.config
-            self.hasher = create_hasher(self.config, self.plugins)
-            self.stores = cleanup.enter_context(closing(Lane("store", STORE_THREADS)))
-            self.loads = cleanup.enter_context(closing(Lane("retrieve", LOAD_THREADS)))
+            self.service = self._open_service(config, private_name, engine_kv_bytes, cleanup)
+            self.hasher = create_hasher(self.service.config, self.plugins)
+            hooks = self.plugins.hook
+            self.lookup_hook, self.store_hook, self.retrieve_hook = map(
+                if_wrapped, (hooks.kvplug_lookup, hooks.kvplug_store, hooks.kvplug_retrieve)
+            )
+            self.stores = cleanup.enter_context(closing(CopyQueue("store", STORE_THREADS)))
+            self.loads = cleanup.enter_context(closing(CopyQueue("retrieve", LOAD_THREADS)))
             self._cleanup = cleanup.pop_all()
         self._finalizer = weakref.finalize(
             self, _close_abandoned, self._process, (self.stores, self.loads), self._cleanup
@@ -74,29 +77,43 @@ class Runtime:
         self._finalizer.atexit = False
         _open.add(self)
 
-    def check_open(self, session: Session | None = None) -> None:
+    def check_open(self, owner: int | None = None, model: str = "") -> None:
         if os.getpid() != self._process:
             # The child has none of the threads, and a copy of the index or of the sockets.
             raise ClosedError("this cache was opened before a fork; open one in each process")
         if self._closed:
             raise ClosedError("the cache is closed")
-        if session is not None and session not in self._sessions:
-            raise ClosedError(f"model {session.registration.identity.name!r} is closed")
+        if owner is not None and owner not in self._owners:
+            raise ClosedError(f"model {model!r} is closed")
 
     @contextmanager
-    def admitting(self, session: Session) -> Iterator[None]:
+    def admitting(self, owner: int, model: str) -> Iterator[None]:
         """What starts in here is seen, and waited for, by a close."""
         with self._admitting:
-            self.check_open(session)
+            self.check_open(owner, model)
             yield
 
-    def open_session(self, registration: Registration) -> Session:
+    def register(self, owner: int, registration: Registration) -> None:
+        def register() -> None:
+            with self._setting_up:
+                self.check_open()
+                self.service.register(owner, registration)
+                self._owners.add(owner)
+
         refuse_in_callback()
-        with self._setting_up:
-            self.check_open()
-            session = Session(self.backend, registration, self.faults)
-            self._sessions.add(session)
-            return session
+        uninterrupted(register)
+
+    def unregister(self, owner: int) -> None:
+        def unregister() -> None:
+            with self._admitting:
+                self._owners.discard(owner)
+            self.exports.release_all(owner)
+            self.drain(owner)
+            self.service.unregister(owner)
+
+        if os.getpid() == self._process:
+            refuse_in_callback()
+            uninterrupted(unregister)
 
     def copier(self, device: "torch.device") -> Copier:
         if copier := self._copiers.get(device):
@@ -104,59 +121,52 @@ class Runtime:
         with self._setting_up:
             self.check_open()
             if device not in self._copiers:
-                copier = choose_copier(device, self.config.copy, self.faults)
+                copier = choose_copier(device, self.service.config.copy, self.faults)
                 self._cleanup.callback(copier.close)
-                self.backend.prepare(str(device))
+                uninterrupted(lambda: self.service.prepare(str(device)))
                 self._copiers[device] = copier
             return self._copiers[device]
 
-    def drain(self, session: Session | None = None) -> None:
+    def drain(self, owner: int | None = None) -> None:
         refuse_in_callback()
-        for lane in (self.stores, self.loads):
-            lane.drain(session)
+        for queue in (self.stores, self.loads):
+            queue.drain(owner)
 
     def flush(self) -> None:
         self.check_open()
         self.drain()
         with self.faults.contained("flush"):
-            self.backend.link().call(calls.Flush())
-        if isinstance(self.backend, Embedded):
-            self.backend.service.pool.flush_events()
-
-    def close_session(self, session: Session) -> None:
-        if os.getpid() != self._process:
-            return
-        refuse_in_callback()
-        with self._admitting:
-            self._sessions.discard(session)
-        self.exports.release_all(session)
-        self.drain(session)
-        session.close()
+            self.service.connection().call(calls.Flush())
+        uninterrupted(self.service.flush_events)
 
     def close(self) -> None:
-        if os.getpid() != self._process:
-            return
-        refuse_in_callback()
+        if os.getpid() == self._process:
+            refuse_in_callback()
+            uninterrupted(self._close)
+
+    def _close(self) -> None:
         with self._admitting:
             self._closed = True
         self._finalizer.detach()
         self.stores.close()
         self.loads.close()
         with self._setting_up:
-            while self._sessions:
-                session = self._sessions.pop()
-                self.exports.release_all(session)
-                session.close()
+            while self._owners:
+                owner = self._owners.pop()
+                self.exports.release_all(owner)
+                self.service.unregister(owner)
             self._copiers.clear()
             self._cleanup.close()
 
-    def _open_backend(
+    def _open_service(
         self, config: Config, private_name: str | None, engine_kv_bytes: int, cleanup: ExitStack
-    ) -> Backend:
+    ) -> ServiceAccess:
         if config.server is None and private_name is None:
             self.plugins.activate(choices_of(config, "plugins"), Side.ENGINE | Side.SERVICE)
-            return Embedded(config, self.plugins, self.faults, cleanup)
-        from kvplug.client.links.remote import Remote  # only now, since ZeroMQ is slow to import
+            return EmbeddedService(config, self.plugins, self.faults, cleanup)
+        from kvplug.client.connections.remote import RemoteService  # an embedded cache need not import sockets
 
         self.plugins.activate(choices_of(config, "plugins"), Side.ENGINE)
-        return Remote(config, private_name, engine_kv_bytes, self.plugins, self.faults, self.exports.answer, cleanup)
+        return RemoteService(
+            config, private_name, engine_kv_bytes, self.plugins, self.faults, self.exports.answer, cleanup
+        )

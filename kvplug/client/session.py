@@ -1,99 +1,144 @@
-"""One registration's requests to the service."""
+"""The internal API, which `Model` and the connector both use: one registered rank. `binding.py` adds its memory.
 
+The caller has checked the arguments. docs/architecture.md follows three requests.
+"""
+
+import math
 import secrets
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError
+from collections.abc import Sequence
+from concurrent.futures import InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, TypeVar
 
-from kvplug.client.links import Backend, Link
+from kvplug.client.holds import Hold
+from kvplug.client.hooks import HookedRequest
+from kvplug.client.interrupts import SafeFuture, resolved
+from kvplug.client.results import Hit
+from kvplug.client.runtime import Runtime
 from kvplug.client.tracing import begin_range
+from kvplug.client.transfers import Owner
 from kvplug.core import calls
-from kvplug.core.changes import Changes
-from kvplug.core.errors import ClosedError, UnavailableError
-from kvplug.core.faults import Faults
+from kvplug.core.errors import ClosedError, InputError, KVPlugError, UnavailableError
+from kvplug.core.events import Changes
+from kvplug.core.keys import Keys
 from kvplug.core.namespace import Registration
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Ticket:
-    link: Link
-    owner: int
-    number: int
-
-    def claim(self, wait: bool) -> bool:
-        call = calls.Claim(self.owner, self.number)
-        if not wait:
-            self.link.send(call)
-            return True
-        with suppress(UnavailableError, ClosedError):
-            return bool(self.link.call(call))
-        return False
-
-    def release(self) -> None:
-        self.link.send(calls.Release(self.owner, self.number))
 
 
 class Session:
-    """Closing it ends every hold and lease that was taken through it."""
+    """One registered rank. Closing it ends every hold and lease that was taken through it."""
 
-    def __init__(self, backend: Backend, registration: Registration, faults: Faults) -> None:
-        self.backend, self.registration, self.faults = backend, registration, faults
-        self.owner = secrets.randbits(63)
-        backend.register(self.owner, registration)
+    def __init__(self, runtime: Runtime, registration: Registration) -> None:
+        self.runtime, self.registration, self.service, self.faults = (
+            runtime,
+            registration,
+            runtime.service,
+            runtime.faults,
+        )
+        self.name, self.chunk_tokens = registration.identity.name, registration.chunk_tokens
+        self.owner = Owner(secrets.randbits(63), registration, runtime.service, runtime.faults)
+        self.scope = (runtime, registration.identity, registration.rank.sizes, registration.chunk_tokens)
+        """A hit serves every rank and binding of the engine that looked it up."""
+        units = (
+            self.chunk_tokens if group.kind == "recurrent" else group.block_size
+            for group in registration.groups.values()
+        )
+        self.load_unit = math.lcm(*units)
+        """A load ends at a multiple of it: at a block's end, or at a chunk's if there is a state."""
+        runtime.register(self.owner.number, registration)
 
-    def lookup(self, call: calls.Lookup, hit: Callable[[int, Ticket | None], T]) -> "Future[T]":
-        """`hit` makes the result from an end and its hold. Any failure is a counted miss."""
-        result: Future[T] = Future()
-        try:
-            link = self.backend.link()
-        except UnavailableError as error:
-            self.faults.record("lookup", error)
-            result.set_result(hit(call.start, None))
-            return result
+    def check_open(self) -> None:
+        self.runtime.check_open(self.owner.number, self.name)
 
-        def answered(answer: "Future[Any]") -> None:
-            end_range()
-            end, hold = call.start, None
-            if not answer.cancelled():
-                with self.faults.contained("lookup"), suppress(ClosedError):
-                    found = answer.result()
-                    end, hold = found.end, found.ticket and Ticket(link, self.owner, found.ticket)
-            try:
-                result.set_result(hit(end, hold))
-            except InvalidStateError:  # cancelled
-                if hold:
-                    hold.release()
+    def checked_keys(self, keys: Keys) -> Keys:
+        self.check_open()
+        if not isinstance(keys, Keys):
+            raise InputError(f"keys must come from `model.keys(tokens)`, not be a {type(keys).__name__}")
+        if keys.chunk_tokens != self.chunk_tokens:
+            raise InputError(f"the keys are for chunks of {keys.chunk_tokens} tokens, not of {self.chunk_tokens}")
+        return keys
 
-        end_range = begin_range("lookup")
-        answer = link.submit(call)
-        result.add_done_callback(lambda _: result.cancelled() and answer.cancel())
-        answer.add_done_callback(answered)
-        return result
+    def check_start(self, start: int) -> None:
+        for group, layout in self.registration.groups.items():
+            if layout.kind != "recurrent" and start % layout.block_size:
+                raise InputError(f"start={start} lies inside a block of group {group!r}, of {layout.block_size} tokens")
 
-    def settle(self, request: int) -> None:
+    def lookup(
+        self,
+        keys: Keys,
+        start: int,
+        end: int | None,
+        *,
+        seconds: float | None,
+        pooled: bool,
+        request: int | None = None,
+    ) -> SafeFuture[Hit]:
+        """Starts a lookup of the tokens [start, end), and does not wait. Any failure is a counted miss.
+
+        Lookups with the same `request` count as one, when `count_request` is called.
+        """
+        self.check_open()
+        size, asked_end = self.chunk_tokens, min(keys.tokens + keys.tail_tokens, math.inf if end is None else end)
+        whole_end = max(start, int(asked_end) // size * size)
+        patience = self.service.config.lookup_seconds if seconds is None else seconds
+
+        def begin(allowed_end: int) -> SafeFuture[Hit]:
+            tail = max(int(asked_end) - whole_end, 0) if allowed_end == whole_end else 0
+            digests = keys.digests[: allowed_end // size]
+            call = calls.Lookup(self.owner.number, digests, start, patience, pooled, tail, request)
+            return self._start_lookup(keys, call)
+
+        if (hook := self.runtime.lookup_hook) is None:
+            return begin(whole_end)
+        future = HookedRequest(self.name, keys, start, whole_end, begin).pass_through(hook, self.faults)
+        return future or resolved(Hit(keys, start, start, Hold(self.scope)))
+
+    def count_request(self, request: int) -> None:
         with suppress(UnavailableError):
-            self.backend.link().send(calls.Settle(self.owner, request))
+            self.service.connection().start(calls.CountRequest(self.owner.number, request))
 
-    def exists(self, digests: Sequence[bytes], group: str, seconds: float, as_lookup: bool) -> list[bool]:
+    def exists(self, digests: Sequence[bytes], group: str, as_lookup: bool) -> list[bool]:
+        call = calls.Exists(self.owner.number, digests, group, self.service.config.lookup_seconds, as_lookup)
         with self.faults.contained("exists"):
-            found: list[bool] = self.backend.link().call(calls.Exists(self.owner, digests, group, seconds, as_lookup))
-            return found
+            return list(self.service.connection().call(call))
         return [False] * len(digests)
 
-    def changes(self) -> "Future[Changes]":
-        result: Future[Changes] = Future()
-        result.set_running_or_notify_cancel()  # or what the answer has would be lost
-        unknown = Changes([], pool="", is_whole=False)
+    def changes(self) -> SafeFuture[Changes]:
+        result: SafeFuture[Changes] = SafeFuture()
+        result.set_running_or_notify_cancel()  # after a cancel, what the answer has would be lost
+
+        def answered(answer: Changes | KVPlugError) -> None:
+            result.set_result(Changes([], pool="", is_whole=False) if isinstance(answer, KVPlugError) else answer)
+
         try:
-            answer = self.backend.link().submit(calls.TakeChanges(self.owner))
-            answer.add_done_callback(lambda _: result.set_result(unknown if answer.exception() else answer.result()))
-        except UnavailableError:
-            result.set_result(unknown)
+            self.service.connection().start(calls.TakeChanges(self.owner.number), answered)
+        except UnavailableError as error:
+            answered(error)
         return result
 
     def close(self) -> None:
-        self.backend.unregister(self.owner)
+        self.runtime.unregister(self.owner.number)
+
+    def _start_lookup(self, keys: Keys, call: calls.Lookup) -> SafeFuture[Hit]:
+        result: SafeFuture[Hit] = SafeFuture()
+        end_range, connection = begin_range("lookup"), None
+
+        def answered(answer: calls.Found | KVPlugError) -> None:
+            end_range()
+            if isinstance(answer, KVPlugError):
+                if not isinstance(answer, ClosedError):
+                    self.faults.record("lookup", answer)
+                answer = calls.Found(call.start)
+            hold = Hold(self.scope, connection, call.owner, answer.ticket)
+            try:
+                result.set_result(Hit(keys, call.start, answer.end, hold))
+            except InvalidStateError:  # it was cancelled
+                hold.release()
+
+        try:
+            connection = self.service.connection()
+        except UnavailableError as error:
+            answered(error)
+            return result
+        # Before the call starts: until then no other thread has the future, so an interrupt does no harm.
+        result.when_done(lambda future: stop_waiting() if future.cancelled() else None)
+        stop_waiting = connection.start(call, answered)
+        return result

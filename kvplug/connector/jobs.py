@@ -45,7 +45,9 @@ class Jobs:
             raise InputError(
                 f"blocks are given for the groups {list(by_group)}, but the model has {list(self._layouts)}"
             )
-        ranges = {group: self._ranges(group, as_list("blocks", ids), start, end) for group, ids in by_group.items()}
+        ranges = {
+            group: self._ranges(group, as_list("blocks", ids, end), start, end) for group, ids in by_group.items()
+        }
         digests = b"".join(keys.digests[: -(-end // self._chunk_tokens)])
         job = Job(next(self._ids), request, is_load, start, end, digests, ranges, after.id if after else None)
         self._new.append(job)

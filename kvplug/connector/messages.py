@@ -1,6 +1,7 @@
 """What a scheduler and its workers tell each other. Engines may carry these by pickle or by msgspec."""
 
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import TypeAlias, overload
 
 import msgspec
 
@@ -8,6 +9,25 @@ from kvplug.core.keys import DIGEST_BYTES
 from kvplug.core.ranges import Ranges, from_ranges
 
 RequestId: TypeAlias = str | int
+
+
+class JoinedDigests(Sequence[bytes]):
+    """Cuts out only the digests that are asked for, since a job uses few of a long prompt's."""
+
+    def __init__(self, joined: bytes) -> None:
+        self._joined, self._starts = joined, range(0, len(joined), DIGEST_BYTES)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    @overload
+    def __getitem__(self, index: int) -> bytes: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[bytes]: ...
+    def __getitem__(self, index: int | slice) -> bytes | list[bytes]:
+        if isinstance(index, slice):
+            return [self._joined[at : at + DIGEST_BYTES] for at in self._starts[index]]
+        return self._joined[(at := self._starts[index]) : at + DIGEST_BYTES]
 
 
 class Job(msgspec.Struct, frozen=True, array_like=True):
@@ -25,7 +45,7 @@ class Job(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def digests(self) -> list[bytes]:
-        return [self.joined_digests[at : at + DIGEST_BYTES] for at in range(0, len(self.joined_digests), DIGEST_BYTES)]
+        return JoinedDigests(self.joined_digests)[:]
 
     @property
     def blocks(self) -> dict[str, list[int | None]]:

@@ -7,9 +7,9 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from kvplug.client.blocks import Blocks
-from kvplug.client.model import Model
+from kvplug.client.model import Model, binding_of
 from kvplug.connector.jobs import Jobs
-from kvplug.connector.lookups import Lookup
+from kvplug.connector.lookups import RequestLookup
 from kvplug.connector.messages import Finished, Job, Report, RequestId, Step
 from kvplug.core.errors import InputError, checked_int, checked_seconds
 from kvplug.core.keys import Keys, Tokens
@@ -21,7 +21,7 @@ _SAVE_RETRIES = 2
 class _Request:
     keys: Keys
     may_save: bool
-    lookup: Lookup | None
+    lookup: RequestLookup | None
     """None if it may not load."""
     offer: tuple[int, int] = (0, 0)
     load: Job | None = None
@@ -45,7 +45,7 @@ class Scheduler:
     def __init__(
         self, model: Model, *, wait_seconds: float | None = None, reports: bool = True, forget_seconds: float = 600
     ) -> None:
-        self._model = model
+        self._session = binding_of(model).session
         self._wait_seconds = None if wait_seconds is None else checked_seconds("wait_seconds", wait_seconds)
         self._reports = reports
         self._forget_seconds = checked_seconds("forget_seconds", forget_seconds)
@@ -61,7 +61,7 @@ class Scheduler:
 
     def begin(self, request: RequestId, keys: Keys, tokens: int, *, load: bool = True, save: bool = True) -> None:
         """A request with a prompt of `tokens` tokens has arrived. Its lookup starts now."""
-        lookup = self._new_lookup(self._model._checked(keys), tokens)
+        lookup = self._new_lookup(self._session.checked_keys(keys), tokens)
         self.finish(request)
         self._requests[request] = _Request(keys, save, lookup if load else None)
         # A prompt shorter than a chunk is looked up only so that its miss is counted.
@@ -107,10 +107,10 @@ class Scheduler:
             end += -end % self._block_unit
         state.load = state.last_jobs[True] = self._jobs.add(request, state.keys, blocks, start, end, is_load=True)
         state.offer = (0, 0)
-        state.loaded_chunks_end = end + -end % self._model.chunk_tokens
+        state.loaded_chunks_end = end + -end % self._session.chunk_tokens
         assert state.lookup
         state.lookup.claim()
-        state.lookup.settle()
+        state.lookup.count()
         return state.load
 
     def loaded(self, request: RequestId) -> None:
@@ -129,7 +129,7 @@ class Scheduler:
         if state is None or not state.may_save or (state.load and self._reports):
             return None
         start = max(state.saved, state.loaded_chunks_end)
-        end = min(computed - computed % self._model.chunk_tokens, state.keys.tokens)
+        end = min(computed - computed % self._session.chunk_tokens, state.keys.tokens)
         if end <= start:
             return None
         job = self._jobs.add(request, state.keys, blocks, start, end, is_load=False, after=state.load)
@@ -188,15 +188,15 @@ class Scheduler:
             self._requests.move_to_end(request)
         return state
 
-    def _new_lookup(self, keys: Keys, tokens: int) -> Lookup:
+    def _new_lookup(self, keys: Keys, tokens: int) -> RequestLookup:
         """The last token must be computed, for its logits."""
-        return Lookup(self._model, keys, checked_int("tokens", tokens, 1) - 1, self._wait_seconds)
+        return RequestLookup(self._session, keys, checked_int("tokens", tokens, 1) - 1, self._wait_seconds)
 
     def _let_go(self, state: _Request) -> None:
         """A load that has begun has a lease of its own."""
         if state.lookup:
             state.lookup.release()
-            state.lookup.settle()
+            state.lookup.count()
         if state.load:
             self._jobs.cancel(state.load)
         state.load, state.offer = None, (0, 0)

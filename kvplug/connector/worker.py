@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
-from kvplug.client.model import Model
-from kvplug.connector.messages import Finished, Job, RequestId, Step
+from kvplug.client.interrupts import SafeFuture, resolved
+from kvplug.client.model import Model, binding_of
+from kvplug.client.results import Stored
+from kvplug.connector.messages import Finished, Job, JoinedDigests, RequestId, Step
 
 _REMEMBERED_LOADS = 4096
 
@@ -15,7 +16,7 @@ _REMEMBERED_LOADS = 4096
 @dataclass
 class _Running:
     job: Job
-    future: "Future[Any] | None" = None
+    future: SafeFuture[Any] | None = None
 
     @property
     def is_over(self) -> bool:
@@ -39,9 +40,10 @@ class Worker:
     def start_loads(self, step: Step) -> None:
         """Once the step's blocks are allocated, and any zeroing of them is queued."""
 
-        def retrieve(job: Job) -> "Future[Any]":
-            hit = self.model._hit_of(self.model._keys_of(job.digests), job.start, job.end)
-            return self.model.retrieve(hit, self._blocks(job))
+        def retrieve(job: Job) -> SafeFuture[Any]:
+            binding = binding_of(self.model)
+            binding.session.check_start(job.start)
+            return binding.load(JoinedDigests(job.joined_digests), self._blocks(job), job.start, self._load_end(job))
 
         for job in step.loads:
             self._start(job, retrieve)
@@ -52,10 +54,17 @@ class Worker:
     def start_saves(self, step: Step) -> None:
         """Once the step's forward pass is queued on the current stream."""
 
-        def store(job: Job) -> "Future[Any] | None":
+        def store(job: Job) -> SafeFuture[Any] | None:
             if job.id in step.cancelled or (job.after is not None and not self._was_whole(job.after)):
                 return None
-            return self.model._store_own_groups(self.model._keys_of(job.digests), self._blocks(job), job.start)
+            # Every rank runs the job, and the first tensor-parallel rank alone writes the replicated groups.
+            own = [
+                group for group, layout in self.model.layouts.items() if not (layout.replicated and self.model.rank.tp)
+            ]
+            if not own:
+                return resolved(Stored(job.start, job.end))
+            blocks = {group: ids for group, ids in job.blocks.items() if group in own}
+            return binding_of(self.model).store(JoinedDigests(job.joined_digests), blocks, job.start, job.end, own)
 
         for job in step.saves:
             self._start(job, store)
@@ -74,12 +83,17 @@ class Worker:
     def wait(self, *, loads: bool = True, saves: bool = True) -> None:
         """For an engine that copies synchronously. `poll` then says how the jobs went."""
         chosen = [running for running in self._running.values() if (loads if running.job.is_load else saves)]
-        wait([running.future for running in chosen if running.future and not running.is_over])
+        for running in chosen:
+            if running.future:
+                running.future.wait()
 
-    def _start(self, job: Job, begin: Callable[[Job], "Future[Any] | None"]) -> None:
+    def _start(self, job: Job, begin: Callable[[Job], SafeFuture[Any] | None]) -> None:
         running = self._running[job.id] = _Running(job)
-        with self.model._runtime.faults.contained("starting a job"):
+        with binding_of(self.model).session.faults.contained("starting a job"):
             running.future = begin(job)
+
+    def _load_end(self, job: Job) -> int:
+        return max(job.start, job.end - job.end % binding_of(self.model).session.load_unit)
 
     def _was_whole(self, load: int) -> bool:
         if running := self._running.get(load):

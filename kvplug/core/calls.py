@@ -1,4 +1,7 @@
-"""The service's methods as typed messages, which reach it alike in one process and over a socket."""
+"""Every call that the service takes, with its answer. They reach it alike in one process and over a socket.
+
+`service.py` names the handler of each. Calls from one client start in the order in which they were made.
+"""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, TypeAlias
@@ -6,30 +9,79 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 import msgspec
 from msgspec import Meta
 
-from kvplug.core.changes import Changes
+from kvplug.core.events import Changes
 from kvplug.core.keys import DIGEST_BYTES
 from kvplug.core.namespace import Registration
-from kvplug.core.service import Found, Lease, Presence, Service, Writing
 from kvplug.core.status import Status, WorkerStatus
-from kvplug.core.tiers import Moved
+from kvplug.core.tiers import Location, WorkerIOReport
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=86400)]
-Digests: TypeAlias = Sequence[Annotated[bytes, Meta(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]]
+Digest: TypeAlias = Annotated[bytes, Meta(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
+Digests: TypeAlias = Sequence[Digest]
+
+Presence: TypeAlias = dict[str, list[bool]]
+"""By group, a flag for each chunk of a span."""
+
+MOST_STORED_CHUNKS = 512
+"""In the span of one `Reserve`. A client cuts a longer store into several."""
+
+
+class Context(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a request carries beside its chunks. A tenant, a node or a range of layers belongs here, with a default."""
+
+
+class Span(msgspec.Struct, frozen=True, array_like=True):
+    """Consecutive chunks of one prompt, on the rank that makes the call. This is the unit of every load and store."""
+
+    digests: Digests
+    chunks: dict[str, list[int]]
+    """By group, which of them the call is about, as rising indices into `digests`."""
+    first: Count = 0
+    """The position of `digests[0]` in the prompt."""
+    previous: Digest | None = None
+    """The digest of the chunk before the span."""
+    is_prompt: bool = True
+    """False for keys that stand each by itself, as in `put` and `get`."""
+    context: Context = Context()
+
+
+class Found(msgspec.Struct, frozen=True, array_like=True):
+    """A hit ends at token `end`. Unless it is empty, the hold `ticket` keeps its chunks."""
+
+    end: int
+    ticket: int | None = None
+
+
+class Lease(msgspec.Struct, frozen=True, array_like=True):
+    """Places in the pool that a worker may copy from or to, until it ends the ticket."""
+
+    ticket: int
+    locations: dict[str, dict[int, Location]]
+    """By group and index in the span. What was asked for and not granted is left out."""
+    other_rank_writes: bool = False
+    """Whether some of the offered chunks are replicated, and are being written by another rank."""
+    clears: int = 0
+    """How often the model has been cleared. A store of several spans gives up when this changes."""
+
+
+class WorkerWrite(msgspec.Struct, frozen=True, array_like=True):
+    ticket: int
+    """A clear waits until the worker has released it."""
+    distrusted: list[bytes]
+    """Keys to write even if the tier has them."""
+    busy: list[bytes]
+    """Keys that another worker is writing."""
 
 
 class Call(msgspec.Struct, frozen=True, array_like=True, tag=str.lower):
-    """Its tag names a method of `Service`, and its fields are the arguments."""
-
     answer: ClassVar[Any] = None
     """The type of the result."""
-
-    def on(self, service: Service) -> Any:
-        return getattr(service, str(self.__struct_config__.tag))(*msgspec.structs.astuple(self))
 
 
 class OwnerCall(Call, frozen=True):
     owner: Count
+    """The number under which the calling rank is registered. Its holds and leases end when it unregisters."""
 
 
 class Register(OwnerCall, frozen=True):
@@ -37,88 +89,147 @@ class Register(OwnerCall, frozen=True):
 
 
 class Unregister(OwnerCall, frozen=True):
-    pass
+    """Ends all that an owner has; its chunks stay cached. Its copies must be over, or its process dead."""
 
 
 class Lookup(OwnerCall, frozen=True):
+    """Finds the longest prefix that every group on every rank can restore from token `start` on, and holds it.
+
+    A scheduler makes it when a request arrives. It is the only call that looks at all ranks and the whole prompt.
+    """
+
     answer = Found
     digests: Digests
     start: Count
-    seconds: Seconds
+    seconds: Seconds = 0
+    """How long the backing tiers may take. With 0 they are not asked."""
     pooled: bool = False
+    """Whether to fetch into the pool also what workers could read from a tier themselves."""
     tail: Count = 0
+    """The tokens after the last whole chunk, for the statistics."""
     request: Count | None = None
+    """Lookups with the same number count as one request, when `CountRequest` comes."""
+    context: Context = Context()
 
 
-class Settle(OwnerCall, frozen=True):
+class CountRequest(OwnerCall, frozen=True):
+    """The request will not be looked up again, so its hits and misses can be counted."""
+
     request: Count
 
 
 class Claim(OwnerCall, frozen=True):
+    """Turns a hold into a lease, which does not expire. The answer is False if the hold has already ended."""
+
     answer = bool
     ticket: Count
 
 
 class Release(OwnerCall, frozen=True):
+    """Ends a hold or a lease, and discards what it had reserved. Releasing twice is harmless."""
+
     ticket: Count
 
 
 class Exists(OwnerCall, frozen=True):
+    """Says which chunks of one of this rank's groups are in some tier. It neither holds nor touches them."""
+
     answer = list[bool]
     digests: Digests
     group: str
-    seconds: Seconds
+    seconds: Seconds = 0
     as_lookup: bool = False
+    """Whether to count the leading chunks that are found as hits, and the rest as misses."""
 
 
 class Read(OwnerCall, frozen=True):
+    """Leases those of a span's chunks that are cached. A worker makes it just before it copies them."""
+
     answer = Lease
-    digests: Digests
-    wanted: dict[str, list[int]]
-    promised: bool
-    seconds: Seconds
+    span: Span
+    found_by_lookup: bool = False
+    """Whether a lookup has found them. They then survive a clear for as long as its hit is held."""
+    seconds: Seconds = 0
+    """How long the backing tiers may take to deliver the others."""
 
 
 class Reserve(OwnerCall, frozen=True):
-    answer = Lease
-    digests: Digests
-    offered: dict[str, list[int]]
+    """Leases room, head first, for those of a span's chunks that are neither cached nor being written.
+
+    The answer is None if the service must see the rest of the prompt: the part of the pool that is not held is smaller
+    than the prompt, or the pool lacks the chunk before the span. The worker then asks again, with `earlier`.
+    """
+
+    answer = Lease | None
+    span: Span
+    earlier: Digests | None = None
+    """The digests of all the chunks before the span."""
 
 
 class Commit(OwnerCall, frozen=True):
+    """Makes what was written under a lease visible, and says which chunks of its span this rank has in the pool now."""
+
     answer = Presence
-    digests: Digests
-    offered: dict[str, list[int]]
     ticket: Count
 
 
-class BeginWrite(OwnerCall, frozen=True, tag="begin_write"):
-    answer = Writing
+class Touch(OwnerCall, frozen=True):
+    """Marks this rank's chunks as just used, with the first as the most recent."""
+
+    digests: Digests
+
+
+class BeginWorkerWrite(OwnerCall, frozen=True):
+    """A worker is about to write these keys to a tier itself."""
+
+    answer = WorkerWrite
     keys: list[bytes]
 
 
-class Note(Call, frozen=True):
-    moved: Moved
+class ReportWorkerIO(Call, frozen=True):
+    report: WorkerIOReport
 
 
-class ReportPinning(Call, frozen=True, tag="report_pinning"):
+class ReportPinning(Call, frozen=True):
+    """The answer is every worker's progress, by which they pace themselves."""
+
     answer = list[WorkerStatus]
     worker: WorkerStatus
+    client: Count = 0
+    """Filled in by a server."""
 
 
-class TakeChanges(OwnerCall, frozen=True, tag="changes"):
+class ForgetWorker(Call, frozen=True):
+    """A server's client has gone, and its report of pinning with it."""
+
+    client: Count
+
+
+class CountPooled(OwnerCall, frozen=True):
+    """Says how many of a prompt's tokens every rank could restore from the pool. It holds and counts nothing."""
+
+    answer = int
+    digests: Digests
+
+
+class TakeChanges(OwnerCall, frozen=True):
     answer = Changes
 
 
 class Flush(Call, frozen=True):
-    pass
+    """Waits for the writes to backing tiers that are queued now."""
 
 
 class Clear(Call, frozen=True):
+    """Removes the chunks of one model or all, from one tier or all, and discards the stores under way.
+
+    The answer is how many chunks left the pool.
+    """
+
     answer = int
-    model: str | None
-    tier: str | None
+    model: str | None = None
+    tier: str | None = None
 
 
-class GetStatus(Call, frozen=True, tag="status"):
+class GetStatus(Call, frozen=True):
     answer = Status

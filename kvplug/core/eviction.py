@@ -15,7 +15,12 @@ class EvictionPolicy(ABC):
 
     @abstractmethod
     def touch(self, keys: Sequence[bytes]) -> None:
-        """These cached chunks of one prompt, head first, were just used or stored. Some may be new."""
+        """These cached chunks of one prompt, head first, were just used or stored. Some may be new.
+
+        A lookup gives the prompt from its start, a long one in several calls with the tail first. A store gives one
+        rank's part of what it stored, after the chunk before that. The pool evicts a chunk on all ranks together, and
+        never before a chunk that follows it. A chunk that it keeps for that reason is touched again.
+        """
 
     @abstractmethod
     def discard(self, key: bytes) -> None:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 from kvplug._native import pack_tokens
@@ -168,16 +169,21 @@ def empty_keys(
     return Keys(chunk_tokens, hasher, opaque=opaque, _seed=hasher(_SEED + canonical([salt, checked])))
 
 
-def as_list(name: str, values: Any) -> list[Any]:
-    """A list of the elements of an ordered collection, array or tensor."""
-    if type(values) is list:
+def keys_from_digests(hasher: Hasher, chunk_tokens: int, digests: Iterable[bytes]) -> Keys:
+    """What plugins are shown of a prompt that was hashed in another process. Its tokens are not known here."""
+    return Keys(chunk_tokens, hasher, tuple(digests), opaque=True)
+
+
+def as_list(name: str, values: Any, most: int | None = None) -> list[Any]:
+    """A list of the elements of an ordered collection, array or tensor, or of the first `most` of them."""
+    if type(values) is list and (most is None or len(values) <= most):
         return values
     if getattr(values, "is_meta", False):
         raise InputError(f"{name} are on the meta device, and so have no values")
     elements = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(elements, str | bytes | bytearray | Set | Mapping) or not isinstance(elements, Iterable):
         raise InputError(f"{name} must be a list, not {type(elements).__name__}")
-    return list(elements)
+    return list(elements if most is None else islice(elements, most))
 
 
 def _packed(tokens: Tokens) -> bytes:

@@ -1,6 +1,7 @@
 """What one group's blocks hold, and which rank holds them. No addresses: those are bound in the client."""
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import msgspec
 
@@ -77,3 +78,18 @@ class Rank(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def world_size(self) -> int:
         return self.tp_size * self.pp_size * self.cp_size
+
+
+def groups_difference(here: Mapping[str, Layout], there: Mapping[str, Layout]) -> str | None:
+    """Names the first field in which two ranks' groups differ."""
+    if here.keys() != there.keys():
+        return f"the groups are {sorted(here)} here and {sorted(there)} there"
+    for group, layout in here.items():
+        if difference := fields_difference(msgspec.structs.asdict(layout), msgspec.structs.asdict(there[group])):
+            return f"in group {group!r}, {difference}"
+    return None
+
+
+def fields_difference(here: Mapping[str, Any], there: Mapping[str, Any]) -> str | None:
+    names = (name for name, value in here.items() if value != there[name])
+    return next((f"{name} is {here[name]!r} here and {there[name]!r} there" for name in names), None)

@@ -1,20 +1,18 @@
-"""The layouts in use, so that one lookup can answer for every rank of an engine."""
+"""The ranks that are registered, grouped by engine, so that one lookup can answer for all of an engine's ranks."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
-from kvplug.core.differences import groups_difference, why_apart
-from kvplug.core.errors import LayoutError
-from kvplug.core.layout import Layout, Rank
+from kvplug.core.errors import ClosedError, InputError, LayoutError
+from kvplug.core.layout import Layout, Rank, groups_difference
 from kvplug.core.namespace import Registration
-from kvplug.core.status import ModelStatus
 
 _MOST_DEPARTED = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class Shard:
     """One group on one rank, or on all the ranks that share its bytes."""
 
     group: str
@@ -22,102 +20,116 @@ class Part:
     namespace: bytes
     chunk_bytes: int
     size: int
-    """The room that one of its chunks takes in the first tier."""
+    """The room that one of its chunks takes in the pool."""
+    deployment: "Deployment" = field(repr=False)
+
+    def keys(self, digests: Iterable[bytes]) -> list[bytes]:
+        namespace = self.namespace
+        return [namespace + digest for digest in digests]
 
 
-@dataclass
+@dataclass(eq=False)
 class Deployment:
     """The ranks that serve requests together."""
 
     key: Hashable
-    ranks: dict[Rank, Registration] = field(default_factory=dict)
+    ranks: dict[Rank, "Registered"] = field(default_factory=dict)
     references: Counter[Rank] = field(default_factory=Counter)
-    parts: list[Part] = field(default_factory=list)
+    shards: list[Shard] = field(default_factory=list)
+    """Of all its ranks. The list is replaced, never changed, so a handler may keep it through a pause."""
+    chunk_size: int = 0
+    """The room that one chunk takes on all those shards together."""
 
     @property
     def first(self) -> Registration:
-        return self.ranks[min(self.ranks, key=lambda rank: (rank.pp, rank.tp, rank.cp))]
-
-    def status(self, others: Iterable[Registration]) -> ModelStatus:
-        registration = self.first
-        return ModelStatus(
-            name=registration.identity.name,
-            revision=registration.identity.revision,
-            engine=registration.identity.engine,
-            chunk_tokens=registration.chunk_tokens,
-            ranks=len(self.ranks),
-            world_size=registration.rank.world_size,
-            references=self.references.total(),
-            differs=why_apart(registration, others),
-        )
+        return self.ranks[min(self.ranks, key=lambda rank: (rank.pp, rank.tp, rank.cp))].registration
 
 
 @dataclass(frozen=True)
-class Member:
-    """One reference to one rank of a deployment."""
+class Registered:
+    """One rank of a deployment."""
 
     deployment: Deployment
     registration: Registration
-    namespaces: dict[str, bytes]
+    shards: dict[str, Shard]
+    """Its own, by group."""
 
     @property
     def has_all_ranks(self) -> bool:
         return len(self.deployment.ranks) == self.registration.rank.world_size
 
+    def shard(self, group: str) -> Shard:
+        if group not in self.shards:
+            raise InputError(f"the model has no group {group!r}")
+        return self.shards[group]
+
 
 class Registry:
     def __init__(self, footprint: Callable[[int], int]) -> None:
+        self.deployments: dict[Hashable, Deployment] = {}
+        self.departed: dict[Hashable, Registration] = {}
+        """For each name and set of groups, the last engine to have left. `status` compares new ones with it."""
         self._footprint = footprint
-        self._deployments: dict[Hashable, Deployment] = {}
-        self._departed: dict[Hashable, Registration] = {}  # the last of each name and groups
+        self._by_owner: dict[int, Registered] = {}
 
-    def status(self) -> list[ModelStatus]:
-        known = [*(deployment.first for deployment in self._deployments.values()), *self._departed.values()]
-        return [deployment.status(known) for deployment in self._deployments.values()]
+    def get(self, owner: int) -> Registered:
+        if (registered := self._by_owner.get(owner)) is None:
+            raise ClosedError("the model is not registered with the service")
+        return registered
 
-    def add(self, registration: Registration) -> Member:
+    def add(self, owner: int, registration: Registration) -> Registered:
+        if owner in self._by_owner:
+            raise InputError(f"owner {owner} is already registered")
         rank = registration.rank
         namespaces = {group: registration.namespace(group) for group in registration.groups}
         # A lone rank has nobody to agree with, so its variants (another dtype, say) live side by side.
         instance = registration.instance or (frozenset(namespaces.values()) if rank.world_size == 1 else None)
         key = (registration.identity, rank.sizes, instance)
-        deployment = self._deployments.get(key) or Deployment(key)
+        deployment = self.deployments.get(key) or Deployment(key)
         for known in deployment.ranks.values():
-            if difference := _conflict(known, registration):
+            if difference := _conflict(known.registration, registration):
                 raise LayoutError(
-                    f"model {registration.identity.name!r} conflicts with its registration by {known.rank}: "
-                    f"{difference}. If these are separate engines, give each an `instance` of its own"
+                    f"model {registration.identity.name!r} conflicts with its registration by "
+                    f"{known.registration.rank}: {difference}. "
+                    "If these are separate engines, give each an `instance` of its own"
                 )
-        self._deployments[key] = deployment
-        deployment.references[rank] += 1
         if rank not in deployment.ranks:
-            deployment.ranks[rank] = registration
-            self._list_parts(deployment)
-        return Member(deployment, registration, namespaces)
+            shards = {group: self._shard(deployment, registration, group, namespaces[group]) for group in namespaces}
+            deployment.ranks[rank] = Registered(deployment, registration, shards)
+            _list_shards(deployment)
+        self.deployments[key] = deployment
+        deployment.references[rank] += 1
+        self._by_owner[owner] = deployment.ranks[rank]
+        return deployment.ranks[rank]
 
-    def remove(self, member: Member) -> None:
-        deployment, rank = member.deployment, member.registration.rank
+    def remove(self, owner: int, *, remember: bool) -> None:
+        if (registered := self._by_owner.pop(owner, None)) is None:
+            return
+        deployment, registration, rank = registered.deployment, registered.registration, registered.registration.rank
         deployment.references[rank] -= 1
         if deployment.references[rank] == 0:
             del deployment.references[rank], deployment.ranks[rank]
-            self._list_parts(deployment)
+            _list_shards(deployment)
         if not deployment.ranks:
-            del self._deployments[deployment.key]
+            del self.deployments[deployment.key]
+        if remember and not (rank.tp or rank.pp or rank.cp):
+            self.departed[registration.identity.name, frozenset(registration.groups)] = registration
+            if len(self.departed) > _MOST_DEPARTED:
+                del self.departed[next(iter(self.departed))]
 
-    def note_departure(self, registration: Registration) -> None:
-        if not (registration.rank.tp or registration.rank.pp or registration.rank.cp):
-            self._departed[registration.identity.name, frozenset(registration.groups)] = registration
-            if len(self._departed) > _MOST_DEPARTED:
-                del self._departed[next(iter(self._departed))]
+    def _shard(self, deployment: Deployment, registration: Registration, group: str, namespace: bytes) -> Shard:
+        if shared := next((shard for shard in deployment.shards if shard.namespace == namespace), None):
+            return shared
+        layout = registration.groups[group]
+        chunk_bytes = layout.chunk_bytes(registration.chunk_tokens)
+        return Shard(group, layout, namespace, chunk_bytes, self._footprint(chunk_bytes), deployment)
 
-    def _list_parts(self, deployment: Deployment) -> None:
-        parts = {}
-        for registration in deployment.ranks.values():
-            for group, layout in registration.groups.items():
-                namespace = registration.namespace(group)
-                chunk_bytes = layout.chunk_bytes(registration.chunk_tokens)
-                parts[namespace] = Part(group, layout, namespace, chunk_bytes, self._footprint(chunk_bytes))
-        deployment.parts = list(parts.values())
+
+def _list_shards(deployment: Deployment) -> None:
+    deployment.shards = list(
+        dict.fromkeys(shard for rank in deployment.ranks.values() for shard in rank.shards.values())
+    )
+    deployment.chunk_size = sum(shard.size for shard in deployment.shards)
 
 
 def _conflict(known: Registration, new: Registration) -> str | None:

@@ -10,7 +10,7 @@ from msgspec import Meta
 from kvplug.core.status import PinningState
 
 Location: TypeAlias = bytes
-"""Where a chunk lies in a direct tier. Only that tier reads it. No two live locations are equal."""
+"""Where a chunk lies in the pool. Only that tier reads it. No two live locations are equal."""
 
 Buffers: TypeAlias = Sequence[memoryview]
 """One value, in pieces. They are valid until the call returns."""
@@ -41,7 +41,7 @@ class PinningContext(Protocol):
 
 
 class Mover(ABC):
-    """The half of a direct tier that lives in an engine's worker and moves the bytes."""
+    """The half of the pool that lives in an engine's worker and moves the bytes."""
 
     @abstractmethod
     def prepare(self, device: str) -> None:
@@ -58,7 +58,7 @@ class Mover(ABC):
         """No copy is running, and none will follow."""
 
 
-class DirectTier(ABC):
+class PoolTier(ABC):
     """A tier that hands out locations. The service calls it from one thread at a time; nothing may block."""
 
     @property
@@ -181,7 +181,7 @@ class Staging(Protocol):
         """None if it is on a GPU, which is then the calling thread's current device."""
 
 
-class DirectBackingTier(BackingTier):
+class WorkerReadTier(BackingTier):
     """A backing tier that workers read themselves, past the pool. As the first tier, they write it too.
 
     Each worker makes one of its own, with its provider's `in_worker`. The client supplies threads, deadlines, buffers
@@ -218,10 +218,10 @@ class DirectBackingTier(BackingTier):
         """Optional. This buffer is about to be freed."""
 
 
-class Moved(msgspec.Struct, array_like=True):
-    """What a worker did with a `DirectBackingTier`."""
+class WorkerIOReport(msgspec.Struct, array_like=True):
+    """What a worker did with a `WorkerReadTier`."""
 
-    way: str
+    io_path: str
     read: int = 0
     dropped: int = 0
     hung: bool = False
@@ -232,6 +232,11 @@ class Moved(msgspec.Struct, array_like=True):
     vanished: list[bytes] = []
     used: list[bytes] = []
     """Head first."""
+
+
+# The names of the first release.
+DirectTier = PoolTier
+DirectBackingTier = WorkerReadTier
 
 
 class Codec(ABC):

@@ -13,7 +13,7 @@ from kvplug.core.errors import ConfigError, PluginError, suggestion
 from kvplug.core.events import Observer
 from kvplug.core.eviction import EvictionPolicy
 from kvplug.core.faults import Faults, starting
-from kvplug.core.tiers import BackingTier, Codec, DirectTier, Mover
+from kvplug.core.tiers import BackingTier, Codec, Mover, PoolTier
 from kvplug.plugins.discovery import Installed
 
 _HOOKS = [name for name in vars(hookspecs) if name.startswith("kvplug_")]
@@ -36,7 +36,7 @@ class Kind(Enum):
     """What a config can choose: the hook that offers it, and what its provider must create."""
 
     HASHER = "kvplug_hashers", Callable
-    TIER = "kvplug_tiers", (DirectTier, BackingTier)
+    TIER = "kvplug_tiers", (PoolTier, BackingTier)
     CODEC = "kvplug_codecs", Codec
     EVICTION_POLICY = "kvplug_eviction_policies", EvictionPolicy
     ENGINE = "kvplug_engines", hookspecs.Engine

@@ -13,10 +13,10 @@ _MOST_SOCKET_PATH_BYTES = 107
 @dataclass(frozen=True)
 class Address:
     path: Path
-    """The ZeroMQ socket."""
+    """The ZeroMQ socket, for probes."""
 
     def __post_init__(self) -> None:
-        if (excess := len(os.fsencode(self.link)) - _MOST_SOCKET_PATH_BYTES) > 0:
+        if (excess := len(os.fsencode(self.for_clients)) - _MOST_SOCKET_PATH_BYTES) > 0:
             raise ConfigError(f"server: {self.path} is {excess} bytes too long for the path of a Unix socket")
 
     @classmethod
@@ -34,8 +34,8 @@ class Address:
         return f"{_SCHEME}{self.path}"
 
     @property
-    def link(self) -> str:
-        """The socket that passes the pool, and tells each side at once when the other dies."""
+    def for_clients(self) -> str:
+        """The socket that passes the pool and all calls, and tells each side at once when the other dies."""
         return f"{self.path}.fd"
 
     @property

@@ -1,171 +1,158 @@
-"""Turns each message into exactly one reply. No sockets."""
+"""Turns clients' messages into operations of the service, and their results into replies."""
 
-import dataclasses
-import secrets
-from collections.abc import Callable, Sequence
+import itertools
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn
 
 import msgspec
 
 from kvplug.core import calls
 from kvplug.core.errors import ClosedError, KVPlugError, ProtocolError, UnavailableError
-from kvplug.core.service import Service
+from kvplug.core.service import Operation, Service
 from kvplug.core.status import Status
 from kvplug.server import protocol
 from kvplug.server.offloads import Offloads
+from kvplug.server.stream import Stream
+
+_REFUSED_WHILE_DRAINING = (calls.Reserve, calls.BeginWorkerWrite, calls.Lookup, calls.GetStatus)
 
 
-@dataclasses.dataclass
-class _Client:
-    send: Callable[[bytes], None]
-    models: dict[int, tuple[str, str]] = dataclasses.field(default_factory=dict)
-    """Names and instances, by owner."""
-    pending: "dict[int, Future[Any]]" = dataclasses.field(default_factory=dict)
+class Client:
+    """One connected process. It is the `Caller` of its operations."""
+
+    takes_early_answers = True
+
+    def __init__(self, number: int, stream: Stream, dispatcher: "Dispatcher") -> None:
+        self.number, self.stream, self._dispatcher = number, stream, dispatcher
+        self.engines: dict[int, tuple[str, str]] = {}
+        """By owner, the model's name and instance of each of its registrations."""
+        self.unanswered: dict[int, Operation] = {}
+
+    def answer(self, operation: Operation, result: object) -> None:
+        self.unanswered.pop(operation.number, None)
+        self.reply(operation.number, self._dispatcher.with_clients(result) if type(result) is Status else result)
+        if type(result) is calls.Found:  # an engine waits for it, and the handler has more to do
+            self.stream.flush()
+
+    def resume(self, operation: Operation) -> None:
+        self._dispatcher.resume(operation)
+
+    def reply(self, request: int, result: object) -> None:
+        if request != protocol.NO_ID:
+            self.stream.send(protocol.encode_reply(request, result))
 
 
 class Dispatcher:
-    """Used from the server's one thread. `later` hands that thread a function from any other.
+    """Used from the server's one thread, except for `resume`. `wake` interrupts that thread's wait."""
 
-    A client's replies go the way that it gave when it joined. `send` answers anyone else, by the route of the message.
-    """
-
-    def __init__(
-        self,
-        service: Service,
-        send: Callable[[Sequence[bytes], bytes], None],
-        later: Callable[[Callable[[], None]], None],
-        predecessor_drains: Callable[[], bool],
-    ) -> None:
-        self.epoch = _random_id()
-        self.clients: dict[int, _Client] = {}
+    def __init__(self, service: Service, wake: Callable[[], None], predecessor_drains: Callable[[], bool]) -> None:
+        self.clients: dict[int, Client] = {}
+        self.paused: deque[Operation] = deque()
+        """The operations that are ready for their next step."""
         self.draining = False
-        self.offloads = Offloads(self.push)
-        self._service, self._send, self._later = service, send, later
-        self._predecessor_drains = predecessor_drains
-        self._faults = service.pool.faults
+        self.offloads = Offloads(self._push)
+        self._service, self._wake, self._predecessor_drains = service, wake, predecessor_drains
+        self._numbers = itertools.count(1)
 
-    def join(self, send: Callable[[bytes], None]) -> int:
-        client = _random_id()
-        self.clients[client] = _Client(send)
+    def join(self, stream: Stream) -> Client:
+        client = Client(next(self._numbers), stream, self)
+        self.clients[client.number] = client
         return client
 
-    def leave(self, number: int) -> None:
-        client = self.clients.pop(number)
-        for future in list(client.pending.values()):
-            future.cancel()
-        for owner in client.models:
-            self._service.unregister(owner)
-        self._service.forget_worker(number)
-        self.offloads.client_left(number)
+    def leave(self, client: Client) -> None:
+        del self.clients[client.number]
+        for operation in list(client.unanswered.values()):
+            if not isinstance(operation.call, calls.Clear):  # half a clear would leave what the user wanted gone
+                operation.cancel()
+        for owner in client.engines:
+            self._start(client, protocol.NO_ID, calls.Unregister(owner))
+        self._start(client, protocol.NO_ID, calls.ForgetWorker(client.number))
+        self.offloads.client_left(client.number)
 
-    def status(self) -> Status:
-        return msgspec.structs.replace(self._service.status(), clients=len(self.clients))
-
-    def push(self, client: int, message: object) -> None:
-        self.clients[client].send(protocol.reply(self.epoch, 0, message))
-
-    def handle(self, frames: Sequence[bytes]) -> None:
-        sender, *body = frames
-        # A REQ socket puts an empty frame first, and expects it back.
-        route = [sender, body.pop(0)] if len(body) > 1 and not body[0] else [sender]
+    def handle(self, client: Client, message: bytearray) -> None:
         try:
-            if len(body) != 1:
-                raise ProtocolError(f"a message has one frame, not {len(body)}")
-            request = protocol.decode_message(body[0], protocol.Request)
+            request = protocol.decode_message(message, protocol.WireRequest)
         except ProtocolError as error:
-            self._faults.record("decoding a message", error)
-            header = protocol.Header(0, 0, 0, 0)
-            with suppress(ProtocolError):
-                header = protocol.decode(body[0], protocol.Header)
-            self._answer(header, route, partial(_raise, error))
-        else:
-            self._answer(request, route, lambda: self._run(request))
+            self._service.faults.record("decoding a message", error)
+            return client.stream.send(protocol.encode_reply(protocol.id_of(message), error))
+        try:
+            self._run(client, request.id, request.call)
+        except KVPlugError as error:
+            client.reply(request.id, error)
 
-    def _answer(self, request: protocol.Header, route: list[bytes], work: Callable[[], object]) -> None:
-        client = self.clients.get(request.client)
-        reply = None
-        with self._faults.contained("answering a request"):
-            try:
-                result = work()
-                if isinstance(result, Future):
-                    return self._answer_later(request, route, result)
-                reply = protocol.reply(self.epoch, request.id, result)
-            except KVPlugError as error:
-                reply = protocol.reply(self.epoch, request.id, error=error)
-        reply = reply or protocol.reply(
-            self.epoch, request.id, error=UnavailableError("it failed; see the server's log")
-        )
-        if client:
-            client.send(reply)
-        else:
-            self._send(route, reply)
+    def advance_one(self) -> None:
+        """Gives the operation that has waited longest one step."""
+        if (operation := self.paused.popleft()).advance():
+            self.paused.append(operation)
 
-    def _answer_later(self, request: protocol.Header, route: list[bytes], future: "Future[Any]") -> None:
-        pending = self.clients[request.client].pending
-        pending[request.id] = future
+    def resume(self, operation: Operation) -> None:
+        self.paused.append(operation)
+        self._wake()
 
-        def outcome() -> object:
-            pending.pop(request.id, None)
-            return _raise(ClosedError("the request was cancelled")) if future.cancelled() else future.result()
+    def with_clients(self, status: Status) -> Status:
+        return msgspec.structs.replace(status, clients=len(self.clients))
 
-        future.add_done_callback(lambda _: self._later(lambda: self._answer(request, route, outcome)))
-
-    def _run(self, request: protocol.Request) -> object:
-        client, call = self.clients.get(request.client), request.call
-        if request.epoch != self.epoch or client is None:
-            raise UnavailableError("the message is for another epoch of the server, or its client has no link")
-        if (
-            isinstance(call, calls.OwnerCall)
-            and not isinstance(call, calls.Register)
-            and call.owner not in client.models
-        ):
+    def _run(self, client: Client, number: int, call: calls.Call) -> None:
+        if self.draining and isinstance(call, _REFUSED_WHILE_DRAINING):
+            raise UnavailableError("the server is shutting down")
+        if not isinstance(call, calls.OwnerCall):
+            return self._run_without_owner(client, number, call)
+        if type(call) is calls.Register:
+            return client.reply(number, self._register(client, call))
+        if call.owner not in client.engines:
             raise ClosedError("the model is not registered with the server")
-        match call:
-            case calls.Reserve() | calls.BeginWrite() | calls.Lookup() | calls.GetStatus() if self.draining:
-                raise UnavailableError("the server is shutting down")
-            case calls.Clear() if self._service.lower and self._predecessor_drains():
-                raise UnavailableError("the previous server is still finishing its writes; try again in a few seconds")
-            case calls.Register():
-                call.on(self._service)
-                client.models[call.owner] = (call.registration.identity.name, call.registration.instance)
-            case calls.Unregister():
-                del client.models[call.owner]
-                call.on(self._service)
-            case calls.GetStatus():
-                return self.status()
-            case calls.ReportPinning():
-                return self._service.report_pinning(call.worker, request.client)
-            case protocol.Ping():
-                pass
-            case protocol.Cancel():
-                if future := client.pending.get(call.request):
-                    future.cancel()
-            case protocol.Offload():
-                return self._offload(call)
-            case protocol.OffloadDone():
-                self.offloads.answered(call.job, request.client, call.ranks)
-            case _:
-                return call.on(self._service)
+        if type(call) is calls.Unregister:
+            del client.engines[call.owner]
+        self._start(client, number, call)
+
+    def _start(self, client: Client, number: int, call: calls.Call) -> None:
+        operation = client.unanswered[number] = Operation(self._service.state, call, client, number)
+        if operation.advance():
+            self.paused.append(operation)
+
+    def _register(self, client: Client, call: calls.Register) -> object:
+        # A client asks again if the answer was late.
+        if call.owner not in client.engines:
+            self._service.call(call)
+            client.engines[call.owner] = (call.registration.identity.name, call.registration.instance)
         return None
 
+    def _run_without_owner(self, client: Client, number: int, call: calls.Call) -> None:
+        match call:
+            case calls.Clear() if self._service.state.backing and self._predecessor_drains():
+                raise UnavailableError("the previous server is still finishing its writes; try again in a few seconds")
+            case calls.ReportPinning() | calls.ForgetWorker():
+                self._start(client, number, msgspec.structs.replace(call, client=client.number))
+            case protocol.Ping():
+                client.reply(number, None)
+            case protocol.Cancel():
+                if operation := client.unanswered.get(call.request):
+                    operation.cancel()
+                client.reply(number, None)
+            case protocol.Offload():
+                self._offload(call).add_done_callback(partial(_reply_with_result, client, number))
+            case protocol.OffloadDone():
+                self.offloads.answered(call.job, client.number, call.ranks)
+                client.reply(number, None)
+            case _:
+                self._start(client, number, call)
+
+    def _push(self, client: int, push: protocol.OffloadPush) -> None:
+        self.clients[client].stream.send(protocol.encode_reply(protocol.NO_ID, push))
+
     def _offload(self, call: protocol.Offload) -> "Future[protocol.Offloaded]":
-        def owners() -> dict[int, int]:
-            """With their clients."""
-            models = ((number, *model) for number, client in self.clients.items() for model in client.models.items())
-            return {owner: number for number, owner, engine in models if engine == (call.model, call.instance)}
+        def clients_by_owner() -> dict[int, int]:
+            known = ((number, *item) for number, client in self.clients.items() for item in client.engines.items())
+            return {owner: number for number, owner, engine in known if engine == (call.model, call.instance)}
 
         def cached_tokens() -> int:
-            return next((self._service.pooled_tokens(owner, call.digests) for owner in owners()), 0)
+            counts = (self._service.call(calls.CountPooled(owner, call.digests)) for owner in clients_by_owner())
+            return next(counts, 0)
 
-        return self.offloads.begin(call, set(owners().values()), cached_tokens)
-
-
-def _random_id() -> int:
-    return secrets.randbits(62) + 1
+        return self.offloads.begin(call, set(clients_by_owner().values()), cached_tokens)
 
 
-def _raise(error: Exception) -> NoReturn:
-    raise error
+def _reply_with_result(client: Client, number: int, future: "Future[protocol.Offloaded]") -> None:
+    client.reply(number, future.result())

@@ -26,8 +26,8 @@ class Listening:
             with ExitStack() as cleanup:
                 self._make_folder()
                 self._lock(cleanup)
-                self.requests = self._listen(str(address.path), cleanup)
-                self.links = self._listen(address.link, cleanup)
+                self.probes = self._listen(str(address.path), cleanup)
+                self.clients = self._listen(address.for_clients, cleanup)
                 self._cleanup = cleanup.pop_all()
         except OSError as error:
             raise ConfigError(f"server: cannot listen on {address}: {error}") from None

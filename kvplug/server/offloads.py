@@ -63,7 +63,7 @@ class Offloads:
             self.answered(number, client, [])
 
     def conclude(self) -> None:
-        for number, job in list(self._jobs.items()):
+        for number, job in list(self._jobs.items()) if self._jobs else ():
             if not job.awaited or job.missing_ranks <= 0 or time.monotonic() >= job.deadline:
                 del self._jobs[number]
                 if job.future.set_running_or_notify_cancel():

@@ -1,21 +1,24 @@
 """What crosses the sockets: typed msgpack, and no KV. docs/server.md describes the exchange."""
 
-from typing import Any, TypeAlias
+import functools
+import operator
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
 
-from kvplug.assembly import DirectChoice
+from kvplug.assembly import WorkerTierChoice
 from kvplug.config import Config
-from kvplug.core import calls, errors
+from kvplug.core import errors
 from kvplug.core.calls import Call, Count, Digests, Seconds
 from kvplug.core.errors import KVPlugError, ProtocolError
 from kvplug.core.keys import fingerprint
 from kvplug.core.layout import Rank
 from kvplug.core.ranges import Ranges
+from kvplug.core.service import HANDLERS
 
-PROTOCOL_VERSION = 1
-MOST_MESSAGE_BYTES = 64 * 1024**2
-"""A store of 10M tokens in chunks of 16 takes about 25 MB."""
+PROTOCOL_VERSION = 2
+NO_ID = 0
+"""In a request, it says that no reply is wanted. In a reply, it marks a push, or an error that answers no known id."""
 
 _DECIDED_BY_SERVER = ("tiers", "hasher", "eviction", "hold_seconds", "backing", "drain_seconds")
 _ERRORS = {
@@ -30,16 +33,14 @@ class _Versioned(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Hello(_Versioned, frozen=True):
-    """The link socket's first message, with no length before it. The first tier's file descriptors come with it."""
+    """The server's first message, with no length before it. The pool's file descriptors come with it."""
 
-    epoch: Count
-    client: Count
     tier: str
     settings: dict[str, Any]
     """What a client adopts."""
     fingerprints: dict[str, bytes]
     """Of what the server decides. The values themselves may hold passwords."""
-    direct: DirectChoice | None = None
+    worker_tier: WorkerTierChoice | None = None
     pool_bytes: Count = 0
 
 
@@ -86,46 +87,22 @@ class OffloadDone(Call, frozen=True):
     ranks: list[RankOffloaded]
 
 
-AnyCall: TypeAlias = (
-    calls.Register
-    | calls.Unregister
-    | calls.Lookup
-    | calls.Settle
-    | calls.Claim
-    | calls.Release
-    | calls.Exists
-    | calls.Read
-    | calls.Reserve
-    | calls.Commit
-    | calls.BeginWrite
-    | calls.Note
-    | calls.ReportPinning
-    | calls.TakeChanges
-    | calls.Flush
-    | calls.Clear
-    | calls.GetStatus
-    | Ping
-    | Cancel
-    | Offload
-    | OffloadDone
-)
+if TYPE_CHECKING:
+    AnyCall: TypeAlias = Call
+else:
+    AnyCall = functools.reduce(operator.or_, [*HANDLERS, Ping, Cancel, Offload, OffloadDone])
 
 
-class Header(_Versioned, frozen=True):
-    epoch: Count
-    client: Count
+class _Numbered(_Versioned, frozen=True):
     id: Count
     """Chosen by the client, from 1 up."""
 
 
-class Request(Header, frozen=True):
+class WireRequest(_Numbered, frozen=True):
     call: AnyCall
 
 
-class Reply(_Versioned, frozen=True):
-    epoch: Count
-    id: Count
-    """0 for a push, and for an error about a message that had no readable id."""
+class WireReply(_Numbered, frozen=True):
     error: tuple[str, str] | None
     result: msgspec.Raw
 
@@ -137,7 +114,7 @@ encode = msgspec.msgpack.encode
 _DECODERS: dict[Any, msgspec.msgpack.Decoder[Any]] = {}
 
 
-def decode(data: bytes | msgspec.Raw, kind: Any) -> Any:
+def decode(data: bytes | bytearray | msgspec.Raw, kind: Any) -> Any:
     """Raises ProtocolError, and nothing else, for what is not a `kind` of this version."""
     if kind not in _DECODERS:
         _DECODERS[kind] = msgspec.msgpack.Decoder(kind)
@@ -147,9 +124,7 @@ def decode(data: bytes | msgspec.Raw, kind: Any) -> Any:
         raise ProtocolError(f"malformed message: {str(error)[:300]}") from None
 
 
-def decode_message(data: bytes, kind: Any) -> Any:
-    if len(data) > MOST_MESSAGE_BYTES:
-        raise ProtocolError(f"a message of {len(data)} bytes is past the limit of {MOST_MESSAGE_BYTES}")
+def decode_message(data: bytes | bytearray, kind: Any) -> Any:
     try:
         message = decode(data, kind)
     except ProtocolError:
@@ -159,9 +134,19 @@ def decode_message(data: bytes, kind: Any) -> Any:
     return message
 
 
-def reply(epoch: int, request: int, result: object = None, error: KVPlugError | None = None) -> bytes:
-    failure = (type(error).__name__, str(error)) if error else None
-    return encode(Reply(PROTOCOL_VERSION, epoch, request, failure, msgspec.Raw(encode(result))))
+def id_of(message: bytes | bytearray) -> int:
+    """As far as it can be read from a message that is otherwise malformed."""
+    try:
+        return int(decode(message, _Numbered).id)
+    except ProtocolError:
+        return NO_ID
+
+
+def encode_reply(request: int, result: object) -> bytes:
+    """A `WireReply`, with an error if that is what `result` is."""
+    if isinstance(result, KVPlugError):
+        return encode((PROTOCOL_VERSION, request, (type(result).__name__, str(result)), None))
+    return encode((PROTOCOL_VERSION, request, None, result))
 
 
 def fingerprints(config: Config) -> dict[str, bytes]:

@@ -5,10 +5,9 @@ Subclass `ServiceMachine` with another `config` to put a first tier or an evicti
 
 import mmap
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -17,20 +16,18 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from kvplug._native import HostMemory
 from kvplug.assembly import create_service
 from kvplug.config import load_config
+from kvplug.core import calls
 from kvplug.core.faults import Faults
 from kvplug.core.keys import fingerprint
 from kvplug.core.layout import Layout, Rank
 from kvplug.core.namespace import Identity, Registration
-from kvplug.core.service import Answer
-from kvplug.core.tickets import HOLD_SHARE
+from kvplug.core.pool.pool import HOLD_SHARE
 from kvplug.plugins import Plugins
 
 __all__ = ["SETTINGS", "ServiceMachine"]
 
 SETTINGS = settings(derandomize=True, database=None, deadline=None, max_examples=60, stateful_step_count=60)
 """Seeded and quick."""
-
-T = TypeVar("T")
 
 _CHUNK_TOKENS = 4
 _PAGE = mmap.PAGESIZE
@@ -60,12 +57,6 @@ _RANKS = [
 ranks = st.sampled_from(range(len(_RANKS)))
 # From two letters, so that prompts share prefixes.
 prompts = st.text("ab", min_size=1, max_size=5).map(lambda text: [fingerprint(text[: n + 1]) for n in range(len(text))])
-
-
-def _now(answer: Answer[T]) -> T:
-    """No backing tier is asked, so no answer is a future."""
-    assert not isinstance(answer, Future)
-    return answer
 
 
 @dataclass
@@ -110,11 +101,11 @@ class ServiceMachine(RuleBasedStateMachine):
         config = load_config(self.config)
         self.hold_seconds = config.hold_seconds
         self.service = create_service(config, Plugins(), Faults(), self.cleanup, clock=lambda: self.now)
-        self.tier = self.service.pool.index.tier
+        self.tier = self.service.pool_tier
         self.mover = self.tier.mover()
         self.owners = list(range(len(_RANKS)))
         for owner, registration in enumerate(_RANKS):
-            self.service.register(owner, registration)
+            self.service.call(calls.Register(owner, registration))
         self.spaces = [{group: rank.namespace(group) for group in rank.groups} for rank in _RANKS]
         self.sizes = {
             spaces[group]: layout.chunk_bytes(_CHUNK_TOKENS)
@@ -128,8 +119,8 @@ class ServiceMachine(RuleBasedStateMachine):
     def teardown(self) -> None:
         with self.cleanup:
             for owner in self.owners:
-                self.service.unregister(owner)
-            status = self.service.status()
+                self.service.call(calls.Unregister(owner))
+            status = self.service.call(calls.GetStatus())
             assert (status.holds, status.leases, status.tiers[0].held_bytes, status.models) == (0, 0, 0, [])
             assert not status.faults
 
@@ -142,7 +133,7 @@ class ServiceMachine(RuleBasedStateMachine):
         }
         in_flight = {key for ticket in self.open if ticket.writing for key in ticket.locations}
         missing = {self.spaces[rank][g] + digests[c] for g in offered for c in offered[g]} - self.cached - in_flight
-        lease = self.service.reserve(self.owners[rank], digests, offered)
+        lease = self.service.call(calls.Reserve(self.owners[rank], calls.Span(digests, offered)))
         granted = self._by_key(rank, digests, lease.locations)
 
         evicted = self.cached - self._really_cached()
@@ -172,26 +163,26 @@ class ServiceMachine(RuleBasedStateMachine):
             keys = self._needed(rank, digests, start, end)
             if keys <= self.cached and (not held or keys <= held or self._room([*held, *keys]) <= budget):
                 expected, needed = end, keys
-        found = _now(self.service.lookup(self.owners[rank], digests, start))
+        found = self.service.call(calls.Lookup(self.owners[rank], digests, start))
         assert found.end == expected
         if found.ticket is not None:
             self.open.append(_Open(rank, found.ticket, held=needed, deadline=self.now + self.hold_seconds))
 
     @rule(rank=ranks, digests=prompts)
     def read(self, rank: int, digests: list[bytes]) -> None:
-        wanted = dict.fromkeys(self.spaces[rank], range(len(digests)))
-        lease = _now(self.service.read(self.owners[rank], digests, wanted))
+        wanted = {group: list(range(len(digests))) for group in self.spaces[rank]}
+        lease = self.service.call(calls.Read(self.owners[rank], calls.Span(digests, wanted)))
         granted = self._by_key(rank, digests, lease.locations)
         assert granted.keys() == {space + d for space in self.spaces[rank].values() for d in digests} & self.cached
         self.open.append(_Open(rank, lease.ticket, granted, held=set(granted)))
 
     @precondition(lambda self: self.open)
     @rule(pick=st.integers(0, 99), action=st.sampled_from(["finish", "finish", "release", "release twice", "claim"]))
-    def settle(self, pick: int, action: str) -> None:
+    def end_or_claim(self, pick: int, action: str) -> None:
         ticket = self.open[pick % len(self.open)]
         owner = self.owners[ticket.rank]
         if action == "claim":
-            assert self.service.claim(owner, ticket.number)
+            assert self.service.call(calls.Claim(owner, ticket.number))
             ticket.deadline = None
             return
         self.open.remove(ticket)
@@ -199,8 +190,8 @@ class ServiceMachine(RuleBasedStateMachine):
             self._commit(ticket)
             return
         for _ in range(2 if action == "release twice" else 1):
-            self.service.release(owner, ticket.number)
-        assert not self.service.claim(owner, ticket.number)
+            self.service.call(calls.Release(owner, ticket.number))
+        assert not self.service.call(calls.Claim(owner, ticket.number))
 
     @rule(share=st.sampled_from([0.4, 1.0]))
     def wait(self, share: float) -> None:
@@ -209,10 +200,10 @@ class ServiceMachine(RuleBasedStateMachine):
 
     @rule(rank=ranks)
     def die_and_return(self, rank: int) -> None:
-        self.service.unregister(self.owners[rank])
+        self.service.call(calls.Unregister(self.owners[rank]))
         self.open = [ticket for ticket in self.open if ticket.rank != rank]
         self.owners[rank] += len(_RANKS)
-        self.service.register(self.owners[rank], _RANKS[rank])
+        self.service.call(calls.Register(self.owners[rank], _RANKS[rank]))
 
     @invariant()
     def leased_bytes_are_right(self) -> None:
@@ -223,7 +214,7 @@ class ServiceMachine(RuleBasedStateMachine):
 
     @invariant()
     def accounts_agree(self) -> None:
-        status = self.service.status()
+        status = self.service.call(calls.GetStatus())
         in_flight = [key for ticket in self.open if ticket.writing for key in ticket.locations]
         assert self._really_cached() == self.cached
         assert status.tiers[0].used_bytes == self._room([*self.cached, *in_flight]) <= self.tier.capacity
@@ -235,7 +226,7 @@ class ServiceMachine(RuleBasedStateMachine):
         digests = ticket.writing or ()
         self.cached.update(ticket.locations)
         expected = {g: [space + d in self.cached for d in digests] for g, space in self.spaces[ticket.rank].items()}
-        assert self.service.commit(self.owners[ticket.rank], digests, {}, ticket.number) == expected
+        assert self.service.call(calls.Commit(self.owners[ticket.rank], ticket.number)) == expected
 
     def _needed(self, rank: int, digests: list[bytes], start: int, end: int) -> set[bytes]:
         """Token by token, unlike the service."""
@@ -252,7 +243,7 @@ class ServiceMachine(RuleBasedStateMachine):
             spaces[group] + digest
             for owner, spaces in zip(self.owners, self.spaces, strict=True)
             for group in spaces
-            for digest, present in zip(digests, _now(self.service.exists(owner, digests, group)), strict=True)
+            for digest, present in zip(digests, self.service.call(calls.Exists(owner, digests, group)), strict=True)
             if present
         }
 

@@ -79,7 +79,7 @@ def test_all_ranks_together_leave_the_drivers_lock_free_most_of_the_time(gpu, he
         caches = [stack.enter_context(kvplug.Cache(server.config)) for _ in range(ranks)]
         for rank, cache in enumerate(caches):
             engine(gpu, cache, chunk_tokens=8, ranks=[kvplug.Rank(tp=rank, tp_size=ranks)])
-        contexts = [cache._runtime.backend._life.route.pinning for cache in caches]
+        contexts = [cache._runtime.service._server.pool.pinning for cache in caches]
         wait_until(lambda: all(context.count_workers() == ranks for context in contexts))
         gpu.set_costs(seconds_to_pin_a_piece=0.004)
         held_back.set()

@@ -39,7 +39,7 @@ def gds(tmp_path, cufile):
 
 def settled(cache):
     """Until the tier has chosen its way."""
-    direct = cache._runtime.backend._route.direct
+    direct = cache._runtime.service._path.tier
     if direct:
         wait_until(direct.is_ready, 60)
     return cache
@@ -176,7 +176,7 @@ def test_require_direct_takes_no_other_way(gpu, open_cache, gds, cufile):
 @pytest.mark.real
 def test_cufile_moves_device_memory(gpu, open_cache, gds):
     mock = engine(gpu, cache := open_cache(tiers=[gds], faults=True))
-    if (way := settled(cache)._runtime.backend._route.direct._tier.describe()).startswith("plain"):
+    if (way := settled(cache)._runtime.service._path.tier._tier.describe()).startswith("plain"):
         pytest.skip(f"GPUDIRECT STORAGE WAS NOT TESTED: the tier uses {way}")
     assert mock.save(REQUEST) == mock.load(REQUEST) == 32
     assert (cache.status().tiers[1].way, cache.faults) == (way, {})
@@ -203,7 +203,7 @@ def test_a_small_model_end_to_end(gpu, open_cache):
         assert distance(generator.generate(prompt, **options)) < 1e-3
         cache.flush()
     assert cache.status().counters.hit_tokens == 256
-    torch.frombuffer(cache._runtime.backend.service.pool.index.tier.memory(), dtype=torch.uint8).zero_()
+    torch.frombuffer(cache._runtime.service.service.pool_tier.memory(), dtype=torch.uint8).zero_()
     assert distance(generator.generate(prompt, **options)) > 0.1
 
 

@@ -95,11 +95,11 @@ import os, sys, time, kvplug
 from kvplug.core import calls
 cache = kvplug.Cache({"server": sys.argv[1]})
 model = cache.register("m", revision="", kv=kvplug.Layout(block_size=8, block_bytes=64, dtype="", arrangement=""))
-link, owner, keys = cache._runtime.backend.link(), model._session.owner, model.keys(range(16))
-link.call(calls.Commit(owner, keys.digests, {}, link.call(calls.Reserve(owner, keys.digests, {"kv": [0, 1]})).ticket))
+link, owner, keys = cache._runtime.service.connection(), model._session.owner.number, model.keys(range(16))
+link.call(calls.Commit(owner, link.call(calls.Reserve(owner, calls.Span(keys.digests, {"kv": [0, 1]}))).ticket))
 held, claimed = model.lookup(keys), model.lookup(keys)
 claimed.claim()
-link.call(calls.Reserve(owner, model.keys([9] * 8).digests, {"kv": [0]}))
+link.call(calls.Reserve(owner, calls.Span(model.keys([9] * 8).digests, {"kv": [0]})))
 waiting = model.lookup_async(model.keys(range(24)), seconds=999)
 cache.status()
 if os.fork():

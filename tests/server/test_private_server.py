@@ -33,7 +33,7 @@ def folder(tmp_path_factory, monkeypatch):
 
 
 def server_of(cache):
-    credentials = cache._runtime.backend.link()._lifeline.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    credentials = cache._runtime.service.connection().socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return struct.unpack("3i", credentials)[0]
 
 

@@ -7,13 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvplug
-from kvplug.client.links.remote import connect
+from kvplug.client.connections.connecting import connect
 from kvplug.core import calls
 from kvplug.core.faults import Faults
 from kvplug.core.namespace import Identity, Registration
 from kvplug.core.ranges import from_ranges, to_ranges
 from kvplug.server import protocol
 from kvplug.server.address import Address
+from kvplug.server.framing import MOST_MESSAGE_BYTES, framed
 from kvplug.testing import MockEngine, MockRequest, ServerProcess, assert_idle, wait_until
 
 REQUEST = MockRequest(range(32))
@@ -23,9 +24,10 @@ REGISTRATION = Registration(identity=Identity(name="m", revision="", hasher=""),
 CALLS = [
     calls.Register(1, REGISTRATION),
     calls.Lookup(1, DIGESTS, 0, 0.1),
-    calls.Reserve(1, DIGESTS, {"kv": [0, 2]}),
-    calls.Commit(1, DIGESTS, {"kv": [0, 2]}, 5),
-    calls.Read(1, DIGESTS, {"kv": [1]}, True, 0),
+    calls.Reserve(1, calls.Span(DIGESTS, {"kv": [0, 2]})),
+    calls.Reserve(1, calls.Span(DIGESTS, {"kv": [0]}, 3, DIGESTS[2]), DIGESTS),
+    calls.Commit(1, 5),
+    calls.Read(1, calls.Span(DIGESTS, {"kv": [1]}), True, 0),
     calls.Exists(1, DIGESTS, "kv", 0),
     calls.Claim(1, 1),
     calls.Release(1, 1),
@@ -41,8 +43,8 @@ values = st.recursive(
 )
 
 
-def encoded(call, version=protocol.PROTOCOL_VERSION, epoch=1, client=1):
-    return protocol.encode(protocol.Request(version, epoch, client, 77, call))
+def encoded(call, version=protocol.PROTOCOL_VERSION):
+    return protocol.encode(protocol.WireRequest(version, 77, call))
 
 
 @st.composite
@@ -59,17 +61,17 @@ def altered_calls(draw):
 
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: type(call).__name__)
 def test_calls_round_trip(call):
-    assert protocol.decode_message(encoded(call), protocol.Request).call == call
+    assert protocol.decode_message(encoded(call), protocol.WireRequest).call == call
 
 
 @settings(max_examples=400)
 @given(st.binary() | values.map(protocol.encode) | altered_calls().map(encoded), st.none() | st.integers(0, 200))
 def test_the_decoder_gives_a_request_or_a_protocol_error(message, cut):
     try:
-        request = protocol.decode_message(message[:cut], protocol.Request)
+        request = protocol.decode_message(message[:cut], protocol.WireRequest)
     except kvplug.ProtocolError:
         return
-    assert protocol.decode_message(protocol.encode(request), protocol.Request) == request
+    assert protocol.decode_message(protocol.encode(request), protocol.WireRequest) == request
 
 
 @given(st.lists(st.none() | st.integers(0, 6)))
@@ -86,8 +88,8 @@ def test_ranges_are_short_and_their_expansion_is_bounded():
 
 def test_the_size_limit_is_above_a_prompt_of_ten_million_tokens():
     chunks = 10**7 // 16
-    store = calls.Reserve(1, DIGESTS[:1] * chunks, {group: list(range(chunks)) for group in "abcd"})
-    assert len(encoded(store)) < protocol.MOST_MESSAGE_BYTES
+    load = calls.Read(1, calls.Span(DIGESTS[:1] * chunks, {group: list(range(chunks)) for group in "abcd"}))
+    assert len(encoded(load)) < MOST_MESSAGE_BYTES
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +118,7 @@ def ask(server):
                 stranger.linger, stranger.rcvtimeo = 0, 30_000
                 stranger.connect(server.address)
                 stranger.send_multipart(frames)
-                return protocol.decode_message(stranger.recv_multipart()[-1], protocol.Reply)
+                return protocol.decode_message(stranger.recv_multipart()[-1], protocol.WireReply)
 
         yield ask
 
@@ -132,42 +134,65 @@ def ask(server):
         ([encoded(CALLS[1])[:-9]], "malformed", 0),
         ([encoded(["shutdown"])], "malformed", 77),
         ([encoded(["lookup", 1, [b"short"], 0, 0])], "malformed", 77),
-        ([encoded(protocol.Ping(), version=2)], "protocol version 2", 77),
-        ([protocol.encode([2, {"new": "shape"}])], "protocol version 2", 0),
-        ([encoded(protocol.Ping())], "another epoch", 77),
+        ([encoded(protocol.Ping(), version=1)], "protocol version 1", 77),
+        ([protocol.encode([3, {"new": "shape"}])], "protocol version 3", 0),
+        ([encoded(CALLS[1])], "answers only", 77),
         ([None], "past the limit", 77),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_message_gets_an_error(server, ask, kind, frames, message, request_id):
-    reply = ask(
-        *[encoded(bytes(protocol.MOST_MESSAGE_BYTES)) if frame is None else frame for frame in frames], kind=kind
-    )
+    reply = ask(*[encoded(bytes(MOST_MESSAGE_BYTES)) if frame is None else frame for frame in frames], kind=kind)
     assert (message in str(reply.exception()), reply.id) == (True, request_id)
     assert server.bystander.load(REQUEST) == 32
 
 
+def test_a_probe_gets_the_status_and_is_no_client(server, ask):
+    status = protocol.decode(ask(encoded(calls.GetStatus()), kind=zmq.REQ).result, kvplug.Status)
+    assert (status.clients, status.leases) == (1, 1)
+
+
+def test_a_call_whose_answer_nobody_reads_gets_no_reply(server):
+    connection, replies = connect(Address.parse(server.address), 5, Faults()), []
+    connection.call(CALLS[0])
+    handle = connection._handle
+    connection._handle = lambda reply: (replies.append(reply.error), handle(reply))
+    for call in calls.Release(1, 99), calls.Claim(1, 99), calls.CountRequest(1, 1), calls.Release(2, 99):
+        connection.start(call)
+    connection.call(protocol.Ping())
+    connection.close()
+    assert replies == [None]
+
+
+def test_a_client_that_announces_too_long_a_message_is_dropped(server):
+    connection = connect(Address.parse(server.address), 5, Faults())
+    connection.socket.sendall(b"\xff" * 4)
+    assert connection.ended.wait(30)
+    connection.close()
+    assert server.bystander.load(REQUEST) == 32
+
+
 def test_a_client_cannot_touch_anothers_registration(server):
-    link = connect(Address.parse(server.address), 5, Faults())
+    connection = connect(Address.parse(server.address), 5, Faults())
     with pytest.raises(kvplug.ClosedError, match="not registered"):
-        link.call(calls.Unregister(server.bystander.models[0]._session.owner))
-    link.close()
+        connection.call(calls.Unregister(server.bystander.models[0]._session.owner.number))
+    connection.close()
     assert server.bystander.load(REQUEST) == 32
 
 
 def test_altered_calls_of_a_real_client_are_all_answered(server):
-    link = connect(Address.parse(server.address), 5, Faults())
-    link.call(CALLS[0])
+    connection = connect(Address.parse(server.address), 5, Faults())
+    connection.call(CALLS[0])
     replies = []
-    link._handle = replies.append
+    connection._handle = replies.append
 
     @settings(max_examples=300)
     @given(altered_calls())
     def answered(call):
         count = len(replies)
-        link.send(call)
+        connection.socket.sendall(framed(encoded(call)))
         wait_until(lambda: len(replies) == count + 1)
 
     answered()
-    link.close()
+    connection.close()
     assert {reply.error is None for reply in replies} == {True, False}

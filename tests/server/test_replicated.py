@@ -88,7 +88,7 @@ def test_the_other_ranks_leave_room_for_what_the_first_writes(start_ranks):
 @pytest.mark.parametrize("writer_fails", [False, True])
 def test_a_rank_that_stores_by_itself_waits_for_the_writer_or_takes_its_place(start_ranks, monkeypatch, writer_fails):
     engines, may_write, run, copies = start_ranks([LATENT]), threading.Event(), Copy.run, []
-    monkeypatch.setattr("kvplug.client.transfers._WAIT_FOR_WRITER_SECONDS", 30)
+    monkeypatch.setattr("kvplug.client.paths._WAIT_FOR_WRITER_SECONDS", 30)
 
     def first_is_slow(copy, *arguments):
         copies.append(copy)

@@ -21,6 +21,15 @@ class Allocator:
 
     def allocate(self, size: int) -> list[Extent]:
         """The caller makes sure that `size` bytes are free."""
+        by_length = self._by_length
+        if (best := bisect_left(by_length, (size, 0))) < len(by_length):
+            # The usual case: the front of an extent is taken, and the rest keeps its place in the order.
+            length, offset = by_length[best]
+            if length - size > (by_length[best - 1][0] if best else 0):
+                by_length[best] = length - size, offset + size
+                self._length_at[offset + size] = self._length_at.pop(offset) - size
+                self._offset_ending_at[offset + length] = offset + size
+                return [(offset, size)]
         extents = []
         while size:
             best = min(bisect_left(self._by_length, (size, 0)), len(self._by_length) - 1)

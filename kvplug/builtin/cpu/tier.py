@@ -1,4 +1,4 @@
-"""The pool as a direct tier."""
+"""The pool, in host memory."""
 
 import os
 import re
@@ -7,10 +7,12 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from fractions import Fraction
+from itertools import starmap
 
 import msgspec
 
 import kvplug
+from kvplug import forks
 from kvplug._native import create_sealed_memory
 from kvplug.builtin.cpu import numa
 from kvplug.builtin.cpu.allocator import Allocator, Extent
@@ -46,7 +48,7 @@ def _extents(location: kvplug.Location) -> list[Extent]:
     return list(_EXTENT.iter_unpack(location))
 
 
-class CpuTier(kvplug.DirectTier):
+class CpuTier(kvplug.PoolTier):
     """The pool is a memfd: /dev/shm's size does not limit it, and it cannot outlive the processes that map it."""
 
     def __init__(self, options: Options) -> None:
@@ -60,6 +62,8 @@ class CpuTier(kvplug.DirectTier):
         with ExitStack() as cleanup:
             self._descriptor = create_sealed_memory("kvplug-pool", self._capacity)
             cleanup.callback(os.close, self._descriptor)
+            forks.close_in_children(self._descriptor)
+            cleanup.callback(forks.forget, self._descriptor)
             self._mapping = PoolMapping(self._descriptor)
             cleanup.callback(self._mapping.close)
             numa.place(self._mapping.memory, options.numa_nodes)
@@ -75,7 +79,7 @@ class CpuTier(kvplug.DirectTier):
         return size + -size % _ALIGNMENT
 
     def allocate(self, footprint: int) -> kvplug.Location:
-        return b"".join(_EXTENT.pack(*extent) for extent in self._allocator.allocate(footprint))
+        return b"".join(starmap(_EXTENT.pack, self._allocator.allocate(footprint)))
 
     def footprint_of(self, location: kvplug.Location) -> int:
         return sum(length for _, length in _extents(location))

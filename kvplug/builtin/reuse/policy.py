@@ -3,7 +3,6 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import count
 from typing import TypeAlias
 
@@ -16,126 +15,139 @@ _CLEARLY = 2  # a smaller ratio of two worths may be chance
 _KEPT_WHEN_BEATEN = 0.25  # of what was learned
 
 
-@dataclass(slots=True, eq=False)
-class _Chunk:
-    digest: bytes
-    keys: list[bytes] = field(default_factory=list)
-    """Of its groups and ranks. None is left once it has gone."""
-    parent: "_Chunk | None" = None
-    children: int = 0
-    number: int = 0
-    """Of its entry in the queues. Others are stale."""
-
-
-_Entry: TypeAlias = tuple[float, float, int, _Chunk]
+_Entry: TypeAlias = tuple[float, float, int, bytes]
 
 
 class Reuse(kvplug.EvictionPolicy):
+    """A chunk's name is its model's scope and its digest.
+
+    All that is kept for a chunk is bytes and numbers in plain dicts, which the garbage collector does not visit.
+    """
+
     def __init__(self) -> None:
         self._history, self._rival = History(), Rival()
-        self._chunks: dict[bytes, _Chunk] = {}
-        self._scopes: dict[bytes, bytes] = {}  # by namespace; one for all the groups and ranks of a model
-        self._leaves: dict[_Chunk, None] = {}
+        self._chunks: dict[bytes, int] = {}  # by name, a bit for each of its groups and ranks that is cached
+        self._parents: dict[bytes, bytes] = {}
+        self._child_counts: dict[bytes, int] = {}
+        self._places: dict[bytes, tuple[bytes, int]] = {}  # by namespace, its model's scope and its bit
+        self._namespaces: dict[bytes, list[bytes]] = {}  # by scope, in the order of their bits
+        self._leaves: dict[bytes, None] = {}
         self._by_worth: list[_Entry] = []
         self._by_age: list[_Entry] = []
-        self._unqueued: dict[_Chunk, None] = {}
+        self._entry_numbers: dict[bytes, int] = {}  # of each chunk's entry in the queues; its other entries are stale
+        self._unqueued: dict[bytes, None] = {}
         self._numbers = count(1)
-        self._newest: _Chunk | None = None
+        self._newest: bytes | None = None
 
     def expect(self, parts: Sequence[Sequence[bytes]]) -> None:
         if not parts[0]:
             return
-        self._join(keys[0] for keys in parts)
-        history, digests = self._history, list(map(self._name, parts[0]))
-        if self._rival.score(digests, leading(digests, self._chunks), len(self._chunks), history.mean_chunks):
+        scope = self._join([keys[0] for keys in parts])
+        history, names = self._history, [scope + key[-_DIGEST_BYTES:] for key in parts[0]]
+        if self._rival.score(names, leading(names, self._chunks), len(self._chunks), history.mean_chunks):
             history.fit(kept=_KEPT_WHEN_BEATEN)
-        history.see(digests)
+        history.see(names)
         history.trim(len(self._chunks))
-        self._unqueued.update({chunk: None for chunk in map(self._chunks.get, digests) if chunk and not chunk.children})
+        self._unqueued.update(dict.fromkeys(filter(self._leaves.__contains__, names)))
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        previous, digests = None, []
+        if not keys:
+            return
         self._join(keys)
+        chunks, previous, names = self._chunks, None, []
         for key in keys:
-            digest = self._name(key)
-            if (chunk := self._chunks.get(digest)) is None:
-                chunk = self._chunks[digest] = _Chunk(digest)
-                self._leaves[chunk] = self._unqueued[chunk] = None
-            if key not in chunk.keys:
-                chunk.keys.append(key)
-            if chunk is not previous:
-                if previous and not (chunk.parent and chunk.parent.keys):
-                    self._link(previous, chunk)
-                digests.append(digest)
-            previous = chunk
-        if previous:
-            self._newest = previous
-            self._note_stored(digests)
+            scope, bit = self._places[key[:-_DIGEST_BYTES]]
+            name = scope + key[-_DIGEST_BYTES:]
+            if name not in chunks and name not in self._child_counts:
+                self._leaves[name] = self._unqueued[name] = None
+            chunks[name] = chunks.get(name, 0) | bit
+            if name != previous:
+                if previous and self._parents.get(name) not in chunks:
+                    self._link(previous, name)
+                names.append(name)
+            previous = name
+        self._newest = previous
+        self._note_stored(names)
 
     def discard(self, key: bytes) -> None:
-        if (chunk := self._chunks.get(self._name(key))) and key in chunk.keys:
-            chunk.keys.remove(key)
-            if not chunk.keys:
-                del self._chunks[chunk.digest]
-                self._leaves.pop(chunk, None)
-                self._unqueued.pop(chunk, None)
-                if parent := chunk.parent:
-                    chunk.parent, parent.children = None, parent.children - 1
-                    if parent.keys and not parent.children:
-                        self._leaves[parent] = self._unqueued[parent] = None
+        scope, bit = self._places.get(key[:-_DIGEST_BYTES], (b"", 0))
+        name = scope + key[-_DIGEST_BYTES:]
+        if left := self._chunks.get(name, 0) & ~bit:
+            self._chunks[name] = left
+        elif self._chunks.pop(name, 0):
+            for table in self._leaves, self._unqueued, self._entry_numbers:
+                table.pop(name, None)
+            self._unlink(name)
 
     def victims(self) -> Iterator[bytes]:
         self._update_queues()
-        gone, newest = Counter[_Chunk](), list[_Chunk]()
-        while chunk := self._next(gone) or (newest.pop() if newest else None):
+        named_children, newest = Counter[bytes](), list[bytes]()
+        while name := self._next(named_children) or (newest.pop() if newest else None):
             # The caller may pass over it, so it is queued again unless it is discarded.
-            self._unqueued[chunk], is_queued, chunk.number = None, chunk.number, 0
+            self._unqueued[name], was_queued = None, self._entry_numbers.pop(name, 0)
             # The prompt that is being stored comes last, since a store never evicts its own chunks.
-            if chunk is self._newest and is_queued:
-                newest.append(chunk)
+            if name == self._newest and was_queued:
+                newest.append(name)
                 continue
-            if parent := chunk.parent:
-                gone[parent] += 1
-                if gone[parent] == parent.children:
+            if (parent := self._parents.get(name)) and parent in self._chunks:
+                named_children[parent] += 1
+                if named_children[parent] == self._child_counts[parent]:
                     self._enqueue(parent)
-            yield from chunk.keys
+            bits, namespaces = self._chunks[name], self._namespaces[name[:-_DIGEST_BYTES]]
+            yield from (space + name[-_DIGEST_BYTES:] for place, space in enumerate(namespaces) if bits >> place & 1)
 
-    def _next(self, gone: Counter[_Chunk]) -> _Chunk | None:
+    def _next(self, named_children: Counter[bytes]) -> bytes | None:
+        def is_current(entry: _Entry) -> bool:
+            *_, number, name = entry
+            return number == self._entry_numbers.get(name) and self._child_counts.get(name, 0) <= named_children[name]
+
         for queue in self._by_worth, self._by_age:
-            while queue and not _is_current(queue[0], gone):
+            while queue and not is_current(queue[0]):
                 heapq.heappop(queue)
         if not self._by_age:
             return None
         (least, *_, cheapest), (_, worth, _, oldest) = self._by_worth[0], self._by_age[0]
         return oldest if self._rival.is_in_charge or worth <= _CLEARLY * least else cheapest
 
-    def _join(self, keys: Iterable[bytes]) -> None:
-        """Keys that come in one call are of one model."""
+    def _join(self, keys: Iterable[bytes]) -> bytes:
+        """Keys that come in one call are of one model, whose scope this returns.
+
+        Two models' chunks of one prompt have the same digest, and nothing else in common.
+        """
         namespaces = sorted({key[:-_DIGEST_BYTES] for key in keys})
-        known = (self._scopes[namespace] for namespace in namespaces if namespace in self._scopes)
-        scope = next(known, b"%d" % len(self._scopes))
+        known = (self._places[namespace][0] for namespace in namespaces if namespace in self._places)
+        scope = next(known, b"%d" % len(self._places))
         for namespace in namespaces:
-            self._scopes.setdefault(namespace, scope)
+            if namespace not in self._places:
+                self._places[namespace] = scope, 1 << len(self._namespaces.setdefault(scope, []))
+                self._namespaces[scope].append(namespace)
+        return scope
 
-    def _name(self, key: bytes) -> bytes:
-        """Two models' chunks of one prompt have the same digest, and nothing else in common."""
-        return self._scopes.get(key[:-_DIGEST_BYTES], b"") + key[-_DIGEST_BYTES:]
-
-    def _link(self, parent: _Chunk, chunk: _Chunk) -> None:
-        ancestor: _Chunk | None = parent
-        while chunk.children and ancestor:  # opaque keys may come in any order
-            if ancestor is chunk:
+    def _link(self, parent: bytes, name: bytes) -> None:
+        ancestor: bytes | None = parent
+        while name in self._child_counts and ancestor:  # opaque keys may come in any order
+            if ancestor == name:
                 return
-            ancestor = ancestor.parent
-        chunk.parent, parent.children = parent, parent.children + 1
+            ancestor = self._parents.get(ancestor)
+        self._unlink(name)
+        self._parents[name] = parent
+        self._child_counts[parent] = self._child_counts.get(parent, 0) + 1
         self._leaves.pop(parent, None)
 
-    def _note_stored(self, digests: list[bytes]) -> None:
+    def _unlink(self, name: bytes) -> None:
+        if (parent := self._parents.pop(name, None)) is None:
+            return
+        if children := self._child_counts.pop(parent) - 1:
+            self._child_counts[parent] = children
+        elif parent in self._chunks:
+            self._leaves[parent] = self._unqueued[parent] = None
+
+    def _note_stored(self, names: list[bytes]) -> None:
         history = self._history
-        if digests[-1] not in history.visits:
-            known = leading(digests, history.visits)
-            unknown = [digest for digest in dict.fromkeys(digests[known:]) if digest not in history.visits]
-            history.extend(digests[known - 1] if known else None, unknown)
+        if names[-1] not in history.visits:
+            known = leading(names, history.visits)
+            unknown = [name for name in dict.fromkeys(names[known:]) if name not in history.visits]
+            history.extend(names[known - 1] if known else None, unknown)
             history.trim(len(self._chunks))
 
     def _update_queues(self) -> None:
@@ -143,20 +155,15 @@ class Reuse(kvplug.EvictionPolicy):
             self._history.fit()
         if is_due or max(len(self._by_worth), len(self._by_age)) > 4 * len(self._leaves):
             self._by_worth, self._by_age, self._unqueued = [], [], dict(self._leaves)
-        for chunk in self._unqueued:
-            if chunk in self._leaves:
-                self._enqueue(chunk)
+        for name in self._unqueued:
+            if name in self._leaves:
+                self._enqueue(name)
         self._unqueued.clear()
 
-    def _enqueue(self, chunk: _Chunk) -> None:
-        history, chunk.number = self._history, next(self._numbers)
-        worth, time = 0.0, 0
-        if visit := history.visits.get(chunk.digest):
+    def _enqueue(self, name: bytes) -> None:
+        history, worth, time = self._history, 0.0, 0
+        number = self._entry_numbers[name] = next(self._numbers)
+        if visit := history.visits.get(name):
             worth, time = history.hazards.worth(visit.kind, history.now - visit.time), visit.time
-        heapq.heappush(self._by_worth, (worth, time, chunk.number, chunk))
-        heapq.heappush(self._by_age, (time, worth, chunk.number, chunk))
-
-
-def _is_current(entry: _Entry, gone: Counter[_Chunk]) -> bool:
-    *_, number, chunk = entry
-    return number == chunk.number and bool(chunk.keys) and chunk.children <= gone[chunk]
+        heapq.heappush(self._by_worth, (worth, time, number, name))
+        heapq.heappush(self._by_age, (time, worth, number, name))

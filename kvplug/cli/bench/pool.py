@@ -90,7 +90,7 @@ class _Copies:
             self._copy(to_host)()  # warms up
             step(f"{name}, {state}", self._size, self._copy(to_host))
             with torch.cuda.device(self._device):
-                torch.cuda._sleep(_STEP_CYCLES)
+                torch.cuda._sleep(_STEP_CYCLES)  # noqa: SLF001
             step(f"{name}, {state}, behind a long kernel", self._size, self._copy(to_host))
 
     def _copy(self, to_host: bool) -> Callable[[], None]:

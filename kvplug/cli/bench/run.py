@@ -15,11 +15,12 @@ from rich.console import Console
 from rich.progress import track
 
 import kvplug
-from kvplug.assembly import direct_choice
+from kvplug.assembly import worker_tier_choice
 from kvplug.cli.bench.limits import Limit, beside_matmul, file_limit, memory_limit
 from kvplug.cli.bench.pool import measure_pool
 from kvplug.cli.bench.report import Report, Row, best_threshold
 from kvplug.cli.shapes import BLOCK_TOKENS, Shape
+from kvplug.client.cache import runtime_of
 from kvplug.config import Choice, Config, choices_of
 from kvplug.core.errors import InputError, UnavailableError
 from kvplug.plugins import Kind, Plugins
@@ -124,7 +125,7 @@ class _Work:
 
     def _settings(self, copy: kvplug.CopyConfig, tier: Choice | None) -> Config:
         tiers = [{"type": "cpu", "size": 2 * self._size}, *([{**tier.table, "type": tier.name}] if tier else [])]
-        if (direct := direct_choice(self._config, Plugins())) and direct.is_first and tier:
+        if (direct := worker_tier_choice(self._config, Plugins())) and direct.is_first and tier:
             del tiers[0]
         return msgspec.structs.replace(
             self._config, server=None, plugins=[], tiers=tiers, copy=copy, lookup_seconds=600
@@ -133,10 +134,10 @@ class _Work:
     def _wait_until_ready(self, cache: kvplug.Cache) -> None:
         figure = "gpu_pinned_bytes" if self._device.type == "cuda" and kvplug.with_cuda else "faulted_in_bytes"
         deadline = time.monotonic() + _READY_SECONDS
-        with cache._runtime.backend.copying() as route:
-            direct, wanted = route.direct, 0 if route.direct and route.direct.writes else 2 * self._size
+        with runtime_of(cache).service.data_path() as path:
+            wanted = 2 * self._size if path.stores_through_pool else 0
             while time.monotonic() < deadline and (
-                cache.status().tiers[0].details[figure] < wanted or (direct and not direct.is_ready())
+                cache.status().tiers[0].details[figure] < wanted or not path.is_ready()
             ):
                 time.sleep(0.01)
 

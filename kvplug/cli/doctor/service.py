@@ -11,7 +11,7 @@ from functools import partial
 from kvplug.assembly import choose_tiers, create_backing_tier
 from kvplug.cli.doctor import machine
 from kvplug.cli.doctor.findings import CheckError, Finding, attempt
-from kvplug.client.links.remote import connect
+from kvplug.client.connections.connecting import connect
 from kvplug.config import Choice, Config, choices_of
 from kvplug.core import calls
 from kvplug.core.errors import ConfigError, UnavailableError
@@ -55,14 +55,14 @@ def _server(config: Config, served: list[Status]) -> str:
     except ConfigError as error:
         raise CheckError(str(error), "Give `server` as ipc:// and a short path.") from None
     try:
-        link = connect(address, 0, Faults())
+        connection = connect(address, 0, Faults())
     except UnavailableError as error:
         remedy = "Start `kvplug serve` with this address, as this user or with a `server_group` that has this user."
         raise CheckError(str(error), remedy) from None
-    with closing(link):
-        served.append(link.call(calls.GetStatus()))
-        Plugins().attach(Choice(link.hello.tier, {}, place="the server's tier"), link.descriptors).close()
-    if differing := protocol.overruled(config, link.hello):
+    with closing(connection):
+        served.append(connection.call(calls.GetStatus()))
+        Plugins().attach(Choice(connection.hello.tier, {}, place="the server's tier"), connection.descriptors).close()
+    if differing := protocol.overruled(config, connection.hello):
         detail = f"the server runs with other settings for {', '.join(differing)}"
         raise CheckError(detail, "Restart it with this config, or take those out of a client's.", "warning")
     return f"the server at {address} answers, and its pool can be mapped"

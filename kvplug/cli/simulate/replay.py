@@ -8,12 +8,13 @@ from itertools import takewhile
 from kvplug.assembly import create_service
 from kvplug.cli.simulate.traces import Trace
 from kvplug.config import load_config
+from kvplug.core import calls
 from kvplug.core.errors import PluginError
 from kvplug.core.faults import Faults
 from kvplug.core.keys import DIGEST_BYTES
 from kvplug.core.layout import Layout
 from kvplug.core.namespace import Identity, Registration
-from kvplug.core.service import Found
+from kvplug.core.service import Service
 from kvplug.plugins import Plugins
 
 _PAGE_BYTES, _OWNER = 4096, 0
@@ -31,18 +32,24 @@ def through_service(trace: Trace, blocks: int, policy: str) -> Iterator[int]:
         service = create_service(
             load_config({"eviction": policy, "tiers": [pool]}), Plugins(), faults := Faults(), cleanup
         )
-        service.register(_OWNER, _ONE_PAGE_A_BLOCK)
+        service.call(calls.Register(_OWNER, _ONE_PAGE_A_BLOCK))
         for request in trace.requests:
             digests = [block.to_bytes(DIGEST_BYTES, "little") for block in request]
-            found = service.lookup(_OWNER, digests, 0)
-            assert isinstance(found, Found)
+            found = service.call(calls.Lookup(_OWNER, digests, 0))
             if found.ticket:
-                service.release(_OWNER, found.ticket)
-            offered = {"kv": range(found.end, len(digests))}
-            service.commit(_OWNER, digests, offered, service.reserve(_OWNER, digests, offered).ticket)
+                service.call(calls.Release(_OWNER, found.ticket))
+            for first in range(found.end, len(digests), calls.MOST_STORED_CHUNKS):
+                _store(service, digests, first)
             yield found.end
     if faults.counts():
         raise PluginError(f"policy {policy!r} failed, so these would not be its figures")
+
+
+def _store(service: Service, prompt: list[bytes], first: int) -> None:
+    digests = prompt[first : first + calls.MOST_STORED_CHUNKS]
+    span = calls.Span(digests, {"kv": list(range(len(digests)))}, first, prompt[first - 1] if first else None)
+    lease = service.call(calls.Reserve(_OWNER, span, prompt[:first]))
+    service.call(calls.Commit(_OWNER, lease.ticket))
 
 
 def optimum(trace: Trace, blocks: int) -> Iterator[int]:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from kvplug._native import HostMemory, Plan, checksum
 from kvplug.client.copiers.staging import Buffer
-from kvplug.client.paged import PagedKV
+from kvplug.client.paged import PagedKV, check_in_place, native_memory
 from kvplug.client.tracing import begin_range
 
 Extents: TypeAlias = Sequence[Sequence[tuple[int, int]]]
@@ -53,9 +53,11 @@ class Copy:
     fence: Any
 
     def run(self, memory: Any, chunks: Extents) -> None:
-        self.kv._check_in_place()
+        check_in_place(self.kv)
         end_range = begin_range("copy out" if self.to_host else "copy in")
         try:
-            self.copier.execute(self, Plan(self.kv._memory, self.blocks, memory, chunks, self.to_host), memory, chunks)
+            self.copier.execute(
+                self, Plan(native_memory(self.kv), self.blocks, memory, chunks, self.to_host), memory, chunks
+            )
         finally:
             end_range()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from kvplug import _native
 from kvplug.client.copiers.base import Copier, Copy, Extents
 from kvplug.client.copiers.staging import Buffer
-from kvplug.client.lanes import LOAD_THREADS, STORE_THREADS
+from kvplug.client.copy_queue import LOAD_THREADS, STORE_THREADS
 from kvplug.client.paged import PagedKV
 from kvplug.config import CopyConfig
 

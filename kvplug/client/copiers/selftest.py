@@ -13,7 +13,7 @@ from kvplug._native import SKIP_BLOCK, HostMemory, Plan, checksum, create_sealed
 from kvplug.client.copiers.base import Copier, Copy
 from kvplug.client.copiers.native import CudaCopier
 from kvplug.client.copiers.through_torch import regions_as_bytes
-from kvplug.client.paged import PagedKV
+from kvplug.client.paged import PagedKV, native_memory
 from kvplug.core.errors import LayoutError
 from kvplug.core.faults import Faults
 
@@ -85,7 +85,7 @@ def read_first_block(copier: Copier, kv: PagedKV) -> Plan:
         # An engine that is already running may have written the block meanwhile.
         if not torch.equal(copied, before) and torch.equal(before, through_torch()):
             raise RuntimeError("its first block reached host memory changed")
-        return Plan(kv._memory, [0], memory, [[(0, size)]], True)
+        return Plan(native_memory(kv), [0], memory, [[(0, size)]], True)
     except RuntimeError as error:
         remedy = "try copy.strided_dma = false, copy.kernel_below = 0 or copy.batched_dma = false"
         raise LayoutError(f"kvplug cannot copy this KV on {kv.device} ({error}); {remedy}") from error

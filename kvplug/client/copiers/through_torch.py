@@ -6,7 +6,7 @@ import torch
 
 from kvplug._native import SKIP_BLOCK, HostMemory, Plan
 from kvplug.client.copiers.base import Copier, Copy, Extents
-from kvplug.client.paged import PagedKV
+from kvplug.client.paged import PagedKV, runs_of
 
 
 class TorchCopier(Copier):
@@ -60,7 +60,7 @@ def regions_as_bytes(kv: PagedKV) -> list[torch.Tensor]:
     """As bytes, since torch cannot index every dtype."""
     return [
         torch.empty(0, dtype=torch.uint8, device=kv.device).set_(storage, offset, (kv.block_count, length), (stride, 1))
-        for storage, offset, stride, length in kv._runs
+        for storage, offset, stride, length in runs_of(kv)
     ]
 
 

@@ -4,7 +4,7 @@ import random
 from collections.abc import Sequence
 
 from kvplug._native import HostMemory
-from kvplug.core.tiers import DirectTier, Location
+from kvplug.core.tiers import Location, PoolTier
 
 
 class _Reading:
@@ -15,9 +15,9 @@ class _Reading:
 
 
 class DirectTierSuite:
-    """The fixture `tier` gives an empty `DirectTier` of 1 to 16 MiB."""
+    """The fixture `tier` gives an empty `PoolTier` of 1 to 16 MiB."""
 
-    def test_whatever_fits_is_allocated_and_keeps_its_bytes(self, tier: DirectTier) -> None:
+    def test_whatever_fits_is_allocated_and_keeps_its_bytes(self, tier: PoolTier) -> None:
         chance, live, mover = random.Random(0), dict[Location, bytes](), tier.mover()
         for _ in range(200):
             value = chance.randbytes(chance.randrange(1, tier.capacity // 8))

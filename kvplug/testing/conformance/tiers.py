@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvplug.client.copiers.staging import Buffer
-from kvplug.core.tiers import BackingTier, DirectBackingTier, Usage
+from kvplug.core.tiers import BackingTier, Usage, WorkerReadTier
 from kvplug.testing.conformance.comparing import assert_equal
 from kvplug.testing.conformance.pieces import cut
 
@@ -150,12 +150,12 @@ class TierSuite:
         if type(tier).keys is not BackingTier.keys:
             assert_equal(sorted(tier.keys()), [_key(b"a"), _key(b"c")])
         assert list(tier.evicted()) == []
-        if isinstance(tier, DirectBackingTier):
+        if isinstance(tier, WorkerReadTier):
             _check_staging(tier)
         tier.close()
 
 
-def _check_staging(tier: DirectBackingTier) -> None:
+def _check_staging(tier: WorkerReadTier) -> None:
     tier.prepare("cpu")
     buffer, header, value = Buffer.on_host(5000), Buffer.on_host(4096).view, random.Random(0).randbytes(9096)
     assert header is not None

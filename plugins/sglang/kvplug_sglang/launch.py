@@ -40,7 +40,7 @@ def _drop_backend_without_radix_cache(server_args: Any) -> None:
     # A decode server has no radix cache because it does no prefill, not because reuse is unsound.
     if resolved.disaggregation_mode == "decode" or not is_launched_with_kvplug(server_args):
         return
-    step = [step for step, fields in server_args._resolved_overrides if fields.get("disable_radix_cache")][-1]
+    step = [step for step, fields in server_args._resolved_overrides if fields.get("disable_radix_cache")][-1]  # noqa: SLF001
     log.warning(STAYING_OFF, f"SGLang has turned its radix cache off, in {step.strip('_')}")
     declare_resolution(
         server_args,

@@ -165,7 +165,7 @@ def _changed(given: Mapping[str, Any], launched: Any, envs: Any) -> Iterator[tup
         yield "enable_decoder_swa_bounded_replay", False
     for name in VARIABLES_IF_CHANGED:
         variable = getattr(envs, name)
-        if variable.is_set() and variable.get() != variable._resolve_default():
+        if variable.is_set() and variable.get() != variable._resolve_default():  # noqa: SLF001
             yield name, variable.get()
     if given["load_format"] in _FORMATS_OF_OTHER_OWN_FILES and _has_plain_safetensors(given):
         yield "load_format", given["load_format"]

@@ -166,5 +166,5 @@ def for_commands(options: Options) -> DiskTier:
     if not os.path.isdir(Folder(options.path).root):
         raise kvplug.ConfigError(f"{options.path} holds no tier")
     tier = DiskTier(Options(options.path, options.size), tends=False)
-    tier._damage = ()
+    tier._damage = ()  # noqa: SLF001
     return tier

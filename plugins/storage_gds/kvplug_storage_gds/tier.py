@@ -31,7 +31,7 @@ class Options(msgspec.Struct, frozen=True):
     probe_seconds: Annotated[float, msgspec.Meta(gt=0, le=600)] = 20.0
 
 
-class GdsTier(disk.DiskTier, kvplug.DirectBackingTier):
+class GdsTier(disk.DiskTier, kvplug.WorkerReadTier):
     def __init__(self, options: Options, *, tends: bool = True) -> None:
         if options.require_direct and options.cufile == "never":
             raise kvplug.ConfigError("require_direct needs cuFile, which this config says never to use")

@@ -104,7 +104,7 @@ def test_a_clear_waits_for_a_workers_write(disk, gate):
     with ThreadPoolExecutor() as threads:
         threads.submit(engine.save, REQUEST)
         reached.wait()
-        cleared = cache._runtime.backend.service.clear()
+        cleared = cache._runtime.service.submit(kvplug.core.calls.Clear())
         time.sleep(0.1)
         assert not cleared.done()
         resume.set(), cleared.result()

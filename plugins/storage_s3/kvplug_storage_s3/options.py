@@ -34,7 +34,7 @@ def open_store(options: Options, timeout_seconds: float, retries: int) -> S3Stor
         from obstore.auth.boto3 import Boto3CredentialProvider
 
         given["credential_provider"] = Boto3CredentialProvider(session)
-        endpoint = endpoint or session._session.get_scoped_config().get("endpoint_url")
+        endpoint = endpoint or session._session.get_scoped_config().get("endpoint_url")  # noqa: SLF001
     elif _has_no_credentials():
         raise kvplug.ConfigError("there are no credentials: set AWS_ACCESS_KEY_ID and its secret, or a `profile`")
     _check(endpoint or os.environ.get("AWS_ENDPOINT"))

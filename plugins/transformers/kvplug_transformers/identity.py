@@ -23,7 +23,7 @@ def weights_digest(model: torch.nn.Module) -> str:
 def weights_stamp(model: torch.nn.Module) -> object:
     """Quick, and changes with the weights. It samples them, since fused optimizers and PEFT evade torch's counts."""
     tensors = [tensor for tensor in _tensors(model).values() if tensor.numel()]
-    places = [(id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]
+    places = [(id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]  # noqa: SLF001
     with torch.no_grad():
         # An odd step, so that the samples do not all fall in one column.
         samples = [
@@ -38,7 +38,7 @@ def settings(model: Any) -> dict[str, Any]:
     on_cpu = model.device.type == "cpu"
     return {
         "config": json.dumps(_with_text_keys(config), sort_keys=True, default=str),
-        "attention": str(model.config._attn_implementation),
+        "attention": str(model.config._attn_implementation),  # noqa: SLF001
         "device": torch.backends.cpu.get_cpu_capability() if on_cpu else model.device.type,
         "transformers": transformers.__version__,
         "adapters": [

@@ -42,7 +42,7 @@ def test_a_reused_prefix_gives_the_cold_runs_log_probabilities_and_zeroed_kv_doe
     assert generator.reused_tokens == 0
     assert difference_from_cold() < 1e-3
 
-    pool = cache._runtime.backend.service.pool.index.tier.memory()
+    pool = cache._runtime.service.service.pool_tier.memory()
     pool[:] = bytes(len(pool))
     assert difference_from_cold() > 1
 

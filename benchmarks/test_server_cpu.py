@@ -1,0 +1,91 @@
+"""The server's CPU time with eight ranks. Chunks are tiny, since the server touches no KV.
+
+It uses only the public API, so `pytest benchmarks/test_server_cpu.py` also measures another release.
+"""
+
+import random
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+import kvplug
+from kvplug.testing import ServerProcess, wait_until
+
+RANKS, STEP, BLOCK, CHUNK, POOL_BYTES = 8, 8192, 16, 256, 256 * 2**20
+
+
+def cpu_ms(server):
+    tasks = Path(f"/proc/{server.process.pid}/task").glob("*/schedstat")
+    return sum(int(task.read_text().split()[0]) for task in tasks) / 1e6
+
+
+@contextmanager
+def eight_ranks(tokens):
+    kv = kvplug.PagedKV([torch.zeros(tokens // BLOCK, BLOCK, 8, dtype=torch.bfloat16)], block_size=BLOCK)
+    with (
+        ServerProcess({"tiers": [{"type": "cpu", "size": POOL_BYTES}]}) as server,
+        kvplug.Cache(server.config) as cache,
+    ):
+        ranks = [kvplug.Rank(tp=tp, tp_size=RANKS) for tp in range(RANKS)]
+        models = [cache.register("m", revision="", kv=kv, rank=rank) for rank in ranks]
+        wait_until(lambda: cache.status().tiers[0].details["faulted_in_bytes"] == POOL_BYTES, 60)
+        yield server, cache, models
+
+
+def save(models, keys, start, end):
+    stores = [model.store(keys, range(keys.tokens // BLOCK), start=start, end=end) for model in models]
+    assert all(store.result().tokens for store in stores)
+
+
+def cost_of_a_request(tokens):
+    """A lookup, a load of the first half, and saves of the second."""
+    chance = random.Random(0)
+    head = chance.choices(range(128_000), k=tokens // 2)
+    with eight_ranks(tokens) as (server, cache, models):
+
+        def request():
+            keys = models[0].keys(head + chance.choices(range(128_000), k=tokens // 2))
+            with models[0].lookup(keys, seconds=60) as hit:
+                loads = [model.retrieve(hit, range(tokens // BLOCK)) for model in models]
+                assert all(load.result().end == hit.end for load in loads)
+            for start in range(hit.end, tokens, STEP):
+                save(models, keys, start, start + STEP)
+            return hit.end
+
+        request()
+        count, before = min(max(800_000 // tokens, 1), 200), cpu_ms(server)
+        assert all(request() == tokens // 2 for _ in range(count))
+        cache.status()
+        return (cpu_ms(server) - before) / count
+
+
+def test_a_request(benchmark, report):
+    lengths = 2048, 16384, 102_400, 1_024_000
+    costs = benchmark.pedantic(lambda: [cost_of_a_request(tokens) for tokens in lengths], rounds=1)
+    listed = ", ".join(f"{cost:.1f} ms at {tokens:,} tokens" for tokens, cost in zip(lengths, costs, strict=True))
+    report(
+        "{listed}; the last is {growth:.1f}x the one before (target: 15x)", listed=listed, growth=costs[3] / costs[2]
+    )
+
+
+def test_saving_one_more_chunk(benchmark, report):
+    lengths, rounds = (2048, 131_072), 40
+    with ExitStack() as cleanup:
+        sides = {tokens: cleanup.enter_context(eight_ranks(tokens + CHUNK)) for tokens in lengths}
+        costs, chance = dict.fromkeys(lengths, 0.0), random.Random(0)
+        heads = {tokens: models[0].keys(range(tokens)) for tokens, (_, _, models) in sides.items()}
+        for tokens, (_, _, models) in sides.items():
+            save(models, heads[tokens], 0, tokens)
+
+        def one_round():
+            for tokens, (server, _, models) in sides.items():
+                before = cpu_ms(server)
+                for _ in range(5):
+                    save(models, heads[tokens].extend(chance.choices(range(128_000), k=CHUNK)), tokens, None)
+                costs[tokens] += (cpu_ms(server) - before) / 5 / rounds
+
+        benchmark.pedantic(one_round, rounds=rounds)
+    short, long = costs.values()
+    text = "{short:.2f} ms after 2k tokens and {long:.2f} ms after 128k: {growth:.2f}x (target: 2x)"
+    report(text, short=short, long=long, growth=long / short)

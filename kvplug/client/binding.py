@@ -1,0 +1,117 @@
+"""The internal API's stores and loads: a session, and the engine memory that it copies to and from."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias, TypeVar
+
+from kvplug.client.blocks import Blocks, BlockTable, block_tables
+from kvplug.client.copy_queue import Continuation
+from kvplug.client.groups import Source
+from kvplug.client.holds import Hold
+from kvplug.client.hooks import HookedRequest
+from kvplug.client.interrupts import SafeFuture, resolved, uninterrupted
+from kvplug.client.paged import check_in_place
+from kvplug.client.results import Loaded, Stored
+from kvplug.client.session import Session
+from kvplug.client.transfers import Get, Put, Retrieve, Store, Transfer
+from kvplug.core.errors import InputError
+from kvplug.core.keys import Keys, keys_from_digests
+
+T = TypeVar("T")
+
+PromptKeys: TypeAlias = Keys | Sequence[bytes]
+"""A prompt's keys, or only their digests if it was hashed in another process. Both begin at its first chunk."""
+
+
+@dataclass(frozen=True)
+class Binding:
+    """Every method is called on the engine's thread, raises at once for bad blocks, and waits for no copy."""
+
+    session: Session
+    sources: Mapping[str, Source]
+
+    def store(
+        self, keys: PromptKeys, blocks: Blocks, start: int, end: int, groups: Iterable[str] | None = None
+    ) -> SafeFuture[Stored]:
+        """Stores the tokens [start, end), of all groups or of those given. `end` is the end of a chunk."""
+        return self._begin(Store, keys, self.tables(blocks, end, groups), start, end)
+
+    def load(
+        self, keys: PromptKeys, blocks: Blocks, start: int, end: int, hold: Hold | None = None
+    ) -> SafeFuture[Loaded]:
+        """Loads the tokens [start, end) of a hit. Without `hold`, another process holds that hit."""
+        return self._begin(Retrieve, keys, self.tables(blocks, end), start, end, hold)
+
+    def put(self, keys: Keys, blocks: Blocks, group: str) -> SafeFuture[list[bool]]:
+        return self._begin(Put, keys, self.tables(blocks, keys.tokens, [group]), 0, keys.tokens)
+
+    def get(self, keys: Keys, blocks: Blocks, group: str) -> SafeFuture[list[bool]]:
+        return self._begin(Get, keys, self.tables(blocks, keys.tokens, [group]), 0, keys.tokens)
+
+    def fenced(self) -> "Binding":
+        """For another thread: its copies follow the work that this thread has queued so far."""
+        return Binding(
+            self.session, {group: replace(own, fence=own.copier.fence()) for group, own in self.sources.items()}
+        )
+
+    def tables(self, blocks: Blocks, tokens: int, groups: Iterable[str] | None = None) -> dict[str, BlockTable]:
+        """Checks the block lists of a prompt of `tokens` tokens."""
+        self.session.check_open()
+        memory = {}
+        for group in self.session.registration.groups if groups is None else groups:
+            if group not in self.sources:
+                raise InputError(f"group {group!r} has a layout but no memory; use the model that `bind` returns")
+            memory[group] = self.sources[group].kv
+            check_in_place(memory[group])
+        return block_tables(memory, blocks, self.session.chunk_tokens, tokens)
+
+    def _begin(
+        self,
+        kind: type[Transfer[T]],
+        keys: PromptKeys,
+        tables: Mapping[str, BlockTable],
+        start: int,
+        end: int,
+        hold: Hold | None = None,
+    ) -> SafeFuture[T]:
+        session, runtime = self.session, self.session.runtime
+        transfer = kind(
+            session.owner, self.sources, tables, keys.digests if isinstance(keys, Keys) else keys, start, end
+        )
+        if hold:
+            hold.check_not_released()
+
+        def begin(allowed_end: int) -> SafeFuture[T]:
+            if allowed_end == start:
+                return resolved(transfer.result({}))
+            if allowed_end != end:
+                transfer.stop_at(allowed_end)
+            return uninterrupted(lambda: self._queue(transfer, hold))
+
+        if (hook := runtime.store_hook if kind.to_host else runtime.retrieve_hook) is None:
+            return begin(end)
+        shown = keys if isinstance(keys, Keys) else keys_from_digests(runtime.hasher, session.chunk_tokens, keys)
+        future = HookedRequest(session.name, shown, start, end, begin).pass_through(hook, session.faults)
+        return future or resolved(transfer.result({}))
+
+    def _queue(self, transfer: Transfer[T], hold: Hold | None) -> SafeFuture[T]:
+        session, runtime = self.session, self.session.runtime
+        let_go: Callable[[], None] = hold.keep_for_a_load() if hold else lambda: None
+
+        def run() -> T | Continuation[T]:
+            result = transfer.run()  # a continuation needs nothing that is held
+            with session.faults.contained("releasing a hit"):
+                let_go()
+            return result
+
+        try:
+            with runtime.admitting(session.owner.number, session.name):
+                future = (runtime.stores if transfer.to_host else runtime.loads).submit(
+                    session.owner.number, run, transfer.task
+                )
+        except BaseException:
+            let_go()
+            raise
+        if hold:
+            future.when_done(lambda _: let_go())  # for when it is cancelled
+        return future

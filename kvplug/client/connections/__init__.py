@@ -1,0 +1,1 @@
+"""How a cache reaches its service: in this process, or through a server."""

@@ -1,0 +1,159 @@
+"""The ways that a transfer's bytes can take. The main one leads through the pool: lease, copy, give the lease back."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvplug._native import with_cuda
+from kvplug.client.connections.base import Connection
+from kvplug.client.copiers import Copy
+from kvplug.client.copy_queue import Task
+from kvplug.core import calls
+from kvplug.core.calls import Presence
+from kvplug.core.namespace import Registration
+from kvplug.core.tiers import Location, Mover, PinningContext
+
+# How long a store waits for another rank that is writing the same replicated chunks, and how often it looks.
+_WAIT_FOR_WRITER_SECONDS, _POLL_SECONDS = 3.0, 0.02
+
+
+@dataclass(slots=True)
+class Selection:
+    """The chunks that one transfer moves. Indices, here and in every `Presence`, count from chunk `first`."""
+
+    owner: int
+    registration: Registration
+    prompt: Sequence[bytes]
+    """The digests from the prompt's first chunk on."""
+    first: int
+    count: int
+    chunks: dict[str, list[int]]
+    is_prompt: bool
+    to_host: bool
+    copy_of: Callable[[str, Iterable[int]], Copy]
+    """The copy of some chunks of one group."""
+    may_overlap: bool
+    """Whether the next transfer may start once this one's copies are about to be queued."""
+    task: Task
+    asked_at: float
+
+    def span(self, start: int, stop: int) -> calls.Span:
+        at, chunks = self.first + start, self.chunks
+        if stop - start < self.count:
+            chunks = {group: [chunk - start for chunk in own if start <= chunk < stop] for group, own in chunks.items()}
+        previous = self.prompt[at - 1] if at else None
+        return calls.Span(self.prompt[at : self.first + stop], chunks, at, previous, self.is_prompt)
+
+
+class Moved(NamedTuple):
+    """The chunks that got through. Unless `is_final`, `DataPath.finish` has slow work left to do."""
+
+    present: Presence
+    is_final: bool = True
+
+
+class DataPath(ABC):
+    """Its methods run on a copy queue's threads, and block. When one returns, no copy touches the engine's blocks."""
+
+    @abstractmethod
+    def prepare(self, device: str) -> None:
+        """Called before the first copy on a device."""
+
+    @abstractmethod
+    def store(self, selection: Selection) -> Moved:
+        """The result has every chunk that is cached now, also those that were cached before."""
+
+    @abstractmethod
+    def load(self, selection: Selection, seconds: float, useful: Callable[[Presence], int]) -> Moved:
+        """`seconds` is for backing tiers. Given the chunks found, `useful` says how many are worth copying."""
+
+    @abstractmethod
+    def finish(self, selection: Selection, present: Presence) -> Presence:
+        """Goes on from a result that was not final. The transfers that follow do not wait for it."""
+
+    def is_ready(self) -> bool:
+        """Whether it has warmed up, so that a benchmark may begin."""
+        return True
+
+    stores_through_pool = True
+
+
+class PoolPath(DataPath):
+    def __init__(self, connection: Connection, mover: Mover, pinning: PinningContext) -> None:
+        self.connection, self.pinning, self._mover = connection, pinning, mover
+
+    def prepare(self, device: str) -> None:
+        self._mover.prepare(device)
+        kind, _, index = device.partition(":")
+        if kind == "cuda" and with_cuda:
+            self._mover.pin(int(index), self.pinning)
+
+    def store(self, selection: Selection) -> Moved:
+        present: Presence = {group: [] for group in selection.chunks}
+        leases: list[calls.Lease] = []
+        for start in range(0, selection.count, calls.MOST_STORED_CHUNKS):
+            span = selection.span(start, min(start + calls.MOST_STORED_CHUNKS, selection.count))
+            leases.append(lease := self._reserve(selection, span))
+            if lease.clears != leases[0].clears:  # a clear discards the whole of a store that is under way
+                self.connection.start(calls.Release(selection.owner, lease.ticket))
+                return Moved({})
+            for group, flags in self._copy_and_commit(selection, span, lease).items():
+                present[group] += flags
+        if len(leases) > 1 and not selection.is_prompt:  # or its first keys, as the oldest, would be evicted first
+            self.connection.start(calls.Touch(selection.owner, selection.prompt))
+        return Moved(present, is_final=not any(lease.other_rank_writes for lease in leases))
+
+    def load(self, selection: Selection, seconds: float, useful: Callable[[Presence], int]) -> Moved:
+        def presence(locations: Mapping[str, Mapping[int, Location]]) -> Presence:
+            return {group: list(map(found.__contains__, range(selection.count))) for group, found in locations.items()}
+
+        read = calls.Read(selection.owner, selection.span(0, selection.count), selection.is_prompt, seconds)
+        lease: calls.Lease = self.connection.call(read)
+        try:
+            locations, present = lease.locations, presence(lease.locations)
+            if (stop := useful(present)) < selection.count:
+                locations = {group: {c: at for c, at in own.items() if c < stop} for group, own in locations.items()}
+                present = presence(locations)
+            self._copy(selection, 0, locations, is_last=True)
+        finally:
+            self.connection.start(calls.Release(selection.owner, lease.ticket))
+        return Moved(present)
+
+    def finish(self, selection: Selection, present: Presence) -> Presence:
+        """Waits for the rank that writes replicated chunks. By storing again, it takes over if that rank fails."""
+        deadline = time.monotonic() + _WAIT_FOR_WRITER_SECONDS
+        while True:
+            time.sleep(_POLL_SECONDS)
+            moved = self.store(selection)
+            if moved.is_final or time.monotonic() > deadline:
+                return moved.present
+
+    def close(self) -> None:
+        self._mover.close()
+
+    def _reserve(self, selection: Selection, span: calls.Span) -> calls.Lease:
+        lease: calls.Lease | None = self.connection.call(calls.Reserve(selection.owner, span))
+        return lease or self.connection.call(calls.Reserve(selection.owner, span, selection.prompt[: span.first]))
+
+    def _copy_and_commit(self, selection: Selection, span: calls.Span, lease: calls.Lease) -> Presence:
+        owner, start = selection.owner, span.first - selection.first
+        try:
+            self._copy(selection, start, lease.locations, is_last=start + len(span.digests) == selection.count)
+            # Commits stay in order, so that this one sees the chunks that the store before it was writing.
+            selection.task.wait_for_earlier()
+            present: Presence = self.connection.call(calls.Commit(owner, lease.ticket))
+            return present
+        except BaseException:
+            self.connection.start(calls.Release(owner, lease.ticket))
+            raise
+
+    def _copy(
+        self, selection: Selection, start: int, locations: Mapping[str, Mapping[int, Location]], is_last: bool
+    ) -> None:
+        if is_last and selection.may_overlap:
+            selection.task.let_next_start()
+        for group, found in locations.items():
+            if found:
+                self._mover.move(selection.copy_of(group, [start + chunk for chunk in found]), [*found.values()])

@@ -1,0 +1,153 @@
+"""One backing tier, and what the service knows about it."""
+
+import asyncio
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Sequence
+from itertools import compress
+from typing import Literal
+
+import msgspec
+
+from kvplug.core.backing.caller import TierCall, TierCaller
+from kvplug.core.backing.sealed import SealedTier
+from kvplug.core.observe.recorder import Recorder
+from kvplug.core.pool.pool import Pool
+from kvplug.core.status import Cause, TierStatus
+from kvplug.core.tiers import BackingLimits, BackingTier, Usage, WorkerReadTier
+
+# Of the pool, what a tier's reads, and again its writes, may tie up.
+_IN_FLIGHT_SHARE = 0.25
+_MOST_BATCH_BYTES = 16 * 1024**2
+MOST_BATCH_CHUNKS = 1024
+"""The pool's lock is taken once for each batch."""
+_MOST_DISTRUSTED = 2**13
+_MOST_WAITING_CHORES = 1024
+# Clearing may have to list everything.
+_CLEAR_PATIENCE = 12
+
+
+class TierState:
+    def __init__(self, name: str, sealed: SealedTier, limits: BackingLimits, pool: Pool, recorder: Recorder) -> None:
+        self.name, self.sealed, self.plugin, self.faults = name, sealed, sealed.tier, pool.faults
+        self._pool, self._recorder = pool, recorder
+        self.is_read_by_workers = isinstance(self.plugin, WorkerReadTier)
+        self.wants_touches = type(self.plugin).touch is not BackingTier.touch
+        self.io_path = "no worker has used it yet" if self.is_read_by_workers else ""
+        most_bytes = int(pool.index.tier.capacity * _IN_FLIGHT_SHARE)
+
+        def caller(what: str, threads: int = limits.threads, patience: int = 1) -> TierCaller:
+            return TierCaller(f"{what} tier {name!r}", threads, most_bytes, patience * limits.call_seconds, pool.faults)
+
+        self.probes, self.reads, self.writes = caller("probing"), caller("reading"), caller("writing")
+        self._chores, self._polls = caller("tending", threads=1), caller("polling", threads=1)
+        self._clears = caller("clearing", 1, _CLEAR_PATIENCE)
+        self.batch_bytes = min(_MOST_BATCH_BYTES, most_bytes // limits.threads)
+        self.clearing = 0
+        """While this is not 0, no read or write begins."""
+        self.counts: Counter[str] = Counter()
+        self.distrusted: OrderedDict[bytes, Cause] = OrderedDict()
+        """Keys that it promised and did not deliver. They are not promised again until they have been rewritten."""
+        self._usage = Usage()
+        self._waiting_chores = 0
+
+    async def contains(self, keys: Sequence[bytes]) -> list[bytes] | None:
+        """Those of the keys that it claims to have. None if it is down."""
+        asked = [key for key in keys if key not in self.distrusted]
+        if not asked or self.clearing:
+            return []
+        flags = (
+            None
+            if self.reads.is_down
+            else await self.probes.call(lambda: TierCall(lambda: self.sealed.contains(asked)))
+        )
+        return None if flags is None else list(compress(asked, flags))
+
+    def record_read(self, chunks: int, vanished: list[bytes], damaged: list[bytes]) -> None:
+        self.counts.update(read=chunks, vanished=len(vanished), damaged=len(damaged))
+        self.distrusted.update(dict.fromkeys(vanished, "evicted"))
+        self.distrusted.update(dict.fromkeys(damaged, "damaged"))
+        while len(self.distrusted) > _MOST_DISTRUSTED:
+            self.distrusted.popitem(last=False)
+        with self._pool.lock:
+            self._recorder.removed(self.name, vanished + damaged, were_evicted=False)
+
+    def record_write(self, keys: list[bytes], dropped: int) -> None:
+        self.counts.update(written=len(keys), dropped=dropped)
+        for key in keys:
+            self.distrusted.pop(key, None)
+        with self._pool.lock:
+            self._recorder.stored(self.name, keys)
+
+    def record_transfer(self, operation: Literal["read", "write"], size: int, seconds: float) -> None:
+        self._recorder.transferred(self.name, operation, size, seconds)
+
+    def delete(self, keys: list[bytes]) -> None:
+        """So that other servers of a shared store do not stumble over them too."""
+        self._chore(lambda: self.plugin.delete([key for key in keys if key in self.distrusted]))
+
+    def touch(self, keys: list[bytes]) -> None:
+        if self.wants_touches:
+            self._chore(lambda: self.plugin.touch(keys))
+
+    def poll(self) -> None:
+        def ask() -> list[bytes]:
+            self._usage = msgspec.convert(msgspec.structs.asdict(self.plugin.usage()), Usage)
+            return msgspec.convert(list(self.plugin.evicted()), list[bytes])
+
+        def record_evictions(evicted: list[bytes] | None) -> None:
+            if evicted:
+                self.counts["evicted"] += len(evicted)
+                with self._pool.lock:
+                    self._recorder.removed(self.name, evicted, were_evicted=True)
+
+        if not self._polls.running:
+            self._polls.call(lambda: TierCall(ask, record_evictions))
+
+    async def clear(self, prefix: bytes) -> bool:
+        worked = await self._clears.call(lambda: _plain_call(lambda: self.plugin.clear(prefix)))
+        with self._pool.lock:
+            self._recorder.cleared(self.name, prefix)
+        return bool(worked)
+
+    def status(self, waiting_writes: int) -> TierStatus:
+        counts, callers = self.counts.copy(), (self.probes, self.reads, self.writes, self._polls)
+        return TierStatus(
+            name=self.name,
+            capacity_bytes=self._usage.capacity_bytes,
+            used_bytes=self._usage.used_bytes,
+            chunks=self._usage.chunks,
+            stored_chunks=counts["written"],
+            evicted_chunks=counts["evicted"],
+            healthy=not any(caller.is_failing for caller in callers),
+            way=self.io_path,
+            details={
+                "read_chunks": counts["read"],
+                "damaged_chunks": counts["damaged"],
+                "vanished_chunks": counts["vanished"],
+                "dropped_writes": counts["dropped"],
+                "waiting_writes": waiting_writes,
+                "stuck_calls": sum(caller.stuck for caller in callers),
+            },
+        )
+
+    def close(self) -> None:
+        for caller in (self.probes, self.reads, self.writes, self._chores, self._polls, self._clears):
+            caller.close()
+
+    def _chore(self, action: Callable[[], None]) -> None:
+        """Best effort: nobody waits for it."""
+
+        def done(_: "asyncio.Future[bool | None]") -> None:
+            self._waiting_chores -= 1
+
+        if self._waiting_chores < _MOST_WAITING_CHORES:
+            self._waiting_chores += 1
+            self._chores.call(lambda: _plain_call(action)).add_done_callback(done)
+
+
+def _plain_call(action: Callable[[], None]) -> TierCall[bool]:
+    def work() -> bool:
+        action()
+        return True
+
+    return TierCall(work)

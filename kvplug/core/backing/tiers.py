@@ -1,0 +1,195 @@
+"""The service's way to the backing tiers. Every method returns at once, from any thread."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from kvplug.core.backing.reader import Reader
+from kvplug.core.backing.sealed import SealedTier
+from kvplug.core.backing.search import Search
+from kvplug.core.backing.tier_state import TierState
+from kvplug.core.backing.touches import PromptTouches
+from kvplug.core.backing.worker_tier import WorkerTier
+from kvplug.core.backing.writer import Writer
+from kvplug.core.errors import ClosedError, InputError, UnavailableError
+from kvplug.core.observe.recorder import Recorder
+from kvplug.core.pool.pool import Pool
+from kvplug.core.pool.tickets import PendingStore
+from kvplug.core.registry import Shard
+from kvplug.core.status import TierStatus
+from kvplug.core.steps import Steps, without_pauses
+from kvplug.core.threads import AnsweringThread
+from kvplug.core.tiers import BackingLimits, WorkerIOReport
+
+_POLL_SECONDS = 1.0
+
+
+class BackingTiers:
+    def __init__(self, tiers: Mapping[str, SealedTier], pool: Pool, recorder: Recorder, limits: BackingLimits) -> None:
+        self._pool, self._limits = pool, limits
+        self._tiers = [TierState(name, tier, limits, pool, recorder) for name, tier in tiers.items()]
+        self._writers = {tier: Writer(tier, pool, limits) for tier in self._tiers}
+        self._touches = PromptTouches(pool.index) if any(tier.wants_touches for tier in self._tiers) else None
+        self._worker_tier = next((WorkerTier(tier, pool) for tier in self._tiers if tier.is_read_by_workers), None)
+        self._reader = Reader(self._tiers, pool)
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._admitting, self._stopped = threading.Lock(), False
+        self._loop = asyncio.new_event_loop()
+        self._thread = AnsweringThread(target=self._run, name="kvplug tiers", daemon=True)
+        self._thread.start()
+
+    @property
+    def names(self) -> list[str]:
+        return [tier.name for tier in self._tiers]
+
+    def search(self, search: Search, seconds: float) -> Steps[None]:
+        """For a handler: waits until the search has ended or `seconds` have passed, and then ends its ticket."""
+        try:
+            yield (searched := self._spawn(lambda: self._reader.run(search), seconds))
+            searched.result()
+        finally:
+            # Without a pause, so that a short prompt's hit is held before anything can be evicted.
+            without_pauses(self._pool.end(search.ticket))
+
+    def stored(self, store: PendingStore, chunks: Mapping[bytes, Shard]) -> None:
+        """Queues a committed span for every tier, also chunks that were cached already: a tier may have lost them."""
+        if self._touches:
+            self.touch(self._touches.after_store(store))
+        for writer in self._writers.values():
+            self._soon(writer.add, chunks)
+
+    def touch(self, keys: list[bytes]) -> None:
+        for tier in self._tiers:
+            if keys and tier.wants_touches:
+                self._soon(tier.touch, keys)
+
+    def worker_tier(self) -> WorkerTier:
+        if self._worker_tier is None:
+            raise InputError("workers read and write none of these tiers")
+        return self._worker_tier
+
+    def record_worker_io(self, report: WorkerIOReport) -> "Future[None]":
+        worker_tier = self.worker_tier()
+        return self._spawn(lambda: worker_tier.record(report))
+
+    def flush(self) -> "Future[None]":
+        return self._spawn(self._flush)
+
+    def clear(self, names: Sequence[str], prefix: bytes) -> "Future[int]":
+        """The future gives how many chunks left the pool, which `names` may include."""
+        return self._spawn(lambda: self._clear(names, prefix), must_finish=True)
+
+    def status(self) -> list[TierStatus]:
+        return [tier.status(len(writer.waiting)) for tier, writer in self._writers.items()]
+
+    def close(self) -> None:
+        """Answers what is pending with what there is, and leaves stuck calls behind."""
+        self._soon(self._loop.stop)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    async def _flush(self) -> None:
+        self._touch_saved_prompts(all_of_them=True)
+        await asyncio.gather(*(writer.flush() for writer in self._writers.values()))
+
+    async def _clear(self, names: Sequence[str], prefix: bytes) -> int:
+        writers = {tier: writer for tier, writer in self._writers.items() if tier.name in names}
+        for tier, writer in writers.items():
+            tier.clearing += 1
+            writer.forget(prefix)
+        try:
+            with self._pool.lock:
+                removed = self._pool.index.clear(prefix) if self._pool.index.name in names else 0
+            cleared = await asyncio.gather(*(self._clear_tier(tier, prefix) for tier in writers))
+        finally:
+            for tier, writer in writers.items():
+                tier.clearing -= 1
+                writer.resume()
+        if failed := [tier.name for tier, worked in zip(writers, cleared, strict=True) if not worked]:
+            raise UnavailableError(f"these tiers fail or do not answer, and may not be clear: {', '.join(failed)}")
+        return removed
+
+    async def _clear_tier(self, tier: TierState, prefix: bytes) -> bool:
+        # A write that landed afterwards would bring back what is older than the clear.
+        await self._writers[tier].flush(waiting_too=False)
+        workers = self._worker_tier if tier.is_read_by_workers else None
+        writes_ended = (
+            workers is None or await workers.wait_for_writes(self._limits.call_seconds)
+        ) and not tier.writes.stuck
+        return await tier.clear(prefix) and writes_ended
+
+    def _touch_saved_prompts(self, *, all_of_them: bool) -> None:
+        if self._touches:
+            with self._pool.lock:
+                due = self._touches.take_due(all_of_them=all_of_them)
+            for keys in map(self._touches.keys_of, due):
+                for tier in self._tiers:
+                    tier.touch(keys)
+
+    def _spawn(
+        self, work: Callable[[], Coroutine[Any, Any, Any]], seconds: float | None = None, must_finish: bool = False
+    ) -> "Future[Any]":
+        """Runs work on the tiers' thread. Work that is stopped, by `seconds` or by a close, gives None.
+
+        Cancelling the future stops the work too. With `must_finish`, being stopped is an error.
+        """
+        future: Future[Any] = Future()
+
+        def ended(task: "asyncio.Task[Any]") -> None:
+            self._tasks.discard(task)
+            error = None if task.cancelled() else task.exception()
+            if task.cancelled() and must_finish:
+                error = UnavailableError("the cache closed first, so the tiers may not be clear")
+            elif error and not isinstance(error, UnavailableError) and not must_finish:
+                self._pool.faults.record("the backing tiers' loop", error)
+                error = None
+            if not future.set_running_or_notify_cancel():
+                return
+            if error:
+                future.set_exception(error)
+            else:
+                future.set_result(None if task.cancelled() or task.exception() else task.result())
+
+        def start() -> None:
+            task = self._loop.create_task(work())
+            self._tasks.add(task)
+            task.add_done_callback(ended)
+            future.add_done_callback(lambda _: self._soon(task.cancel) if future.cancelled() else None)
+            if seconds is not None:
+                timer = self._loop.call_later(seconds, task.cancel)
+                task.add_done_callback(lambda _: timer.cancel())
+
+        with self._admitting:
+            if self._stopped:
+                raise ClosedError("the cache is closed")
+            self._loop.call_soon_threadsafe(start)
+        return future
+
+    def _soon(self, function: Callable[..., object], *arguments: object) -> None:
+        with suppress(RuntimeError):  # closed
+            self._loop.call_soon_threadsafe(function, *arguments)
+
+    def _poll(self) -> None:
+        self._touch_saved_prompts(all_of_them=False)
+        for tier in self._tiers:
+            tier.poll()
+        self._loop.call_later(_POLL_SECONDS, self._poll)
+
+    def _run(self) -> None:
+        async def wind_down() -> None:
+            while self._tasks:
+                for task in self._tasks:
+                    task.cancel()
+                await asyncio.sleep(0)
+
+        self._loop.call_soon(self._poll)
+        self._loop.run_forever()
+        with self._admitting:
+            self._stopped = True
+        self._loop.run_until_complete(wind_down())
+        self._loop.close()
+        for tier in self._tiers:
+            tier.close()

@@ -1,0 +1,156 @@
+"""The handlers of lookups, and of the holds that they give."""
+
+import time
+from collections.abc import Container, Sequence
+
+from kvplug.core import calls
+from kvplug.core.backing.search import KeySearch, PrefixSearch, Search
+from kvplug.core.observe.accounts import LookupRecord
+from kvplug.core.pool.pool import Pool
+from kvplug.core.prompt import Prompt
+from kvplug.core.state import State
+from kvplug.core.steps import AnswerNow, Steps, slices, without_pauses
+
+# A prompt of at most this many keys is found and pinned in one step, so its answer need not wait for the pinning.
+MOST_KEYS_IN_ONE_STEP = 8192
+
+
+def lookup(state: State, call: calls.Lookup) -> Steps[calls.Found]:
+    began, pool, registered = time.monotonic(), state.pool, state.registry.get(call.owner)
+    prompt, search = Prompt(registered, call.digests), None
+    request = None if call.request is None else (call.owner, call.request)
+    yield from pool.finish_unpinning()
+    is_new = not state.recorder.has_seen(request)
+
+    if state.backing and call.seconds and registered.has_all_ranks:
+        yield from prompt.find_in(pool.index)
+        if prompt.could_grow(call.start):
+            if is_new:  # before the fetch evicts anything
+                yield from _announce_to_policy(pool, prompt)
+            search, is_new = (yield from _fetch_from_backing_tiers(state, call, prompt)), False
+
+    found = yield from _hold_the_hit(state, call, prompt, search.left_in_tier if search else ())
+    record = LookupRecord(
+        call.owner, prompt, call.start, found.end, time.monotonic() - began, search, call.tail, request
+    )
+    if is_new:
+        yield from _announce_to_policy(pool, prompt)
+    yield from _mark_as_used(
+        state, prompt, found.end // prompt.chunk_tokens, is_hit=found.end > call.start, was_fetched=bool(search)
+    )
+    yield from state.recorder.looked_up(record)
+    return found
+
+
+def exists(state: State, call: calls.Exists) -> Steps[list[bool]]:
+    began, pool, registered = time.monotonic(), state.pool, state.registry.get(call.owner)
+    shard, search = registered.shard(call.group), None
+    prompt = Prompt(registered, call.digests, [shard])
+    if call.as_lookup:
+        yield from _announce_to_policy(pool, Prompt(registered, call.digests))
+    yield from prompt.find_in(pool.index)
+    if state.backing and call.seconds and not all(prompt.present[shard]):
+        keys = dict.fromkeys(shard.keys(call.digests), shard)
+        search = KeySearch(keys, fetch=False, ticket=pool.open_lease(call.owner))
+        yield from state.backing.search(search, call.seconds)
+        yield from prompt.find_in(pool.index, elsewhere=search.tiers_with_key)
+    found = list(map(bool, prompt.present[shard]))
+    if call.as_lookup:
+        end = [*found, False].index(False) * prompt.chunk_tokens
+        yield from state.recorder.looked_up(LookupRecord(None, prompt, 0, end, time.monotonic() - began, search))
+    return found
+
+
+def count_request(state: State, call: calls.CountRequest) -> None:
+    state.recorder.count_request((call.owner, call.request))
+
+
+def count_pooled(state: State, call: calls.CountPooled) -> Steps[int]:
+    prompt = Prompt(state.registry.get(call.owner), call.digests)
+    yield from prompt.find_in(state.pool.index)
+    return prompt.hit_end(0, None, ())
+
+
+def claim(state: State, call: calls.Claim) -> bool:
+    return state.pool.claim(call.owner, call.ticket)
+
+
+def release(state: State, call: calls.Release) -> Steps[None]:
+    return state.pool.release(call.owner, call.ticket)
+
+
+def _fetch_from_backing_tiers(state: State, call: calls.Lookup, prompt: Prompt) -> Steps[Search]:
+    """What the pool has of the hit stays pinned meanwhile, so that the fetch does not evict it."""
+    assert state.backing
+    pool = state.pool
+    search = PrefixSearch(prompt, call.start, pooled=call.pooled, ticket=pool.open_lease(call.owner))
+    end = prompt.hit_end(call.start, pool.hit_budget(), pool.index.pins)
+    yield from _pin(pool, search.ticket, prompt, call.start, end)
+    yield from state.backing.search(search, call.seconds)
+    return search
+
+
+def _hold_the_hit(
+    state: State, call: calls.Lookup, prompt: Prompt, left_in_tier: Container[bytes]
+) -> Steps[calls.Found]:
+    pool = state.pool
+    is_short = prompt.key_count <= MOST_KEYS_IN_ONE_STEP
+    while True:
+        finding = prompt.find_in(pool.index, elsewhere=left_in_tier, takes_room=False)
+        without_pauses(finding) if is_short else (yield from finding)
+        state.registry.get(call.owner)  # it may have left during a pause
+        end = prompt.hit_end(call.start, pool.hit_budget(), pool.index.pins)
+        found = calls.Found(end, pool.open_hold(call.owner) if end > call.start else None)
+        if is_short:
+            yield AnswerNow(found)
+            if found.ticket is not None:
+                for shard, locations in prompt.locations.items():
+                    needed = shard.layout.needed_chunks(call.start, end, prompt.chunk_tokens)
+                    pool.pin(found.ticket, shard, list(filter(None, locations[needed.start : needed.stop])))
+            return found
+        if found.ticket is None or (yield from _pin(pool, found.ticket, prompt, call.start, end)):
+            return found
+        # A store evicted some of the hit during a pause, so the next try is shorter.
+        yield from pool.release(call.owner, found.ticket)
+
+
+def _pin(pool: Pool, ticket: int, prompt: Prompt, start: int, end: int) -> Steps[bool]:
+    """Pins the chunks of a hit. False if one of them is no longer in the pool."""
+    is_whole = True
+    for shard, found in prompt.locations.items():
+        needed = shard.layout.needed_chunks(start, end, prompt.chunk_tokens)
+        for part in slices(needed.start, needed.stop):
+            now = pool.index.find(shard.namespace, prompt.digests[part])
+            is_whole = is_whole and (
+                now == found[part] or all(at for at, was in zip(now, found[part], strict=True) if was)
+            )
+            pool.pin(ticket, shard, list(filter(None, now)))
+            yield None
+    return is_whole
+
+
+def _announce_to_policy(pool: Pool, prompt: Prompt) -> Steps[None]:
+    if pool.index.policy_learns:
+        keys: list[Sequence[bytes]] = []
+        for shard in prompt.shards:
+            keys.append(shard.keys(prompt.digests))
+            yield None
+        pool.index.expect(keys)
+        yield None
+
+
+def _mark_as_used(state: State, prompt: Prompt, chunks: int, *, is_hit: bool, was_fetched: bool) -> Steps[None]:
+    """Marks the prompt's first chunks as used, also those that the engine already has."""
+    index, used = state.pool.index, []
+    # The tail first, so that the head ends up as the most recent.
+    for part in reversed(list(slices(0, chunks, len(prompt.shards)))):
+        # With the chunk before it, by which a policy can tell that they are one prompt.
+        digests = prompt.digests[max(part.start - 1, 0) : part.stop]
+        keys = index.touch(prompt.shards, digests)
+        if was_fetched:
+            index.link(prompt.shards, None, digests)
+        if is_hit and state.backing:
+            used.append(prompt.present_keys(part) if was_fetched or part.start else keys)
+        yield None
+    if state.backing and used:
+        state.backing.touch([key for keys in reversed(used) for key in keys])

@@ -1,0 +1,104 @@
+"""The models in a status, each with the reason why it shares no KV with another engine of the same name."""
+
+import json
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+from msgspec.structs import asdict
+
+from kvplug.core.layout import fields_difference, groups_difference
+from kvplug.core.namespace import Registration
+from kvplug.core.registry import Registry
+from kvplug.core.status import ModelStatus
+from kvplug.core.steps import Steps
+
+
+def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
+    deployments, variants, rows, models = list(registry.deployments.values()), _Variants(), [], []
+    for deployment in deployments:
+        if deployment.ranks:  # it may have left during a pause
+            rows.append((deployment.first, len(deployment.ranks), deployment.references.total()))
+            variants.add(rows[-1][0])
+        yield None
+    for registration in registry.departed.values():
+        variants.add(registration)
+    for registration, ranks, references in rows:
+        identity = registration.identity
+        models.append(
+            ModelStatus(
+                name=identity.name,
+                revision=identity.revision,
+                engine=identity.engine,
+                chunk_tokens=registration.chunk_tokens,
+                ranks=ranks,
+                world_size=registration.rank.world_size,
+                references=references,
+                differs=variants.why_not_shared(registration),
+            )
+        )
+        yield None
+    return models
+
+
+class _Variants:
+    """The different registrations under each name. A thousand equal replicas are compared with as one."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[Hashable, dict[Hashable, dict[str, Registration]]] = defaultdict(dict)
+
+    def add(self, registration: Registration) -> None:
+        name, groups, rank = registration.identity.name, registration.groups, registration.rank
+        variant = registration.identity, rank.sizes, rank.pp, registration.chunk_tokens, tuple(groups.items())
+        for heading in name, (name, frozenset(groups)):
+            instances = self._by_name[heading].setdefault(variant, {})
+            # Two, so that one of them is another engine's.
+            if len(instances) < 2:
+                instances[registration.instance] = registration
+
+    def why_not_shared(self, here: Registration) -> str:
+        """Compares with the first other engine that it shares no KV with. Empty if there is none."""
+        # An engine may register each of its groups as a model, so those with the same groups come first.
+        alike = (here.identity.name, frozenset(here.groups))
+        heading = alike if any(self._others(alike, here)) else here.identity.name
+        return next(filter(None, (_difference(here, other) for other in self._others(heading, here))), "")
+
+    def _others(self, heading: Hashable, here: Registration) -> Iterator[Registration]:
+        variants: Iterable[dict[str, Registration]] = self._by_name[heading].values()
+        for instances in variants:
+            yield from (other for name, other in instances.items() if not (here.instance and name == here.instance))
+
+
+def _difference(here: Registration, there: Registration) -> str | None:
+    def plain(registration: Registration) -> dict[str, Any]:
+        identity, sizes = asdict(registration.identity), ("tp_size", "pp_size", "cp_size")
+        fields = {name: identity[name] for name in ("engine", "revision", "hasher")}
+        return {
+            **fields,
+            **dict(zip(sizes, registration.rank.sizes, strict=True)),
+            "chunk_tokens": registration.chunk_tokens,
+        }
+
+    if difference := fields_difference(plain(here), plain(there)):
+        return difference
+    if here.identity.settings != there.identity.settings:
+        # Only the path, since an engine's settings may hold secrets.
+        return f"{_path('settings', _parsed(here), _parsed(there))} differs"
+    return groups_difference(here.groups, there.groups) if here.rank.pp == there.rank.pp else None
+
+
+def _parsed(registration: Registration) -> object:
+    try:
+        return json.loads(registration.identity.settings)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _path(path: str, here: object, there: object) -> str:
+    if isinstance(here, list) and isinstance(there, list):
+        here, there = dict(enumerate(here)), dict(enumerate(there))
+    if isinstance(here, dict) and isinstance(there, dict):
+        for key in {**here, **there}:
+            if here.get(key, ...) != there.get(key, ...):
+                return _path(f"{path}.{key}", here.get(key), there.get(key))
+    return path

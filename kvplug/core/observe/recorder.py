@@ -1,0 +1,86 @@
+"""Takes one record of each thing that happens, and feeds the counters, the observers and the engines' journals."""
+
+import copy
+from typing import Literal
+
+import msgspec
+
+from kvplug.core.events import Change, ChunksCleared, ChunksRemoved, ChunksStored, Transferred
+from kvplug.core.observe.accounts import Accounts, LookupRecord, RequestKey
+from kvplug.core.observe.changes import Journal
+from kvplug.core.observe.delivery import EventDelivery
+from kvplug.core.observe.workers import Workers
+from kvplug.core.status import Counters
+from kvplug.core.steps import Steps, slices
+
+
+class Recorder:
+    """The caller holds the pool's lock, except for `transferred`. It is the index's `IndexWatcher`."""
+
+    def __init__(self, pool: str, events: EventDelivery) -> None:
+        self.events, self.journal, self.workers = events, Journal(pool), Workers()
+        self._pool, self._accounts = pool, Accounts(pool, events)
+        self._pooled_chunks = 0
+
+    def looked_up(self, record: LookupRecord) -> Steps[None]:
+        if record.owner is not None and self.journal.is_followed_by(record.owner):
+            yield from self._tell_follower(record.owner, record)
+        yield from self._accounts.count(record)
+
+    def has_seen(self, request: RequestKey | None) -> bool:
+        return request in self._accounts.uncounted
+
+    def count_request(self, request: RequestKey) -> None:
+        self._accounts.count_request(request)
+
+    def stored(self, tier: str, keys: list[bytes]) -> None:
+        if keys and (self.events.has_observers or self.journal.has_followers):
+            self._publish(ChunksStored(tier, keys))
+        if tier == self._pool:
+            self._pooled_chunks += len(keys)
+            self._accounts.forget_losses(keys)
+
+    def removed(self, tier: str, keys: list[bytes], *, were_evicted: bool) -> None:
+        if keys:
+            self._publish(ChunksRemoved(tier, keys))
+            self._pooled_chunks -= len(keys) * (tier == self._pool)
+            if were_evicted:
+                self._accounts.remember_losses(keys, "evicted", self._pooled_chunks)
+
+    def cleared(self, tier: str, prefix: bytes, chunks: int = 0) -> None:
+        self._pooled_chunks -= chunks
+        self._publish(ChunksCleared(tier, prefix))
+
+    def dropped(self, keys: list[bytes]) -> None:
+        """These were offered for storing when there was no room."""
+        if keys:
+            self._accounts.counters.dropped_chunks += len(keys)
+            self._accounts.remember_losses(keys, "no_room", self._pooled_chunks)
+
+    def transferred(self, tier: str, operation: Literal["read", "write"], size: int, seconds: float) -> None:
+        if size and self.events.has_observers:
+            self.events.emit(Transferred(tier, operation, size, seconds))
+
+    def forget_owner(self, owner: int) -> None:
+        self.journal.forget(owner)
+        for request in [request for request in self._accounts.uncounted if request[0] == owner]:
+            self._accounts.count_request(request)
+
+    def counters(self, expired_holds: int) -> Counters:
+        counters = copy.deepcopy(self._accounts.counters)
+        return msgspec.structs.replace(counters, expired_holds=expired_holds, dropped_events=self.events.dropped)
+
+    def _publish(self, change: Change) -> None:
+        self.events.emit(change)
+        self.journal.add(change)
+
+    def _tell_follower(self, owner: int, record: LookupRecord) -> Steps[None]:
+        prompt, search = record.prompt, record.search
+        for part in slices(0, record.end // prompt.chunk_tokens, len(prompt.shards)):
+            keys = prompt.present_keys(part)
+            by_tier = {self._pool: [key for key in keys if key not in search.left_in_tier] if search else keys}
+            for key in keys if search else ():
+                if search and key in search.sources:
+                    by_tier.setdefault(search.sources[key], []).append(key)
+            self.journal.add_hit(owner, by_tier)
+            yield None

@@ -1,0 +1,194 @@
+"""The pool's lock, and every way of claiming a part of the pool."""
+
+import threading
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
+from operator import attrgetter
+from typing import Literal, Protocol
+
+from kvplug.core.errors import ClosedError
+from kvplug.core.faults import Faults
+from kvplug.core.pool.index import Index
+from kvplug.core.pool.tickets import PendingStore, Ticket, Tickets
+from kvplug.core.registry import Shard
+from kvplug.core.steps import Steps
+from kvplug.core.tiers import Location
+
+# What a queue of holds may pin, so that stores go on. A lone hit may fill the pool.
+HOLD_SHARE = 0.75
+
+_size_of = attrgetter("size")
+
+
+class CopyWatcher(Protocol):
+    def transferred(self, tier: str, operation: Literal["read", "write"], size: int, seconds: float) -> None: ...
+
+
+class Pool:
+    """Every method's caller holds `lock`. Nothing waits, or resolves a future, while it has the lock."""
+
+    def __init__(self, index: Index, tickets: Tickets, watcher: CopyWatcher, faults: Faults) -> None:
+        self.lock = threading.Lock()
+        self.index, self.tickets, self.faults = index, tickets, faults
+        self._watcher, self._allocating = watcher, faults.contained(f"allocating in tier {index.name!r}")
+        self._pinning_tickets: set[int] = set()
+        self._to_unpin: list[tuple[int, list[Location]]] = []  # as in `Ticket.pinned`, of tickets that have ended
+
+    @property
+    def unpinned_bytes(self) -> int:
+        return self.index.tier.capacity - self.index.pinned_bytes
+
+    def hit_budget(self, ticket: int | None = None) -> int | None:
+        """How many more bytes the hit of this ticket, or a new one, may pin. None if no other ticket pins anything."""
+        if len(self._pinning_tickets) == (ticket in self._pinning_tickets):
+            return None
+        return max(int(self.index.tier.capacity * HOLD_SHARE) - self.index.pinned_bytes, 0)
+
+    def fetch_budget(self, ticket: int) -> int:
+        """As `hit_budget`, for chunks that are yet to be brought into the pool."""
+        budget = self.hit_budget(ticket)
+        return self.unpinned_bytes if budget is None else budget
+
+    # Holds and leases
+
+    def open_hold(self, owner: int) -> int:
+        return self.tickets.add(Ticket(owner), expires=True)
+
+    def open_lease(self, owner: int) -> int:
+        return self.tickets.add(Ticket(owner), expires=False)
+
+    def pin(self, number: int, shard: Shard, locations: list[Location], *, is_copied: bool = False) -> None:
+        """Adds cached chunks to a ticket, unless that has ended."""
+        if locations and (ticket := self.tickets.open.get(number)):
+            ticket.pinned.append((shard.size, locations))
+            ticket.copy_bytes += is_copied * shard.chunk_bytes * len(locations)
+            self.index.pin(locations, shard.size)
+            self._pinning_tickets.add(number)
+
+    def pin_cached(self, number: int, chunks: Iterable[tuple[bytes, Shard]]) -> None:
+        by_shard: dict[Shard, list[Location]] = {}
+        for key, shard in chunks:
+            if location := self.index.location_of(key):
+                by_shard.setdefault(shard, []).append(location)
+        for shard, locations in by_shard.items():
+            self.pin(number, shard, locations)
+
+    def claim(self, owner: int, number: int) -> bool:
+        if is_open := self.tickets.get(owner, number) is not None:
+            self.tickets.stop_expiring(number)
+        return is_open
+
+    def release(self, owner: int, number: int) -> Steps[None]:
+        if self.tickets.get(owner, number):
+            yield from self.end(number)
+
+    def release_all(self, owner: int) -> Steps[None]:
+        for number in self.tickets.of(owner):
+            self._close(number)
+        return self.finish_unpinning()
+
+    def end(self, number: int) -> Steps[None]:
+        """Ends a ticket, if it is still open, and discards what it had reserved."""
+        self._close(number)
+        return self.finish_unpinning()
+
+    def finish_unpinning(self) -> Steps[None]:
+        """A large ticket is unpinned in steps. Whoever needs to know what is pinned helps to finish that first."""
+        while self._to_unpin:
+            size, locations = self._to_unpin.pop()
+            self.index.unpin(locations, size)
+            yield None
+
+    def expire_holds(self) -> None:
+        """An expired hold matters only to the next call, so no timer is needed."""
+        while (number := self.tickets.next_expired()) is not None:
+            self._close(number)
+            self.tickets.expired_holds += 1
+
+    def _close(self, number: int) -> None:
+        if number not in self.tickets.open:
+            return
+        ticket = self.tickets.remove(number)
+        self._pinning_tickets.discard(number)
+        self._to_unpin += ticket.pinned
+        if ticket.reserved:
+            self.index.end_reservations(ticket.reserved, commit=False)
+        else:
+            self._watcher.transferred(self.index.name, "read", ticket.copy_bytes, time.monotonic() - ticket.began)
+
+    # A worker's store
+
+    def reserve(
+        self, owner: int, store: PendingStore, missing: Mapping[int, Sequence[Shard]]
+    ) -> tuple[int, dict[str, dict[int, Location]]] | None:
+        """Gives a lease, and room for as many of the missing chunks as can have it, by group and index in the span.
+
+        None if the search for room is long, and has only got further: call again after a pause.
+        """
+        index, span, count = self.index, store.span, len(missing)
+        demands = [sum(map(_size_of, lacking)) for lacking in missing.values()]
+        if sum(demands) > index.free_bytes:
+            shards, before = store.registered.deployment.shards, [store.previous] if store.previous else []
+            index.touch(shards, before)  # or another store might evict it while this one copies
+            if (met := index.make_room(demands, shards=shards, keep=[*before, *span.digests], may_pause=True)) is None:
+                return None
+            count = met
+        ticket = Ticket(owner, store=store)
+        granted: dict[str, dict[int, Location]] = {group: {} for group in span.chunks}
+        # If the tier fails half-way, the store is only shorter.
+        with self._allocating:
+            for chunk, lacking in islice(missing.items(), count):
+                for shard in lacking:
+                    key = shard.namespace + span.digests[chunk]
+                    granted[shard.group][chunk] = index.reserve(key, shard.size)
+                    ticket.reserved[key] = shard
+                    ticket.copy_bytes += shard.chunk_bytes
+        return self.tickets.add(ticket, expires=False), granted
+
+    def commit(self, owner: int, number: int) -> PendingStore:
+        ticket = self.tickets.get(owner, number)
+        if ticket is None or ticket.store is None:
+            raise ClosedError("there is no such lease to write")
+        self.tickets.remove(number)
+        self.index.end_reservations(ticket.reserved, commit=True)
+        self._watcher.transferred(self.index.name, "write", ticket.copy_bytes, time.monotonic() - ticket.began)
+        return ticket.store
+
+    # A backing tier's calls. Each keeps its locations until it has really returned, however late that is.
+
+    def begin_tier_write(self, chunks: Mapping[bytes, Shard]) -> dict[bytes, Location]:
+        """Pins those of the chunks that are still cached."""
+        found = {key: location for key in chunks if (location := self.index.location_of(key))}
+        for key, location in found.items():
+            self.index.pin([location], chunks[key].size)
+        return found
+
+    def end_tier_write(self, chunks: Mapping[bytes, Shard], locations: Mapping[bytes, Location]) -> None:
+        for key, location in locations.items():
+            self.index.unpin([location], chunks[key].size)
+
+    def begin_tier_read(self, chunks: Mapping[bytes, Shard], budget: int) -> dict[bytes, Location]:
+        """Gives room to as many of the leading chunks as can have it.
+
+        The room is under no key, so that a read which hangs keeps no store from caching the same chunk.
+        """
+        index, locations = self.index, {}
+        fitting = index.make_room([shard.size for shard in chunks.values()], budget) or 0
+        with self._allocating:
+            for key, shard in list(chunks.items())[:fitting]:
+                locations[key] = index.allocate(shard.size)
+                index.pin([locations[key]], shard.size)
+        return locations
+
+    def end_tier_read(
+        self, chunks: Mapping[bytes, Shard], locations: Mapping[bytes, Location], arrived: Iterable[bytes]
+    ) -> None:
+        """Makes the chunks that arrived visible, unless a store was quicker, and frees the rest of the room."""
+        index = self.index
+        self.end_tier_write(chunks, locations)
+        kept = {key: (chunks[key], locations[key]) for key in arrived if not index.location_of(key)}
+        index.insert(kept)
+        index.touch_keys(list(kept))
+        for key in locations.keys() - kept.keys():
+            index.free(locations[key])

@@ -1,0 +1,159 @@
+"""The handlers of loads and stores. Each works on one rank's span, and only `_look_at_whole_prompt` sees more."""
+
+from collections.abc import Sequence
+from itertools import compress
+from operator import not_
+
+from kvplug.core import calls
+from kvplug.core.backing.search import KeySearch
+from kvplug.core.calls import Lease, Presence, Span
+from kvplug.core.errors import InputError
+from kvplug.core.fair_share import chunks_that_fit, fits_in_worst_case
+from kvplug.core.pool.pool import Pool
+from kvplug.core.pool.tickets import PendingStore
+from kvplug.core.prompt import Prompt, ShardsByKey
+from kvplug.core.registry import Registered, Shard
+from kvplug.core.state import State
+from kvplug.core.steps import SLICE_KEYS, Steps, slices
+from kvplug.core.tiers import Location
+
+
+def read(state: State, call: calls.Read) -> Steps[Lease]:
+    pool, span = state.pool, call.span
+    registered = _checked(state, call.owner, span)
+    if state.backing and call.seconds:
+        wanted = _head_first(registered, span)
+        if not all(map(pool.index.location_of, wanted)):
+            search = KeySearch(wanted, fetch=True, ticket=pool.open_lease(call.owner))
+            yield from state.backing.search(search, call.seconds)
+            state.registry.get(call.owner)  # it may have left meanwhile
+
+    ticket = pool.open_lease(call.owner)
+    granted: dict[str, dict[int, Location]] = {}
+    for group, chunks in span.chunks.items():
+        shard, granted[group] = registered.shards[group], {}
+        for first in range(0, len(chunks), SLICE_KEYS):
+            part = chunks[first : first + SLICE_KEYS]
+            found = pool.index.find(shard.namespace, map(span.digests.__getitem__, part), call.found_by_lookup)
+            granted[group].update(compress(zip(part, found, strict=True), found))  # type: ignore[arg-type]
+            pool.pin(ticket, shard, list(filter(None, found)), is_copied=True)
+            yield None
+    if not call.found_by_lookup:  # else the lookup has done it
+        yield from touch(state, calls.Touch(call.owner, span.digests))
+    return Lease(ticket, granted)
+
+
+def touch(state: State, call: calls.Touch) -> Steps[None]:
+    shards = list(state.registry.get(call.owner).shards.values())
+    for part in reversed(list(slices(0, len(call.digests), len(shards)))):
+        state.pool.index.touch(shards, call.digests[part])
+        yield None
+
+
+def reserve(state: State, call: calls.Reserve) -> Steps[Lease | None]:
+    pool, span = state.pool, call.span
+    yield from pool.finish_unpinning()
+    registered = _checked(state, call.owner, span)
+    if len(span.digests) > calls.MOST_STORED_CHUNKS:
+        raise InputError(f"a span to store has at most {calls.MOST_STORED_CHUNKS} chunks")
+    shards = registered.deployment.shards
+    fitting, previous = len(span.digests), span.previous
+    has_gap = previous is not None and span.is_prompt and not _is_stored_or_on_its_way(pool, shards, previous)
+    if has_gap or not fits_in_worst_case(registered.deployment, span, pool.unpinned_bytes):
+        if span.first and call.earlier is None:
+            return None
+        fitting, previous = yield from _look_at_whole_prompt(pool, registered, span, call.earlier or ())
+
+    while True:
+        state.registry.get(call.owner)  # it may have left during a pause
+        missing, other_rank_writes = _missing_chunks(pool, registered, span)
+        wanted = (
+            missing if fitting >= len(span.digests) else {chunk: missing[chunk] for chunk in missing if chunk < fitting}
+        )
+        if reserved := pool.reserve(call.owner, PendingStore(registered, span, previous or span.previous), wanted):
+            break
+        yield None
+    ticket, granted = reserved
+    if sum(map(len, granted.values())) < sum(map(len, missing.values())):
+        refused = [
+            (shard, chunk) for chunk, own in missing.items() for shard in own if chunk not in granted[shard.group]
+        ]
+        state.recorder.dropped([shard.namespace + span.digests[chunk] for shard, chunk in refused])
+    return Lease(ticket, granted, other_rank_writes, pool.index.clears_of(shards[0].namespace))
+
+
+def commit(state: State, call: calls.Commit) -> Presence:
+    store = state.pool.commit(call.owner, call.ticket)
+    index, registered, span = state.pool.index, store.registered, store.span
+    own, siblings = list(registered.shards.values()), registered.deployment.shards
+    if span.is_prompt:
+        index.link(own, store.previous, span.digests)
+    # The chunk before the span tells a policy which prompt this is.
+    digests = [store.previous, *span.digests] if store.previous and span.is_prompt else span.digests
+    if index.policy_learns:  # the other ranks' keys tell it which engine
+        index.touch(own, digests[2:], after=index.cached_keys(siblings, digests[:2]))
+    else:
+        index.touch(own, digests)
+    if state.backing:
+        state.backing.stored(
+            store, {key: shard for key, shard in _head_first(registered, span).items() if index.location_of(key)}
+        )
+    return {
+        group: list(map(bool, index.find(registered.shards[group].namespace, span.digests))) for group in span.chunks
+    }
+
+
+def _checked(state: State, owner: int, span: Span) -> Registered:
+    registered = state.registry.get(owner)
+    for group, chunks in span.chunks.items():
+        registered.shard(group)
+        if chunks and not 0 <= min(chunks) <= max(chunks) < len(span.digests):
+            raise InputError(f"the span has no such chunks of group {group!r}")
+    return registered
+
+
+def _is_stored_or_on_its_way(pool: Pool, shards: Sequence[Shard], digest: bytes) -> bool:
+    """A worker on a GPU reserves one span while it still copies the span before."""
+    index = pool.index
+    return index.has_chunk(shards, digest) or any(index.is_reserved(shard.namespace + digest) for shard in shards)
+
+
+def _head_first(registered: Registered, span: Span) -> ShardsByKey:
+    places = sorted((chunk, group) for group, chunks in span.chunks.items() for chunk in chunks)
+    return {
+        registered.shards[group].namespace + span.digests[chunk]: registered.shards[group] for chunk, group in places
+    }
+
+
+def _missing_chunks(pool: Pool, registered: Registered, span: Span) -> tuple[dict[int, list[Shard]], bool]:
+    """By rising index, the offered chunks that nobody has stored or is storing. A repeated key counts once.
+
+    Also whether another rank is storing some that all ranks share.
+    """
+    missing: dict[int, list[Shard]] = {}
+    other_rank_writes = False
+    for group, chunks in span.chunks.items():
+        shard = registered.shards[group]
+        first_of = dict(zip(map(span.digests.__getitem__, reversed(chunks)), reversed(chunks), strict=True))
+        absent = compress(first_of.items(), map(not_, pool.index.find(shard.namespace, first_of)))
+        for digest, chunk in reversed(list(absent)):
+            if not pool.index.is_reserved(shard.namespace + digest):
+                missing.setdefault(chunk, []).append(shard)
+            elif shard.layout.replicated and registered.registration.rank.tp_size > 1:
+                other_rank_writes = True
+    return dict(sorted(missing.items())), other_rank_writes
+
+
+def _look_at_whole_prompt(
+    pool: Pool, registered: Registered, span: Span, earlier: Sequence[bytes]
+) -> Steps[tuple[int, bytes | None]]:
+    """Gives how many of the span's chunks may be stored, and the last chunk before the span that is cached."""
+    if len(earlier) != span.first:
+        raise InputError(f"{span.first} chunks come before the span, not {len(earlier)}")
+    prompt = Prompt(registered, [*earlier, *span.digests])
+    yield from prompt.find_in(pool.index)
+    fitting = yield from chunks_that_fit(prompt, span, pool.unpinned_bytes, pool.index.pins)
+    if not span.is_prompt:
+        return max(fitting - span.first, 0), None
+    cached = list(compress(earlier, map(any, zip(*prompt.locations.values(), strict=True))))
+    return max(fitting - span.first, 0), cached[-1] if cached else None

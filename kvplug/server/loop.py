@@ -1,0 +1,128 @@
+"""The server's one loop. Clients and paused operations take turns, so that no long job holds up the others."""
+
+import resource
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from kvplug.core import calls
+from kvplug.core.errors import ProtocolError, UnavailableError
+from kvplug.core.service import STEP_SECONDS, Service
+from kvplug.core.status import Status
+from kvplug.server import protocol
+from kvplug.server.dispatch import Client, Dispatcher
+from kvplug.server.listening import Listening
+from kvplug.server.stream import Stream
+
+_TICK_SECONDS = 0.05
+_STATUS_SECONDS = 3.0
+
+
+class Loop:
+    def __init__(self, listening: Listening, service: Service, hello: protocol.Hello, cleanup: ExitStack) -> None:
+        self.dispatcher = Dispatcher(service, self._wake, listening.predecessor_drains)
+        self.has_had_a_client = False
+        self._listener, self._service, self._hello = listening.clients, service, protocol.encode(hello)
+        self._most_clients = _most_clients()
+        self._by_descriptor: dict[int, Client] = {}
+        self._with_messages: dict[int, Client] = {}  # by descriptor; they have received more than was served
+        self._to_flush: set[Stream] = set()
+        self._waiting_for_a_turn: list[threading.Event] = []
+        self._poller = cleanup.enter_context(select.epoll())
+        self._woken, self._waker = map(
+            cleanup.enter_context, socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        )
+        self._poller.register(self._woken, select.EPOLLIN)
+        self._poller.register(self._listener, select.EPOLLIN)
+
+    def run_until(self, is_done: Callable[[], bool]) -> None:
+        contained = self._service.faults.contained("the server's loop")
+        while not is_done():
+            with contained:
+                self._run_once()
+
+    def stop_accepting(self) -> None:
+        self.dispatcher.draining = True
+        self._poller.unregister(self._listener)
+
+    def status(self) -> Status:
+        """For other threads. It fails if the loop is stuck, so that a health check does too."""
+        self._waiting_for_a_turn.append(turned := threading.Event())
+        self._wake()
+        if not turned.wait(_STATUS_SECONDS):
+            raise UnavailableError("the server does not answer requests")
+        return self.dispatcher.with_clients(self._service.call(calls.GetStatus()))
+
+    def _run_once(self) -> None:
+        dispatcher = self.dispatcher
+        for descriptor, events in self._poller.poll(0 if dispatcher.paused or self._with_messages else _TICK_SECONDS):
+            if client := self._by_descriptor.get(descriptor):
+                self._on_socket_event(descriptor, client, events)
+            elif descriptor == self._woken.fileno():
+                self._woken.recv(65536)
+                while self._waiting_for_a_turn:
+                    self._waiting_for_a_turn.pop().set()
+            else:
+                with self._service.faults.contained("the server's loop"):
+                    self._accept()
+        for descriptor, client in list(self._with_messages.items()):
+            self._serve(descriptor, client)
+            client.stream.flush()
+        if dispatcher.paused:
+            dispatcher.advance_one()
+        dispatcher.offloads.conclude()
+        while self._to_flush:
+            self._to_flush.pop().flush()
+
+    def _on_socket_event(self, descriptor: int, client: Client, events: int) -> None:
+        if events & select.EPOLLOUT:
+            client.stream.flush()
+        # What a client sends faster than it is served waits in its own socket.
+        if events != select.EPOLLOUT and descriptor not in self._with_messages:
+            if client.stream.receive():
+                self._with_messages[descriptor] = client
+            else:
+                self._drop(descriptor, client)
+
+    def _serve(self, descriptor: int, client: Client) -> None:
+        stop_at = time.perf_counter() + STEP_SECONDS
+        try:
+            while (message := client.stream.messages.take()) is not None:
+                self.dispatcher.handle(client, message)
+                if time.perf_counter() >= stop_at:
+                    return
+        except ProtocolError as error:
+            self._service.faults.record("decoding a message", error)
+            client.stream.send(protocol.encode_reply(protocol.NO_ID, error))
+            self._drop(descriptor, client)
+        del self._with_messages[descriptor]
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+        if len(self._by_descriptor) >= self._most_clients:
+            connection.close()
+            raise UnavailableError(f"a client was turned away: the limit on open files allows {self._most_clients}")
+        stream = Stream(connection, self._poller, self._to_flush)
+        self._by_descriptor[connection.fileno()] = self.dispatcher.join(stream)
+        self.has_had_a_client = True
+        with suppress(ConnectionError):
+            socket.send_fds(connection, [self._hello], self._service.pool_tier.share())
+
+    def _drop(self, descriptor: int, client: Client) -> None:
+        del self._by_descriptor[descriptor]
+        client.stream.close()
+        self.dispatcher.leave(client)
+
+    def _wake(self) -> None:
+        with suppress(OSError):  # already woken, or closed
+            self._waker.send(b"!")
+
+
+def _most_clients() -> int:
+    """The rest is left for the tiers, and for ZeroMQ, which aborts the process when it runs out of descriptors."""
+    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    return limit // 4
