@@ -39,7 +39,7 @@ def gds(tmp_path, cufile):
 
 def settled(cache):
     """Until the tier has chosen its way."""
-    direct = cache._runtime.service._path.tier
+    direct = getattr(cache._runtime.service._path, "tier", None)
     if direct:
         wait_until(direct.is_ready, 60)
     return cache
