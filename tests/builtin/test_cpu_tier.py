@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import kvplug
+from kvplug import _native
 from kvplug.builtin.cpu import tier
 from kvplug.builtin.cpu.allocator import Allocator
 from kvplug.builtin.cpu.mapping import PoolMapping
@@ -21,7 +22,7 @@ MIB = 2**20
 
 @pytest.fixture
 def descriptor():
-    descriptor = kvplug._native.create_sealed_memory("test", 80 * MIB)
+    descriptor = _native.create_sealed_memory("test", 80 * MIB)
     yield descriptor
     os.close(descriptor)
 
