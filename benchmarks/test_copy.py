@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import kvplug
+from kvplug import _native
 from kvplug.testing import ServerProcess, wait_until
 
 TOKENS, BLOCK_SIZE, LAYERS, HEADS, HEAD_SIZE = 4096, 16, 32, 8, 128
@@ -74,6 +75,14 @@ def test_through_the_server(against_floor, copying, operation):
     with ServerProcess(POOL) as server:
         work, embedded = copying(operation, server.config), copying(operation, POOL)
         against_floor(work, embedded, floor_name="the embedded cache", nbytes=NBYTES)
+
+
+@pytest.mark.parametrize("threads", [None, 1], ids=["all threads", "one thread"])
+def test_what_slicing_costs_a_long_load(against_floor, copying, monkeypatch, threads):
+    config = {**POOL, "copy": {"threads": threads}}
+    sliced = copying("retrieve", config)
+    monkeypatch.setattr(_native, "SliceScheduler", lambda: None)
+    against_floor(sliced, copying("retrieve", config), floor_name="a load in one piece", nbytes=NBYTES, rounds=75)
 
 
 def test_a_short_load_behind_a_long_one(benchmark, report, tensors):
