@@ -18,6 +18,7 @@ _CAUSES: dict[Cause, str] = {
     "tier_down": "tier down",
     "damaged": "damaged",
     "no_room": "no room",
+    "slow_tier": "faster to compute",
 }
 _PINNING: dict[PinningState, str] = {
     "pinning": "pinning",

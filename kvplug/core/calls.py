@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta
@@ -46,11 +46,40 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
     context: Context = Context()
 
 
+Takes: TypeAlias = Literal["what_fits", "whole", "whole_from_pool", "no_room"]
+"""What a lookup may take of the pool. With any but the first, a hit that would be cut short is put off instead."""
+
+
+class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a scheduler knows of a request's place in its queue, and of its engine."""
+
+    takes: Takes = "what_fits"
+    prefill_seconds: Seconds = 0
+    """What computing one token takes. With 0, loading is always better."""
+    backlog_seconds: Seconds = 0
+    """How long the requests before it will keep the engine busy."""
+
+    @property
+    def can_wait(self) -> bool:
+        return self.takes != "what_fits"
+
+    @property
+    def may_fetch(self) -> bool:
+        return self.takes in ("what_fits", "whole")
+
+    def is_better_computed(self, tokens: float, load_seconds: float) -> bool:
+        """Loading leaves the engine free for others, so it loses only if it takes twice as long and 50 ms longer."""
+        compute = tokens * self.prefill_seconds
+        return compute > 0 and load_seconds >= self.backlog_seconds + max(2 * compute, compute + 0.05)
+
+
 class Found(msgspec.Struct, frozen=True, array_like=True):
     """A hit ends at token `end`. Unless it is empty, the hold `ticket` keeps its chunks."""
 
     end: int
     ticket: int | None = None
+    is_put_off: bool = False
+    """There may be a hit, but not yet the room or a tier's time for all of it. Nothing is held."""
 
 
 class Lease(msgspec.Struct, frozen=True, array_like=True):
@@ -110,6 +139,7 @@ class Lookup(OwnerCall, frozen=True):
     request: Count | None = None
     """Lookups with the same number count as one request, when `CountRequest` comes."""
     context: Context = Context()
+    terms: Terms = Terms()
 
 
 class CountRequest(OwnerCall, frozen=True):

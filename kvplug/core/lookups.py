@@ -1,15 +1,18 @@
 """The handlers of lookups, and of the holds that they give."""
 
 import time
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from kvplug.core import calls
 from kvplug.core.backing.search import KeySearch, PrefixSearch, Search
 from kvplug.core.observe.accounts import LookupRecord
 from kvplug.core.pool.pool import Pool
 from kvplug.core.prompt import Prompt
+from kvplug.core.registry import Shard
 from kvplug.core.state import State
 from kvplug.core.steps import AnswerNow, Steps, slices, without_pauses
+from kvplug.core.tiers import Location
 
 # A prompt of at most this many keys is found and pinned in one step, so its answer need not wait for the pinning.
 MOST_KEYS_IN_ONE_STEP = 8192
@@ -22,16 +25,22 @@ def lookup(state: State, call: calls.Lookup) -> Steps[calls.Found]:
     yield from pool.finish_unpinning()
     is_new = not state.recorder.has_seen(request)
 
+    could_grow = False
     if state.backing and call.seconds and registered.has_all_ranks:
         yield from prompt.find_in(pool.index)
-        if prompt.could_grow(call.start):
-            if is_new:  # before the fetch evicts anything
-                yield from _announce_to_policy(pool, prompt)
-            search, is_new = (yield from _fetch_from_backing_tiers(state, call, prompt)), False
-
-    found = yield from _hold_the_hit(state, call, prompt, search.left_in_tier if search else ())
+        could_grow = prompt.could_grow(call.start)
+    if could_grow:
+        if is_new:  # before the fetch evicts anything
+            yield from _announce_to_policy(pool, prompt)
+        with pool.lease_for_search(call.owner) as ticket:
+            search, is_new = PrefixSearch(prompt, call, ticket), False
+            yield from _fetch_from_backing_tiers(state, call, prompt, search)
+            found = yield from _hold_the_hit(state, call, prompt, search)
+    else:
+        found = yield from _hold_the_hit(state, call, prompt, None)
+    seconds = time.monotonic() - began
     record = LookupRecord(
-        call.owner, prompt, call.start, found.end, time.monotonic() - began, search, call.tail, request
+        call.owner, prompt, call.start, found.end, seconds, search, call.tail, request, found.is_put_off
     )
     if is_new:
         yield from _announce_to_policy(pool, prompt)
@@ -51,8 +60,8 @@ def exists(state: State, call: calls.Exists) -> Steps[list[bool]]:
     yield from prompt.find_in(pool.index)
     if state.backing and call.seconds and not all(prompt.present[shard]):
         keys = dict.fromkeys(shard.keys(call.digests), shard)
-        search = KeySearch(keys, fetch=False, ticket=pool.open_lease(call.owner))
-        yield from state.backing.search(search, call.seconds)
+        search = KeySearch(keys, fetch=False, owner=call.owner, ticket=0, seconds=call.seconds)
+        yield from state.backing.search(search)
         yield from prompt.find_in(pool.index, elsewhere=search.tiers_with_key)
     found = list(map(bool, prompt.present[shard]))
     if call.as_lookup:
@@ -79,27 +88,32 @@ def release(state: State, call: calls.Release) -> Steps[None]:
     return state.pool.release(call.owner, call.ticket)
 
 
-def _fetch_from_backing_tiers(state: State, call: calls.Lookup, prompt: Prompt) -> Steps[Search]:
+def _fetch_from_backing_tiers(state: State, call: calls.Lookup, prompt: Prompt, search: Search) -> Steps[None]:
     """What the pool has of the hit stays pinned meanwhile, so that the fetch does not evict it."""
     assert state.backing
     pool = state.pool
-    search = PrefixSearch(prompt, call.start, pooled=call.pooled, ticket=pool.open_lease(call.owner))
-    end = prompt.hit_end(call.start, pool.hit_budget(), pool.index.pins)
-    yield from _pin(pool, search.ticket, prompt, call.start, end)
-    yield from state.backing.search(search, call.seconds)
-    return search
+    end = prompt.hit_end(call.start, _budget(pool, call, None), pool.index.pins)
+    yield from _pin(pool, partial(pool.pin_once, search.ticket), prompt, call.start, end)
+    yield from state.backing.search(search)
 
 
-def _hold_the_hit(
-    state: State, call: calls.Lookup, prompt: Prompt, left_in_tier: Container[bytes]
-) -> Steps[calls.Found]:
+def _budget(pool: Pool, call: calls.Lookup, search: Search | None) -> int | None:
+    return 0 if call.terms.takes == "no_room" else pool.hit_budget(call.owner, search.ticket if search else None)
+
+
+def _hold_the_hit(state: State, call: calls.Lookup, prompt: Prompt, search: Search | None) -> Steps[calls.Found]:
     pool = state.pool
     is_short = prompt.key_count <= MOST_KEYS_IN_ONE_STEP
     while True:
-        finding = prompt.find_in(pool.index, elsewhere=left_in_tier, takes_room=False)
+        finding = prompt.find_in(pool.index, elsewhere=search.left_in_tier if search else (), takes_room=False)
         without_pauses(finding) if is_short else (yield from finding)
         state.registry.get(call.owner)  # it may have left during a pause
-        end = prompt.hit_end(call.start, pool.hit_budget(), pool.index.pins)
+        budget = _budget(pool, call, search)
+        end = prompt.hit_end(call.start, budget, pool.index.pins)
+        if (search and search.is_put_off) or (
+            call.terms.can_wait and budget is not None and end < prompt.hit_end(call.start, None, ())
+        ):
+            return calls.Found(call.start, is_put_off=True)
         found = calls.Found(end, pool.open_hold(call.owner) if end > call.start else None)
         if is_short:
             yield AnswerNow(found)
@@ -108,13 +122,13 @@ def _hold_the_hit(
                     needed = shard.layout.needed_chunks(call.start, end, prompt.chunk_tokens)
                     pool.pin(found.ticket, shard, list(filter(None, locations[needed.start : needed.stop])))
             return found
-        if found.ticket is None or (yield from _pin(pool, found.ticket, prompt, call.start, end)):
+        if found.ticket is None or (yield from _pin(pool, partial(pool.pin, found.ticket), prompt, call.start, end)):
             return found
         # A store evicted some of the hit during a pause, so the next try is shorter.
         yield from pool.release(call.owner, found.ticket)
 
 
-def _pin(pool: Pool, ticket: int, prompt: Prompt, start: int, end: int) -> Steps[bool]:
+def _pin(pool: Pool, pin: Callable[[Shard, list[Location]], None], prompt: Prompt, start: int, end: int) -> Steps[bool]:
     """Pins the chunks of a hit. False if one of them is no longer in the pool."""
     is_whole = True
     for shard, found in prompt.locations.items():
@@ -124,7 +138,7 @@ def _pin(pool: Pool, ticket: int, prompt: Prompt, start: int, end: int) -> Steps
             is_whole = is_whole and (
                 now == found[part] or all(at for at, was in zip(now, found[part], strict=True) if was)
             )
-            pool.pin(ticket, shard, list(filter(None, now)))
+            pin(shard, list(filter(None, now)))
             yield None
     return is_whole
 

@@ -1,9 +1,10 @@
 """One prompt's chunks on all the groups and ranks of an engine, and where a hit on them can end."""
 
+import copy
 from bisect import bisect_right
-from collections.abc import Container, Mapping, Sequence
-from itertools import accumulate, chain, compress
-from operator import or_
+from collections.abc import Container, Iterator, Mapping, Sequence
+from itertools import accumulate, chain, compress, repeat
+from operator import ge, or_
 from typing import TypeAlias
 
 from kvplug.core.layout import Layout
@@ -47,15 +48,39 @@ class Prompt:
             if outside and not takes_room:
                 self._takes_no_room[shard] = [not at for at in found]
 
-    def add_elsewhere(self, keys: Container[bytes]) -> None:
-        """These count as present too, and a hit would bring them into the pool."""
+    def add_elsewhere(self, keys: Container[bytes], paid_for: Container[bytes] = ()) -> None:
+        """These count as present too. A hit would bring them into the pool, where those `paid_for` have their room."""
         for shard in self.shards:
-            more = list(map(keys.__contains__, shard.keys(self.digests)))
-            if free := self._takes_no_room.get(shard):
-                self._takes_no_room[shard] = [
-                    flag and bool(here) for flag, here in zip(free, self.present[shard], strict=True)
-                ]
-            self.present[shard] = list(map(or_, map(bool, self.present[shard]), more))
+            own = shard.keys(self.digests)
+            free = self._takes_no_room.get(shard)
+            if free:
+                free = [flag and bool(here) for flag, here in zip(free, self.present[shard], strict=True)]
+            if paid_for:
+                free = list(map(or_, free or repeat(False), map(paid_for.__contains__, own)))
+            if free:
+                self._takes_no_room[shard] = free
+            self.present[shard] = list(map(or_, map(bool, self.present[shard]), map(keys.__contains__, own)))
+
+    def with_all_but(self, keys: Container[bytes]) -> "Prompt":
+        """A copy in which every absent chunk but these counts as present."""
+        hoped = copy.copy(self)
+        hoped.present = {
+            shard: list(map(ge, map(bool, flags), map(keys.__contains__, shard.keys(self.digests))))
+            if keys
+            else [True] * len(flags)
+            for shard, flags in self.present.items()
+        }
+        return hoped
+
+    @property
+    def has_trailing_groups(self) -> bool:
+        """Windows or states, of which a hit needs only the chunks at its end."""
+        return any(shard.layout.kind != "full" for shard in self.shards)
+
+    def chunks_before_gap(self, start: int) -> int:
+        """Where full attention first lacks a chunk, from token `start` on."""
+        full = [part for part in self._flags() if part[0].kind == "full"]
+        return longest_end(full, start, self.chunk_tokens) // self.chunk_tokens if full else len(self.digests)
 
     def could_grow(self, start: int) -> bool:
         """Whether a hit from `start` ends before the prompt does."""
@@ -91,10 +116,12 @@ class Prompt:
         places.sort(key=lambda place: place[0])
         return {shard.namespace + self.digests[chunk]: shard for chunk, shard in places}
 
-    def absent_keys(self, start: int) -> list[bytes]:
-        first = start // self.chunk_tokens
-        absent = ((shard, (not flag for flag in flags[first:])) for shard, flags in self.present.items())
-        return [key for shard, flags in absent for key in shard.keys(compress(self.digests[first:], flags))]
+    def absent_keys(self, start: int, end: int) -> Iterator[bytes]:
+        """Of the tokens [start, end): those of full attention from the head, and then the others from the end."""
+        chunks = range(start // self.chunk_tokens, -(-end // self.chunk_tokens) if end > start else 0)
+        for is_full, order in ((True, chunks), (False, chunks[::-1])):
+            parts = [(s.namespace, flags) for s, flags in self.present.items() if (s.layout.kind == "full") == is_full]
+            yield from (name + self.digests[chunk] for chunk in order for name, flags in parts if not flags[chunk])
 
     def present_keys(self, part: slice) -> list[bytes]:
         """Head first, with all the shards of a chunk together."""

@@ -24,8 +24,9 @@ def read(state: State, call: calls.Read) -> Steps[Lease]:
     if state.backing and call.seconds:
         wanted = _head_first(registered, span)
         if not all(map(pool.index.location_of, wanted)):
-            search = KeySearch(wanted, fetch=True, ticket=pool.open_lease(call.owner))
-            yield from state.backing.search(search, call.seconds)
+            with pool.lease_for_search(call.owner) as ticket:
+                search = KeySearch(wanted, fetch=True, owner=call.owner, ticket=ticket, seconds=call.seconds)
+                yield from state.backing.search(search)
             state.registry.get(call.owner)  # it may have left meanwhile
 
     ticket = pool.open_lease(call.owner)
@@ -95,9 +96,7 @@ def commit(state: State, call: calls.Commit) -> Presence:
     else:
         index.touch(own, digests)
     if state.backing:
-        state.backing.stored(
-            store, {key: shard for key, shard in _head_first(registered, span).items() if index.location_of(key)}
-        )
+        state.backing.stored(store)
     return {
         group: list(map(bool, index.find(registered.shards[group].namespace, span.digests))) for group in span.chunks
     }

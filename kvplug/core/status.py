@@ -4,7 +4,9 @@ from typing import Literal, TypeAlias, get_args
 
 import msgspec
 
-Cause: TypeAlias = Literal["not_seen", "evicted", "tail", "rank_missing", "deadline", "tier_down", "damaged", "no_room"]
+Cause: TypeAlias = Literal[
+    "not_seen", "evicted", "tail", "rank_missing", "deadline", "tier_down", "damaged", "no_room", "slow_tier"
+]
 """Why tokens were not served. docs/operating.md explains each."""
 
 CAUSES: tuple[Cause, ...] = get_args(Cause)

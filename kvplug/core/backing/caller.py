@@ -1,19 +1,22 @@
 """Calls a tier's code with a deadline, a circuit breaker, and limits on what a stuck tier can tie up."""
 
 import asyncio
+import heapq
+import itertools
+import math
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from kvplug.core.backing.breaker import Breaker
+from kvplug.core.backing.timings import Timings
 from kvplug.core.faults import Faults
 from kvplug.core.threads import Threads
 
 T = TypeVar("T")
 
-_FAILURES_TO_OPEN = 3
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 4.0
 _MOST_STUCK_CALLS = 16
 
@@ -24,12 +27,18 @@ class TierCall(Generic[T]):
     """Runs on a thread, and never returns None."""
     on_done: Callable[[T | None], None] = lambda _: None
     """Runs on the loop once `work` has really ended, however late. Only then may its memory get a new owner."""
+    trial: Callable[[], object] | None = None
+    """If `work` opens the breaker, this is tried in the background until it works. Without it, the next call is."""
 
 
-@dataclass
-class _Running:
+@dataclass(eq=False)
+class _Call:
+    begin: Callable[[], TierCall[Any] | None]
     outcome: "asyncio.Future[Any]"
-    weight: int
+    size: int = 0
+    expected_seconds: float = 0
+    is_trial: bool = False
+    started_at: float = 0
     overdue: bool = False
     timer: asyncio.TimerHandle = field(init=False)
 
@@ -37,68 +46,108 @@ class _Running:
 class TierCaller:
     """One kind of call to one tier, so that a disk which is full can still be read.
 
-    Calls start in the order in which they ask, `threads` at a time, with at most `most_bytes` of the pool among them.
+    It runs `threads` calls at a time, whose sizes add up to at most `most_size`.
     """
 
-    def __init__(self, name: str, threads: int, most_bytes: int, seconds: float, faults: Faults) -> None:
-        self._name, self._slots, self._most_bytes, self._seconds = name, threads, most_bytes, seconds
+    def __init__(self, name: str, threads: int, seconds: float, faults: Faults, most_size: float = math.inf) -> None:
+        self._name, self._slots, self._most_size, self._seconds = name, threads, most_size, seconds
         self._faults = faults
         self._threads = Threads(f"kvplug {name}", most_idle=threads + 1)
-        self._waiting: deque[tuple[int, Callable[[], TierCall[Any] | None], asyncio.Future[Any]]] = deque()
-        self.running = 0
+        self.breaker = Breaker(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+        self.timings = Timings()
+        self.running: set[_Call] = set()
         self.stuck = 0
-        self._bytes = 0
-        self._failures = 0
-        self._retry_at = 0.0
+        self._waiting: list[tuple[float, int, _Call]] = []  # a heap
+        self._waiting_seconds = 0.0
+        self._numbers = itertools.count()
+        self._size = 0
+        self._trial: Callable[[], object] | None = None
+        self._trial_timer: asyncio.TimerHandle | None = None
+        self._open_trials = 0
 
     @property
     def is_down(self) -> bool:
-        return time.monotonic() < self._retry_at or self.stuck >= _MOST_STUCK_CALLS
+        """Whether a call would be refused."""
+        return bool(self.breaker.pause_left or self._trial) or self.stuck >= _MOST_STUCK_CALLS
 
     @property
     def is_failing(self) -> bool:
-        """Also between the breaker's pauses, until a call has worked."""
-        return self._failures >= _FAILURES_TO_OPEN or bool(self.stuck)
+        return self.breaker.is_open or bool(self.stuck)
 
-    def call(self, begin: Callable[[], TierCall[T] | None], weight: int = 0) -> "asyncio.Future[T | None]":
-        """`begin` runs when the call's turn comes, unless the future was cancelled. Any failure gives None."""
-        outcome: asyncio.Future[T | None] = asyncio.get_running_loop().create_future()
-        self._waiting.append((weight, begin, outcome))
+    def call(
+        self, begin: Callable[[], TierCall[T] | None], size: int = 0, asked_at: float | None = None
+    ) -> "asyncio.Future[T | None]":
+        """`begin` runs when the call's turn comes, unless the future was cancelled. Any failure gives None.
+
+        Turns go by `asked_at`, so the later calls of a request go before the first call of a newer one.
+        """
+        call = _Call(begin, asyncio.get_running_loop().create_future(), size, self.timings.expected_seconds(size))
+        heapq.heappush(self._waiting, (asked_at or time.monotonic(), next(self._numbers), call))
+        self._waiting_seconds += call.expected_seconds
+        call.outcome.add_done_callback(lambda _: self._stop_counting(call))
         self._admit()
-        return outcome
+        return call.outcome
+
+    def queue_seconds(self) -> float:
+        """How long a new call can expect to wait for its turn."""
+        if not self._waiting and len(self.running) < self._slots:
+            return 0
+        now = time.monotonic()
+        left = sum(max(call.started_at + self.timings.expected_seconds(call.size) - now, 0) for call in self.running)
+        return (max(self._waiting_seconds, 0) + left) / (len(self.running) or 1)
+
+    def work_seconds(self, sizes: Sequence[int]) -> float:
+        """How long calls of these sizes can expect to take together, once their turn has come."""
+        each = [self.timings.expected_seconds(size) for size in sizes]
+        return max(sum(each) / self._slots, *each, 0)
 
     def trip(self) -> None:
         """A call hangs. Each further one would cost a request its whole deadline, so the breaker opens at once."""
-        self._count_failure(at_least=_FAILURES_TO_OPEN)
+        self.breaker.count_failure(hung=True)
 
     def heal(self) -> None:
-        self._failures = 0
+        self.breaker.close()
+        self._trial = None
+
+    def try_again(self) -> None:
+        """Starts a trial if one is due. Nobody waits for it."""
+        is_due = not (self.breaker.pause_left or self.running) and self.stuck < _MOST_STUCK_CALLS
+        if is_due and (trial := self._trial):
+            tier_call = TierCall(lambda: (trial(),), trial=trial)
+            self._open_trials += 1
+            self._start(tier_call, _Call(lambda: None, asyncio.get_running_loop().create_future(), is_trial=True))
 
     def close(self) -> None:
         self._threads.close()
 
+    def _stop_counting(self, call: _Call) -> None:
+        self._waiting_seconds -= call.expected_seconds
+        call.expected_seconds = 0
+
     def _admit(self) -> None:
         while self._waiting:
-            weight, begin, outcome = self._waiting[0]
-            fits = not self._bytes or self._bytes + weight <= self._most_bytes
+            call = self._waiting[0][2]
+            fits = not self._size or self._size + call.size <= self._most_size
             # With nothing running, only stuck calls are in the way, and they may never end.
-            refused = outcome.done() or self.is_down or not (fits or self.running)
-            if not refused and not (fits and self.running < self._slots):
+            refused = call.outcome.done() or self.is_down or not (fits or self.running)
+            if not refused and not (fits and len(self.running) < self._slots):
                 return
-            self._waiting.popleft()
+            heapq.heappop(self._waiting)
+            self._stop_counting(call)
             tier_call = None
             with self._faults.contained(self._name):
-                tier_call = None if refused else begin()
+                tier_call = None if refused else call.begin()
             if tier_call is None:
-                _resolve(outcome, None)
+                _resolve(call.outcome, None)
             else:
-                self._start(tier_call, _Running(outcome, weight))
+                self._start(tier_call, call)
 
-    def _start(self, tier_call: TierCall[T], call: _Running) -> None:
+    def _start(self, tier_call: TierCall[T], call: _Call) -> None:
         loop = asyncio.get_running_loop()
-        self.running += 1
-        self._bytes += call.weight
-        call.timer = loop.call_later(self._seconds, self._overdue, call)
+        self.running.add(call)
+        self._size += call.size
+        call.started_at = time.monotonic()
+        call.timer = loop.call_later(self._seconds, self._overdue, tier_call, call)
 
         def run() -> None:
             result = None
@@ -115,38 +164,49 @@ class TierCaller:
             self._faults.record(self._name, error)
             loop.call_soon(self._ended, tier_call, call, None)
 
-    def _overdue(self, call: _Running) -> None:
+    def _overdue(self, tier_call: TierCall[T], call: _Call) -> None:
         call.overdue = True
-        self.running -= 1
+        self.running.remove(call)
         self.stuck += 1
         self._faults.record(self._name, TimeoutError(f"no answer within {self._seconds} s"))
-        self.trip()
+        self._count_failure(tier_call, hung=True)
         _resolve(call.outcome, None)
         self._admit()
 
-    def _ended(self, tier_call: TierCall[T], call: _Running, result: T | None) -> None:
+    def _ended(self, tier_call: TierCall[T], call: _Call, result: T | None) -> None:
         call.timer.cancel()
-        self._bytes -= call.weight
+        self._size -= call.size
+        self._open_trials -= call.is_trial
         if call.overdue:
             self.stuck -= 1
+            if result is not None:  # the stall may be over
+                self.breaker.end_pause()
+            self._plan_trial()
         else:
-            self.running -= 1
+            self.running.remove(call)
             if result is None:
-                self._count_failure(at_least=1)
+                self._count_failure(tier_call, hung=False)
             else:
                 self.heal()
+                if call.size:
+                    self.timings.add(call.size, time.monotonic() - call.started_at)
         with self._faults.contained(self._name):
             tier_call.on_done(result)
         _resolve(call.outcome, result)
         self._admit()
 
-    def _count_failure(self, at_least: int) -> None:
-        if self.is_down:
-            return  # calls that were under way together fail together
-        self._failures = max(self._failures + 1, at_least)
-        if self._failures >= _FAILURES_TO_OPEN:
-            doublings = min(self._failures - _FAILURES_TO_OPEN, 16)
-            self._retry_at = time.monotonic() + min(_FIRST_PAUSE_SECONDS * 2**doublings, _LONGEST_PAUSE_SECONDS)
+    def _count_failure(self, tier_call: TierCall[T], *, hung: bool) -> None:
+        self.breaker.count_failure(hung=hung)
+        if self.breaker.is_open:
+            self._trial = tier_call.trial
+            self._plan_trial()
+
+    def _plan_trial(self) -> None:
+        if self._trial_timer:
+            self._trial_timer.cancel()
+        # After a trial that hangs, only a request starts another, or an idle cache would use up its threads.
+        if self._trial and not self._open_trials:
+            self._trial_timer = asyncio.get_running_loop().call_later(self.breaker.pause_left + 0.001, self.try_again)
 
 
 def _resolve(outcome: "asyncio.Future[Any]", result: object) -> None:

@@ -1,169 +1,153 @@
-"""Brings chunks from the tiers into the pool."""
+"""Runs a search: asks the tiers what they have, and fetches what has room, can arrive in time and is worth loading."""
 
-import asyncio
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from itertools import islice
 
-from kvplug.core.backing.caller import TierCall
-from kvplug.core.backing.search import Search
-from kvplug.core.backing.tier_state import MOST_BATCH_CHUNKS, TierState
-from kvplug.core.envelope import DamagedError, UnknownFormatError
+from kvplug.core.backing.fetcher import Batch, Fetcher, in_batches
+from kvplug.core.backing.prober import FIRST_WAVE_KEYS, Prober
+from kvplug.core.backing.search import KeySearch, Plan, Search
+from kvplug.core.backing.tier_state import TierState
 from kvplug.core.pool.pool import Pool
 from kvplug.core.prompt import ShardsByKey
+from kvplug.core.status import Cause
 from kvplug.core.steps import slices, without_pauses
-from kvplug.core.tiers import Location
+from kvplug.core.tiers import BackingLimits
 
-
-@dataclass(eq=False)
-class _Batch:
-    tier: TierState
-    chunks: ShardsByKey
-    searches: set[Search] = field(default_factory=set)
-    outcome: "asyncio.Future[list[bool | DamagedError] | None]" = field(init=False)
-    started_at: float | None = None
+# Of the time that a search has left: what its reads may be expected to take, and how much of that may be queueing if
+# they cannot all end in time. A hit that is cut short by the queue would use the tier no better than a whole one.
+_READ_SHARE, _QUEUE_SHARE = 0.9, 0.25
+# A probe that takes this share of the prefill's time is spared, if what it finds would not be loaded.
+_CHEAP_PROBE_SHARE = 0.05
+_SAMPLE_EVERY_SECONDS = 3.0
 
 
 class Reader:
-    def __init__(self, tiers: Sequence[TierState], pool: Pool) -> None:
-        self._tiers, self._pool = tiers, pool
-        self._batches: dict[bytes, _Batch] = {}  # by the keys that they will bring
+    def __init__(
+        self,
+        tiers: Sequence[TierState],
+        pool: Pool,
+        limits: BackingLimits,
+        in_background: Callable[[Search, Sequence[TierState]], None],
+    ) -> None:
+        self._tiers, self._pool, self._limits, self._in_background = tiers, pool, limits, in_background
+        self._fetcher = Fetcher(pool)
+        self._sampled_at: dict[TierState, float] = {}
 
-    async def run(self, search: Search) -> None:
+    async def run(self, search: Search, tiers: Sequence[TierState] | None = None) -> None:
         """Asks one tier after another, until the pool has all that is of use. Cancel it at any time."""
-        any_down = False
-        for tier in self._tiers:
-            missing = search.keys_to_probe(self._pool.index)
-            held = await tier.contains(missing)
-            any_down = any_down or held is None
-            if any_down or tier is self._tiers[-1]:
-                search.unanswered_cause = "tier_down" if any_down else None
-            search.failures.update({key: tier.distrusted[key] for key in missing if key in tier.distrusted})
-            for key in held or ():
-                if key not in search.tiers_with_key:
-                    search.sources[key] = tier.name
-                if tier.is_read_by_workers and not search.pooled:
-                    search.left_in_tier.add(key)
-                else:
-                    search.tiers_with_key.setdefault(key, []).append(tier)
-            # After a failed read another tier may have the chunk, or a shorter hit may need other ones.
-            while wanted := self._plan(search):
-                await self._fetch(search, wanted)
+        probers = [Prober(tier, search, self._pool) for tier in tiers or self._tiers]
+        # A later tier may fill the gap at which an earlier one stopped.
+        while any([await self._use_tier(prober, search, probers) for prober in probers][1:]):
+            pass
         search.is_over = True
 
-    def _plan(self, search: Search) -> ShardsByKey:
-        """Pins what is chosen and in the pool, and returns the rest."""
-        if search.out_of_room:
-            return {}
+    async def _use_tier(self, prober: Prober, search: Search, probers: Sequence[Prober]) -> bool:
+        """True if the tier had something new."""
+        if search.is_put_off or prober.has_stopped:
+            return False
+        if self._pass_over_unasked(prober, search):
+            return False
+        found = await prober.probe()
+        search.has_asked_all = search.has_asked_all or prober is probers[-1]
+        if not search.terms.may_fetch:
+            search.is_put_off = search.is_put_off or bool(search.tiers_with_key)
+        # After a failed read another tier may have the chunk, or a shorter hit may need other ones.
+        while not search.is_put_off and await self._fetch_some(search, probers):
+            found = await prober.probe() or found
+        return found
+
+    async def _fetch_some(self, search: Search, probers: Sequence[Prober]) -> bool:
+        """False if there is nothing left to try."""
         pool = self._pool
+        if search.out_of_room:
+            search.is_put_off = search.terms.can_wait
+        if search.out_of_room or not (search.tiers_with_key or isinstance(search, KeySearch)):
+            return False
         with pool.lock:
             pool.expire_holds()
             without_pauses(pool.finish_unpinning())
-            budget = pool.fetch_budget(search.ticket)
-        chosen = list(search.chunks_to_pool(pool.index, budget).items())
+            shared = pool.hit_budget(search.owner, search.ticket, self._fetcher.promised)
+            budget, search.may_fill_pool = pool.unpinned_bytes if shared is None else shared, shared is None
+        plan = search.plan(pool.index, budget, self._fetcher.batches)
+        if plan.is_cut_short and shared is not None and search.terms.can_wait:
+            search.is_put_off = True
+            return False
+        wanted, new = self._pin_and_batch(search, plan)
+        for prober in probers:
+            if cause := self._why_pass_over(prober.tier, search, plan, new):
+                prober.has_stopped = True
+                for key in list(search.tiers_with_key):
+                    search.give_up(prober.tier, key, cause)
+                return True
+        if shorter := self._plan_for_the_time_left(search, new):
+            wanted, new = self._pin_and_batch(search, shorter)
+        if wanted:
+            await self._fetcher.fetch(search, wanted, new)
+        return bool(wanted)
+
+    def _pin_and_batch(self, search: Search, plan: Plan) -> tuple[ShardsByKey, list[Batch]]:
+        """Pins what the pool has of the plan. Gives the rest, and batches for what nobody else is fetching."""
+        pool, chosen = self._pool, list(plan.chunks.items())
         for part in slices(0, len(chosen)):
             with pool.lock:
                 pool.pin_cached(search.ticket, chosen[part])
-        return {
-            key: shard
-            for key, shard in chosen
-            if key in search.tiers_with_key and key not in search.left_in_tier and not pool.index.location_of(key)
+        wanted = {
+            key: shard for key, shard in chosen if key in search.tiers_with_key and not pool.index.location_of(key)
         }
+        new = {key: shard for key, shard in wanted.items() if key not in self._fetcher.batches}
+        return wanted, list(in_batches(new, search.tiers_with_key))
 
-    async def _fetch(self, search: Search, wanted: ShardsByKey) -> None:
-        batches = {self._batches[key] for key in wanted if key in self._batches}
-        new = list(_in_batches({key: shard for key, shard in wanted.items() if key not in self._batches}, search))
-        for batch in (*batches, *new):
-            batch.searches.add(search)
-        for batch in new:
-            self._submit(batch)
-        batches.update(new)
-        try:
-            await asyncio.wait([batch.outcome for batch in batches])
-        finally:
-            for batch in batches:
-                batch.searches.discard(search)
-                if not batch.searches and batch.started_at is None:
-                    batch.outcome.cancel()
-                    self._unlist(batch)
-        # Each tier gets one try at a key, so the search ends.
-        for batch in batches:
-            for key in batch.chunks.keys() & search.tiers_with_key.keys():
-                search.sources[key] = batch.tier.name
-                search.failures[key] = batch.tier.distrusted.get(key, "no_room" if search.out_of_room else "tier_down")
-                search.tiers_with_key[key] = [tier for tier in search.tiers_with_key[key] if tier is not batch.tier]
-                if not search.tiers_with_key[key]:
-                    del search.tiers_with_key[key]
-
-    def _submit(self, batch: _Batch) -> None:
-        self._batches.update(dict.fromkeys(batch.chunks, batch))
-        weight = sum(shard.size for shard in batch.chunks.values())
-        batch.outcome = batch.tier.reads.call(lambda: self._begin(batch), weight)
-        batch.outcome.add_done_callback(lambda _: self._unlist(batch))
-
-    def _unlist(self, batch: _Batch) -> None:
-        for key in batch.chunks:
-            if self._batches.get(key) is batch:
-                del self._batches[key]
-
-    def _begin(self, batch: _Batch) -> TierCall[list[bool | DamagedError]] | None:
-        """Room is taken only now, so a long queue of reads evicts nothing ahead of time."""
-        if batch.tier.clearing:
+    def _why_pass_over(self, tier: TierState, search: Search, plan: Plan, batches: Sequence[Batch]) -> Cause | None:
+        if not (sizes := [batch.size for batch in batches if batch.tier is tier]):
             return None
-        pool, index, chunks = self._pool, self._pool.index, batch.chunks
-        with pool.lock:
-            absent = {key: shard for key, shard in chunks.items() if not index.location_of(key)}
-            places = pool.begin_tier_read(absent, max(pool.fetch_budget(search.ticket) for search in batch.searches))
-            clears = index.clears
-        if len(places) < len(absent):
-            for search in batch.searches:
-                search.out_of_room = True
-        if not places:
+        if tier.is_down_for_lookups():
+            return "tier_down"
+        queue, work = tier.reads.queue_seconds(), tier.reads.work_seconds(sizes)
+        if search.terms.is_better_computed(plan.tokens * sum(sizes) / sum(b.size for b in batches), queue + work):
+            self._sample(tier, {key: shard for batch in batches for key, shard in batch.chunks.items()})
+            return "slow_tier"
+        left = search.seconds_left
+        if queue + work > left * _READ_SHARE and queue > (0 if search.terms.can_wait else left * _QUEUE_SHARE):
+            search.is_put_off = search.terms.can_wait
+            return "deadline"
+        return None
+
+    def _plan_for_the_time_left(self, search: Search, batches: Sequence[Batch]) -> Plan | None:
+        """A hit that the deadline cuts off would lack the windows and states at its end. None if all is well."""
+        if not batches:
             return None
-        batch.started_at = time.monotonic()
-        buffers = [index.tier.buffers(location, chunks[key].chunk_bytes) for key, location in places.items()]
-        return TierCall(
-            lambda: batch.tier.sealed.read(list(places), buffers),
-            lambda results: self._finish_read(batch, places, dict(zip(places, results or (), strict=False)), clears),
-        )
+        reads, sizes = batches[0].tier.reads, [batch.size for batch in batches]
+        seconds = search.seconds_left * _READ_SHARE - reads.queue_seconds()
+        if (work := reads.work_seconds(sizes)) <= max(seconds, 0):
+            return None
+        plan = search.plan(self._pool.index, int(sum(sizes) * max(seconds, 0) / work), self._fetcher.batches)
+        return plan if plan.tokens > 0 else None
 
-    def _finish_read(
-        self, batch: _Batch, places: Mapping[bytes, Location], results: Mapping[bytes, bool | DamagedError], clears: int
-    ) -> None:
-        tier, pool = batch.tier, self._pool
-        arrived = [key for key, result in results.items() if result is True]
-        with pool.lock:
-            # After a clear, nothing older may come back.
-            pool.end_tier_read(batch.chunks, places, arrived if pool.index.clears == clears else ())
-            for search in batch.searches:
-                pool.pin_cached(
-                    search.ticket, [item for item in batch.chunks.items() if item[0] in search.tiers_with_key]
-                )
+    def _pass_over_unasked(self, prober: Prober, search: Search) -> bool:
+        """If even a hit on the whole prompt would not be loaded, a slow probe is not worth its wait."""
+        tier, terms = prober.tier, search.terms
+        if not terms.prefill_seconds or tier.is_down_for_lookups() or (tier.is_read_by_workers and not search.pooled):
+            return False
+        probing = tier.probes.queue_seconds() + tier.probes.work_seconds([FIRST_WAVE_KEYS])
+        if terms.may_fetch and probing < search.most_tokens * terms.prefill_seconds * _CHEAP_PROBE_SHARE:
+            return False
+        best = search.best_case(self._pool.index)
+        sizes = [batch.size for batch in in_batches(best.chunks, dict.fromkeys(best.chunks, (tier,)))]
+        load = probing + tier.reads.queue_seconds() + tier.reads.work_seconds(sizes)
+        if not sizes or not terms.is_better_computed(best.tokens, load):
+            return False
+        prober.stop("slow_tier")
+        self._sample(tier, best.chunks)
+        return True
 
-        damaged = {key: result for key, result in results.items() if isinstance(result, DamagedError)}
-        tier.record_read(len(arrived), [key for key, result in results.items() if result is False], list(damaged))
-        seconds = time.monotonic() - (batch.started_at or 0)
-        tier.record_transfer("read", sum(batch.chunks[key].chunk_bytes for key in arrived), seconds)
-        if damaged:
-            for error in damaged.values():
-                tier.faults.record(f"verifying a chunk of tier {tier.name!r}", error)
-            tier.delete([key for key, error in damaged.items() if not isinstance(error, UnknownFormatError)])
-
-
-def _in_batches(chunks: ShardsByKey, search: Search) -> Iterator[_Batch]:
-    batch, weight = None, 0
-    for key, shard in chunks.items():
-        tier = search.tiers_with_key[key][0]
-        if (
-            batch is None
-            or batch.tier is not tier
-            or weight + shard.size > tier.batch_bytes
-            or len(batch.chunks) >= MOST_BATCH_CHUNKS
-        ):
-            if batch:
-                yield batch
-            batch, weight = _Batch(tier, {}), 0
-        batch.chunks[key] = shard
-        weight += shard.size
-    if batch:
-        yield batch
+    def _sample(self, tier: TierState, chunks: ShardsByKey) -> None:
+        """Nobody reads a tier that is passed over, so only this can show that it has become faster."""
+        now = time.monotonic()
+        if now < self._sampled_at.get(tier, 0) + _SAMPLE_EVERY_SECONDS or tier.reads.running:
+            return
+        self._sampled_at[tier] = now
+        batches = islice(in_batches(chunks, dict.fromkeys(chunks, (tier,))), self._limits.threads)
+        head = {key: shard for batch in batches for key, shard in batch.chunks.items()}
+        seconds = 2 * self._limits.call_seconds
+        self._in_background(KeySearch(head, fetch=True, owner=0, ticket=0, seconds=seconds), [tier])

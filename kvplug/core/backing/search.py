@@ -1,24 +1,40 @@
 """What one call wants of the backing tiers, and what they have answered so far."""
 
+import time
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Container
+from itertools import islice
+from typing import Any, NamedTuple
 
+from kvplug.core.calls import Lookup, Terms
 from kvplug.core.pool.index import Index
 from kvplug.core.prompt import Prompt, ShardsByKey
 from kvplug.core.status import Cause
 from kvplug.core.steps import without_pauses
 
 
+class Plan(NamedTuple):
+    chunks: ShardsByKey
+    """What to have in the pool, head first."""
+    tokens: int = 0
+    """How much longer that makes the hit."""
+    is_cut_short: bool = False
+    """Whether a larger budget would give a longer hit."""
+
+
 class Search(ABC):
     """A handler makes it, the reader fills it in on the backing tiers' thread, and the handler then reads it.
 
-    Its two methods run without the pool's lock, since they are long for a long prompt. What they see of the index is
-    a hint: the reader pins what it relies on.
+    Its methods run without the pool's lock, since they are long for a long prompt. What they see of the index is a
+    hint: the reader pins what it relies on.
     """
 
-    def __init__(self, ticket: int, pooled: bool) -> None:
+    def __init__(self, owner: int, ticket: int, seconds: float, pooled: bool, terms: Terms) -> None:
+        self.owner, self.terms = owner, terms
         self.ticket = ticket
         """Pins what has been found so far."""
+        self.asked_at = time.monotonic()
+        self.deadline = self.asked_at + seconds
         self.pooled = pooled
         """Whether to fetch also what workers could read from a tier themselves."""
         self.left_in_tier: set[bytes] = set()
@@ -29,65 +45,117 @@ class Search(ABC):
         """The name of the tier that each key came from, or would come from."""
         self.failures: dict[bytes, Cause] = {}
         """Why a tier that had a key did not deliver it."""
-        self.unanswered_cause: Cause | None = "deadline"
-        """Why not every tier has said what it has."""
+        self.unanswered_cause: Cause | None = None
+        """Why some tier has not said what it has."""
+        self.most_tokens = 0
+        """What the tiers could add to the hit."""
+        self.may_fill_pool = False
+        """It was alone when it planned its reads."""
         self.out_of_room = False
+        self.is_put_off = False
+        """The hit could be longer later, and the terms say to wait for that."""
+        self.has_asked_all = False
         self.is_over = False
 
-    @abstractmethod
-    def keys_to_probe(self, index: Index) -> list[bytes]:
-        """The keys to ask the next tier about."""
+    @property
+    def seconds_left(self) -> float:
+        return self.deadline - time.monotonic()
 
     @abstractmethod
-    def chunks_to_pool(self, index: Index, budget: int) -> ShardsByKey:
-        """What to have in the pool, head first, given what the tiers have and how many more bytes may be pinned."""
+    def keys_to_probe(self, index: Index, asked: Container[bytes], most: int, budget: int | None) -> list[bytes]:
+        """The next keys to ask a tier about, which has been `asked` about some already."""
+
+    @abstractmethod
+    def plan(self, index: Index, budget: int, on_their_way: Container[bytes]) -> Plan:
+        """Given what the tiers have, how many more bytes may be pinned, and what others are fetching."""
+
+    def best_case(self, index: Index) -> Plan:
+        """What it would fetch if a tier had everything. Empty if the chunks cannot be computed instead."""
+        return Plan({})
+
+    def stop_growing(self, index: Index) -> None:  # noqa: B027 (a default)
+        """Time is short, so probe only what completes the hit that has been found so far."""
+
+    def give_up(self, tier: object, key: bytes, cause: Cause) -> None:
+        """The tier will not deliver the key. Another may."""
+        if tier in (tiers := self.tiers_with_key[key]):
+            self.failures[key] = cause
+            tiers.remove(tier)
+            if not tiers:
+                del self.tiers_with_key[key]
 
     def was_not_fetched(self, key: bytes) -> bool:
         """Whether a tier has the key, and fetching it would only have been of no use, or too much."""
         return key in self.left_in_tier or (self.is_over and key in self.tiers_with_key)
 
     def why_not(self, key: bytes) -> Cause | None:
-        return "deadline" if key in self.tiers_with_key else self.failures.get(key, self.unanswered_cause)
+        unanswered = self.unanswered_cause or (None if self.is_over or self.has_asked_all else "deadline")
+        return "deadline" if key in self.tiers_with_key else self.failures.get(key, unanswered)
 
 
 class PrefixSearch(Search):
     """For a lookup: the longest hit from token `start` on."""
 
-    def __init__(self, prompt: Prompt, start: int, *, pooled: bool, ticket: int) -> None:
-        super().__init__(ticket, pooled)
+    def __init__(self, prompt: Prompt, call: Lookup, ticket: int) -> None:
+        super().__init__(call.owner, ticket, call.seconds, call.pooled, call.terms)
         self._registered, self._digests, self._shards = prompt.registered, prompt.digests, prompt.shards
-        self._start = start
+        self._start = call.start
+        self.most_tokens = len(prompt.digests) * prompt.chunk_tokens - prompt.hit_end(call.start, None, ())
 
-    def keys_to_probe(self, index: Index) -> list[bytes]:
-        prompt = self._as_it_stands(index)
-        return prompt.absent_keys(self._start) if prompt.could_grow(self._start) else []
+    def keys_to_probe(self, index: Index, asked: Container[bytes], most: int, budget: int | None) -> list[bytes]:
+        """Full attention from the head, up to its first gap. Then windows and states, backwards from there."""
+        known = self._as_it_stands(index, with_tiers=True)
+        hoped = known.with_all_but(asked)
+        end = hoped.hit_end(self._start, None, ())
+        if end == known.hit_end(self._start, None, ()):
+            # A hit that the pool cuts short needs the windows and states at another end.
+            end = hoped.hit_end(self._start, budget, index.pins) if known.has_trailing_groups else self._start
+            if end <= known.hit_end(self._start, budget, index.pins):
+                return []
+        return list(islice((key for key in known.absent_keys(self._start, end) if key not in asked), most))
 
-    def chunks_to_pool(self, index: Index, budget: int) -> ShardsByKey:
-        prompt = self._as_it_stands(index)
+    def plan(self, index: Index, budget: int, on_their_way: Container[bytes]) -> Plan:
+        prompt = self._as_it_stands(index, with_tiers=False)
+        pooled_end = prompt.hit_end(self._start, None, ())
         if self.tiers_with_key:
-            prompt.add_elsewhere(self.tiers_with_key)
-        return prompt.needed_chunks(self._start, prompt.hit_end(self._start, budget, index.pins))
+            prompt.add_elsewhere(self.tiers_with_key, on_their_way)
+        end = prompt.hit_end(self._start, budget, index.pins)
+        return Plan(
+            prompt.needed_chunks(self._start, end), end - pooled_end, end < prompt.hit_end(self._start, None, ())
+        )
 
-    def _as_it_stands(self, index: Index) -> Prompt:
+    def best_case(self, index: Index) -> Plan:
+        prompt = self._as_it_stands(index, with_tiers=False)
+        end = len(prompt.digests) * prompt.chunk_tokens
+        absent = {key: at for key, at in prompt.needed_chunks(self._start, end).items() if not index.location_of(key)}
+        return Plan(absent, end - prompt.hit_end(self._start, None, ()))
+
+    def stop_growing(self, index: Index) -> None:
+        found = self._as_it_stands(index, with_tiers=True).chunks_before_gap(self._start)
+        if found < len(self._digests):
+            self._digests, self.unanswered_cause = self._digests[:found], "deadline"
+
+    def _as_it_stands(self, index: Index, *, with_tiers: bool) -> Prompt:
         prompt = Prompt(self._registered, self._digests, self._shards)
         without_pauses(prompt.find_in(index, elsewhere=self.left_in_tier, takes_room=False))
+        if with_tiers and self.tiers_with_key:
+            prompt.add_elsewhere(self.tiers_with_key)
         return prompt
 
 
 class KeySearch(Search):
     """For `exists` and `get`: these keys, each by itself. Without `fetch`, the tiers are only asked."""
 
-    def __init__(self, chunks: ShardsByKey, *, fetch: bool, ticket: int) -> None:
-        super().__init__(ticket, pooled=True)
+    def __init__(self, chunks: ShardsByKey, *, fetch: bool, owner: int, ticket: int, seconds: float) -> None:
+        super().__init__(owner, ticket, seconds, pooled=True, terms=Terms())
         self._chunks, self._fetch = chunks, fetch
 
-    def keys_to_probe(self, index: Index) -> list[bytes]:
+    def keys_to_probe(self, index: Index, asked: Container[bytes], most: int, budget: int | None) -> list[bytes]:
+        """All at once, since a gap ends nothing here."""
         return [
-            key
-            for key in self._chunks
-            if not index.location_of(key) and (self._fetch or key not in self.tiers_with_key)
+            key for key in self._chunks if not (key in asked or key in self.tiers_with_key or index.location_of(key))
         ]
 
-    def chunks_to_pool(self, index: Index, budget: int) -> ShardsByKey:
+    def plan(self, index: Index, budget: int, on_their_way: Container[bytes]) -> Plan:
         wanted = self._chunks.items() if self._fetch else ()
-        return {key: shard for key, shard in wanted if key in self.tiers_with_key or index.location_of(key)}
+        return Plan({key: shard for key, shard in wanted if key in self.tiers_with_key or index.location_of(key)})

@@ -1,9 +1,10 @@
 """One backing tier, and what the service knows about it."""
 
 import asyncio
+import math
+import time
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Sequence
-from itertools import compress
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import msgspec
@@ -12,8 +13,9 @@ from kvplug.core.backing.caller import TierCall, TierCaller
 from kvplug.core.backing.sealed import SealedTier
 from kvplug.core.observe.recorder import Recorder
 from kvplug.core.pool.pool import Pool
+from kvplug.core.prompt import ShardsByKey
 from kvplug.core.status import Cause, TierStatus
-from kvplug.core.tiers import BackingLimits, BackingTier, Usage, WorkerReadTier
+from kvplug.core.tiers import BackingLimits, BackingTier, Location, Usage, WorkerReadTier
 
 # Of the pool, what a tier's reads, and again its writes, may tie up.
 _IN_FLIGHT_SHARE = 0.25
@@ -33,15 +35,17 @@ class TierState:
         self.is_read_by_workers = isinstance(self.plugin, WorkerReadTier)
         self.wants_touches = type(self.plugin).touch is not BackingTier.touch
         self.io_path = "no worker has used it yet" if self.is_read_by_workers else ""
-        most_bytes = int(pool.index.tier.capacity * _IN_FLIGHT_SHARE)
+        self.most_pinned_bytes = int(pool.index.tier.capacity * _IN_FLIGHT_SHARE)
+        self.batch_bytes = min(_MOST_BATCH_BYTES, self.most_pinned_bytes // limits.threads)
 
-        def caller(what: str, threads: int = limits.threads, patience: int = 1) -> TierCaller:
-            return TierCaller(f"{what} tier {name!r}", threads, most_bytes, patience * limits.call_seconds, pool.faults)
+        def caller(what: str, threads: int = limits.threads, patience: int = 1, most: float = math.inf) -> TierCaller:
+            return TierCaller(f"{what} tier {name!r}", threads, patience * limits.call_seconds, pool.faults, most)
 
-        self.probes, self.reads, self.writes = caller("probing"), caller("reading"), caller("writing")
+        self.probes, self.reads = caller("probing"), caller("reading", most=self.most_pinned_bytes)
+        """The size of a probe is in keys, and that of a read in bytes."""
+        self.writes = caller("writing")
         self._chores, self._polls = caller("tending", threads=1), caller("polling", threads=1)
         self._clears = caller("clearing", 1, _CLEAR_PATIENCE)
-        self.batch_bytes = min(_MOST_BATCH_BYTES, most_bytes // limits.threads)
         self.clearing = 0
         """While this is not 0, no read or write begins."""
         self.counts: Counter[str] = Counter()
@@ -50,17 +54,37 @@ class TierState:
         self._usage = Usage()
         self._waiting_chores = 0
 
-    async def contains(self, keys: Sequence[bytes]) -> list[bytes] | None:
-        """Those of the keys that it claims to have. None if it is down."""
-        asked = [key for key in keys if key not in self.distrusted]
-        if not asked or self.clearing:
-            return []
-        flags = (
-            None
-            if self.reads.is_down
-            else await self.probes.call(lambda: TierCall(lambda: self.sealed.contains(asked)))
-        )
-        return None if flags is None else list(compress(asked, flags))
+    def is_down_for_lookups(self) -> bool:
+        """If it is, it is tried again in the background."""
+        self.probes.try_again()
+        self.reads.try_again()
+        return self.probes.is_down or self.reads.is_down
+
+    def probe_call(self, keys: Sequence[bytes]) -> TierCall[list[bool]]:
+        return TierCall(lambda: self.sealed.contains(keys), trial=lambda: self.sealed.contains(keys[:1]))
+
+    def read_trial(self, key: bytes) -> Callable[[], object]:
+        """It reads into memory of its own, so that it ties up none of the pool if it hangs."""
+        return lambda: self.sealed.check(key)
+
+    def write_call(
+        self,
+        chunks: ShardsByKey,
+        locations: Mapping[bytes, Location],
+        on_done: Callable[[dict[bytes, bool] | None], None],
+    ) -> TierCall[dict[bytes, bool]]:
+        """Its result says of each key that the tier lacked whether writing it worked."""
+        buffers = self._pool.index.tier.buffers
+        values = {key: (buffers(locations[key], one.chunk_bytes), one.layout.dtype) for key, one in chunks.items()}
+        distrusted, began = {key for key in chunks if key in self.distrusted}, time.monotonic()
+
+        def finish(results: dict[bytes, bool] | None) -> None:
+            written = [key for key, worked in (results or {}).items() if worked]
+            self.record_write(written, dropped=0)
+            self.record_transfer("write", sum(chunks[key].chunk_bytes for key in written), time.monotonic() - began)
+            on_done(results)
+
+        return TierCall(lambda: self.sealed.write(values, distrusted), finish)
 
     def record_read(self, chunks: int, vanished: list[bytes], damaged: list[bytes]) -> None:
         self.counts.update(read=chunks, vanished=len(vanished), damaged=len(damaged))

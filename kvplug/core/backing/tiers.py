@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from itertools import compress
+from operator import itemgetter
 from typing import Any
 
 from kvplug.core.backing.reader import Reader
@@ -18,9 +20,8 @@ from kvplug.core.errors import ClosedError, InputError, UnavailableError
 from kvplug.core.observe.recorder import Recorder
 from kvplug.core.pool.pool import Pool
 from kvplug.core.pool.tickets import PendingStore
-from kvplug.core.registry import Shard
 from kvplug.core.status import TierStatus
-from kvplug.core.steps import Steps, without_pauses
+from kvplug.core.steps import Steps
 from kvplug.core.threads import AnsweringThread
 from kvplug.core.tiers import BackingLimits, WorkerIOReport
 
@@ -34,7 +35,7 @@ class BackingTiers:
         self._writers = {tier: Writer(tier, pool, limits) for tier in self._tiers}
         self._touches = PromptTouches(pool.index) if any(tier.wants_touches for tier in self._tiers) else None
         self._worker_tier = next((WorkerTier(tier, pool) for tier in self._tiers if tier.is_read_by_workers), None)
-        self._reader = Reader(self._tiers, pool)
+        self._reader = Reader(self._tiers, pool, limits, self._search_in_background)
         self._tasks: set[asyncio.Task[None]] = set()
         self._admitting, self._stopped = threading.Lock(), False
         self._loop = asyncio.new_event_loop()
@@ -45,21 +46,24 @@ class BackingTiers:
     def names(self) -> list[str]:
         return [tier.name for tier in self._tiers]
 
-    def search(self, search: Search, seconds: float) -> Steps[None]:
-        """For a handler: waits until the search has ended or `seconds` have passed, and then ends its ticket."""
-        try:
-            yield (searched := self._spawn(lambda: self._reader.run(search), seconds))
-            searched.result()
-        finally:
-            # Without a pause, so that a short prompt's hit is held before anything can be evicted.
-            without_pauses(self._pool.end(search.ticket))
+    def search(self, search: Search) -> Steps[None]:
+        """For a handler: waits until the search has ended or its time is up."""
+        yield (searched := self._spawn(lambda: self._reader.run(search), search.seconds_left))
+        searched.result()
 
-    def stored(self, store: PendingStore, chunks: Mapping[bytes, Shard]) -> None:
+    def stored(self, store: PendingStore) -> None:
         """Queues a committed span for every tier, also chunks that were cached already: a tier may have lost them."""
         if self._touches:
             self.touch(self._touches.after_store(store))
+        registered, span, find = store.registered, store.span, self._pool.index.find
+        offered = [
+            (chunk, registered.shards[group])
+            for group, chunks in span.chunks.items()
+            for chunk in compress(chunks, find(registered.shards[group].namespace, [span.digests[at] for at in chunks]))
+        ]
+        offered.sort(key=itemgetter(0))
         for writer in self._writers.values():
-            self._soon(writer.add, chunks)
+            self._soon(writer.add, store, offered, not (span.is_prompt and registered.has_all_ranks))
 
     def touch(self, keys: list[bytes]) -> None:
         for tier in self._tiers:
@@ -83,13 +87,17 @@ class BackingTiers:
         return self._spawn(lambda: self._clear(names, prefix), must_finish=True)
 
     def status(self) -> list[TierStatus]:
-        return [tier.status(len(writer.waiting)) for tier, writer in self._writers.items()]
+        return [tier.status(writer.backlog.keys) for tier, writer in self._writers.items()]
 
     def close(self) -> None:
         """Answers what is pending with what there is, and leaves stuck calls behind."""
         self._soon(self._loop.stop)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _search_in_background(self, search: Search, tiers: Sequence[TierState]) -> None:
+        with suppress(ClosedError):
+            self._spawn(lambda: self._reader.run(search, tiers), search.seconds_left)
 
     async def _flush(self) -> None:
         self._touch_saved_prompts(all_of_them=True)
@@ -114,7 +122,7 @@ class BackingTiers:
 
     async def _clear_tier(self, tier: TierState, prefix: bytes) -> bool:
         # A write that landed afterwards would bring back what is older than the clear.
-        await self._writers[tier].flush(waiting_too=False)
+        await self._writers[tier].wait_for_calls()
         workers = self._worker_tier if tier.is_read_by_workers else None
         writes_ended = (
             workers is None or await workers.wait_for_writes(self._limits.call_seconds)

@@ -1,95 +1,198 @@
-"""Stores trickle down to a tier."""
+"""Writes a tier's backlog."""
 
 import asyncio
-import itertools
 import time
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
+from kvplug.core.backing.backlog import RANK_WAIT_SECONDS, Backlog, Row
 from kvplug.core.backing.caller import TierCall
 from kvplug.core.backing.tier_state import MOST_BATCH_CHUNKS, TierState
 from kvplug.core.pool.pool import Pool
+from kvplug.core.pool.tickets import PendingStore
+from kvplug.core.prompt import ShardsByKey
 from kvplug.core.registry import Shard
-from kvplug.core.tiers import BackingLimits
+from kvplug.core.tiers import BackingLimits, Location
+
+# A row that has failed for this long is dropped, in case it is the row that the tier cannot take.
+_RETRY_SECONDS = 60.0
+# How long a flush waits for calls that are already overdue.
+_OVERDUE_WAIT_SECONDS = 1.0
+
+
+@dataclass(eq=False)
+class _Batch:
+    """The keys of one call. They are pinned until the call has really ended."""
+
+    chunks: ShardsByKey
+    locations: dict[bytes, Location]
+    rows: dict[bytes, Row]
+    place: int
+    has_begun: bool = False
 
 
 class Writer:
-    """The queue holds keys and pins nothing, so a slow tier costs the pool no room: it loses what is evicted first."""
+    """Rows are pinned whole before their first key is written, so that the tier gets all of a row or none."""
 
     def __init__(self, tier: TierState, pool: Pool, limits: BackingLimits) -> None:
-        self._tier, self._pool, self._limits = tier, pool, limits
-        self.waiting: OrderedDict[bytes, tuple[int, Shard]] = OrderedDict()  # with their places in line
-        self._places = itertools.count()
-        self._batches: dict[int, Mapping[bytes, Shard]] = {}  # under way, by the place of their first key
+        self._tier, self._pool, self._threads = tier, pool, limits.threads
+        self.backlog = Backlog(pool.index, limits.write_queue, lambda keys: tier.counts.update(dropped=keys))
+        self._under_way: set[_Batch] = set()
+        self._overdue: set[_Batch] = set()
+        self._pinned_bytes = 0
+        self._hangs = 0
         self._progress = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
 
-    def add(self, chunks: Mapping[bytes, Shard]) -> None:
-        for key, shard in chunks.items():
-            if key in self.waiting or any(key in batch for batch in self._batches.values()):
-                continue
-            if len(self.waiting) < self._limits.write_queue:
-                self.waiting[key] = (next(self._places), shard)
-            else:
-                self._tier.counts["dropped"] += 1
+    def add(self, store: PendingStore, offered: Sequence[tuple[int, Shard]], alone: bool) -> None:
+        digests, batches = store.span.digests, self._under_way
+        new = [
+            (chunk, shard)
+            for chunk, shard in offered
+            if not any(shard.namespace + digests[chunk] in batch.chunks for batch in batches)
+        ]
+        self.backlog.offer(store.registered.deployment, store.span, new, alone)
         self.resume()
 
     def resume(self) -> None:
-        while self.waiting and len(self._batches) < self._limits.threads and not self._tier.clearing:
-            self._write_batch()
+        tier, backlog = self._tier, self.backlog
+        if not backlog.first():
+            backlog.stop_gathering(RANK_WAIT_SECONDS)
+        # One call is enough to find out whether a failing tier is back.
+        most = 1 if tier.writes.breaker.is_open else self._threads
+        while len(self._under_way) < most and not (tier.clearing or tier.writes.is_down) and self._write_some():
+            pass
         self._progress.set()
+        pause = tier.writes.breaker.pause_left if backlog.first() else RANK_WAIT_SECONDS / 4 * backlog.is_gathering
+        if pause and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(pause, self._wake_up)
 
     def forget(self, prefix: bytes) -> None:
-        for key in [key for key in self.waiting if key.startswith(prefix)]:
-            del self.waiting[key]
+        self.backlog.forget(prefix)
+        for batch in self._under_way | self._overdue:  # so that none is put back
+            batch.rows = {key: row for key, row in batch.rows.items() if not key.startswith(prefix)}
         self._progress.set()
 
-    async def flush(self, *, waiting_too: bool = True) -> None:
-        """Wait until what is here now has been written or dropped; later stores do not prolong it."""
-        last = next(self._places)
-        while any(place < last for place in self._batches) or (waiting_too and self._first_waiting(last) < last):
-            self._progress.clear()
-            await self._progress.wait()
+    async def wait_for_calls(self) -> None:
+        """For those that are under way now, until each has ended or is overdue."""
+        begun = set(self._under_way)
+        while not begun.isdisjoint(self._under_way):
+            await self._next_progress()
 
-    def _first_waiting(self, default: int) -> int:
-        return next((place for place, _ in self.waiting.values()), default)
+    async def flush(self) -> None:
+        """Waits until what is here now has been written or dropped; later stores do not prolong it.
 
-    def _write_batch(self) -> None:
-        batch: dict[bytes, Shard] = {}
-        place, weight = self._first_waiting(0), 0
-        while self.waiting and (not batch or weight < self._tier.batch_bytes) and len(batch) < MOST_BATCH_CHUNKS:
-            key, (_, shard) = self.waiting.popitem(last=False)
-            batch[key] = shard
-            weight += shard.size
+        A failing tier gets one more try. If that fails, the rows are dropped. If it hangs, they stay queued.
+        """
+        backlog, breaker, hangs = self.backlog, self._tier.writes.breaker, self._hangs
+        backlog.stop_gathering()
+        last = backlog.next_place()
+        breaker.end_pause()
+        self.resume()
+        while self._hangs == hangs:
+            while breaker.pause_left and (row := backlog.first()) and row.place < last:
+                backlog.drop(backlog.take_first(), len(row.shards))
+            places = [item.place for item in (*self._under_way, *self._overdue, backlog.first()) if item]
+            if min(places, default=last) >= last:
+                return
+            is_stuck = not (self._under_way or self._tier.clearing)
+            if not await self._next_progress(_OVERDUE_WAIT_SECONDS if is_stuck else None):
+                return
 
-        def done(outcome: "asyncio.Future[dict[bytes, bool] | None]") -> None:
-            if outcome.result() is None:
-                self._tier.counts["dropped"] += len(batch)
-            del self._batches[place]
+    async def _next_progress(self, seconds: float | None = None) -> bool:
+        self._progress.clear()
+        with suppress(asyncio.TimeoutError):
+            return await asyncio.wait_for(self._progress.wait(), seconds)
+        return False
+
+    def _wake_up(self) -> None:
+        self._timer = None
+        self.resume()
+
+    def _write_some(self) -> bool:
+        with self._pool.lock:
+            rows = self._take_rows()
+            chunks = {shard.namespace + row.digest: (shard, row) for row in rows for shard in row.shards}
+            locations = self._pool.begin_tier_write({key: shard for key, (shard, _) in chunks.items()})
+        batches, size = list[_Batch](), 0
+        for key, (shard, row) in chunks.items():
+            if not batches or size >= self._tier.batch_bytes or len(batches[-1].chunks) >= MOST_BATCH_CHUNKS:
+                batches.append(_Batch({}, {}, {}, row.place))
+                size = 0
+            batch = batches[-1]
+            batch.chunks[key], batch.locations[key], batch.rows[key] = shard, locations[key], row
+            size += shard.size
+            self._pinned_bytes += shard.size
+        for batch in batches:
+            self._submit(batch)
+        return bool(batches)
+
+    def _take_rows(self) -> list[Row]:
+        """At least a batch of them, and if the pool can spare them, all up to a chunk at which a hit can end."""
+        backlog, tier, rows = self.backlog, self._tier, list[Row]()
+        size = keys = 0
+        while row := backlog.first():
+            if not backlog.is_usable(row):
+                backlog.drop(backlog.take_first(), len(row.shards))
+                continue
+            is_enough = size >= tier.batch_bytes or keys >= MOST_BATCH_CHUNKS
+            if is_enough and (row.previous != rows[-1].digest or _can_end_a_hit(rows)):
+                break
+            size, keys = size + sum(shard.size for shard in row.shards), keys + len(row.shards)
+            if (rows or self._pinned_bytes) and self._pinned_bytes + size > tier.most_pinned_bytes:
+                break
+            rows.append(backlog.take_first())
+        return rows
+
+    def _submit(self, batch: _Batch) -> None:
+        def answered(_: object) -> None:
+            if not batch.has_begun:  # the breaker has opened meanwhile
+                self._finish(batch, None)
+            elif batch in self._under_way:
+                self._under_way.remove(batch)
+                self._overdue.add(batch)
+                self._hangs += 1
             self.resume()
 
-        self._batches[place] = batch
-        self._tier.writes.call(lambda: self._begin(batch), weight).add_done_callback(done)
+        self._under_way.add(batch)
+        self._tier.writes.call(lambda: self._begin(batch)).add_done_callback(answered)
 
-    def _begin(self, batch: dict[bytes, Shard]) -> TierCall[dict[bytes, bool]] | None:
-        tier, index = self._tier, self._pool.index
+    def _begin(self, batch: _Batch) -> TierCall[dict[bytes, bool]]:
+        def finish(results: dict[bytes, bool] | None) -> None:
+            was_overdue = batch in self._overdue
+            self._finish(batch, results)
+            if was_overdue:
+                self.resume()
+
+        tier_call = self._tier.write_call(batch.chunks, batch.locations, finish)
+        batch.has_begun = True
+        return tier_call
+
+    def _finish(self, batch: _Batch, results: dict[bytes, bool] | None) -> None:
         with self._pool.lock:
-            found = self._pool.begin_tier_write(batch)
-        for evicted in batch.keys() - found.keys():
-            tier.counts["dropped"] += 1
-            del batch[evicted]
-        if not found:
-            return None
-        chunks = {
-            key: (index.tier.buffers(location, batch[key].chunk_bytes), batch[key].layout.dtype)
-            for key, location in found.items()
-        }
-        distrusted, began = {key for key in found if key in tier.distrusted}, time.monotonic()
+            self._pool.end_tier_write(batch.chunks, batch.locations)
+        self._pinned_bytes -= sum(shard.size for shard in batch.chunks.values())
+        self._under_way.discard(batch)
+        self._overdue.discard(batch)
+        now = time.monotonic()
+        for key, row in batch.rows.items():
+            if results is None:
+                row.first_failed_at = row.first_failed_at or now
+                if now < row.first_failed_at + _RETRY_SECONDS:
+                    self.backlog.put_back(row, {batch.chunks[key]})
+                    continue
+            if results is None or results.get(key) is False:
+                self.backlog.drop(row, 1)
 
-        def finish_write(results: dict[bytes, bool] | None) -> None:
-            with self._pool.lock:
-                self._pool.end_tier_write(batch, found)
-            written = [key for key, worked in (results or {}).items() if worked]
-            tier.record_write(written, dropped=len(results or ()) - len(written))
-            tier.record_transfer("write", sum(batch[key].chunk_bytes for key in written), time.monotonic() - began)
 
-        return TierCall(lambda: tier.sealed.write(chunks, distrusted), finish_write)
+def _can_end_a_hit(rows: Sequence[Row]) -> bool:
+    """Whether the last of the rows have the windows and states that a hit needs at its end."""
+    deployment = rows[-1].deployment
+    chunk_tokens = deployment.first.chunk_tokens if deployment.ranks else 0
+    for shard in deployment.shards:
+        if shard.layout.kind != "full":
+            needed = len(shard.layout.needed_chunks(0, len(rows) * chunk_tokens, chunk_tokens))
+            if not all(shard in row.shards for row in rows[-needed:]):
+                return False
+    return True

@@ -35,6 +35,7 @@ class LookupRecord:
     tail: int = 0
     request: RequestKey | None = None
     """Given if the request may be looked up again. It is then counted later, once, with its longest hit."""
+    was_put_off: bool = False
 
 
 class Accounts:
@@ -42,14 +43,19 @@ class Accounts:
 
     def __init__(self, pool: str, events: EventDelivery) -> None:
         self.counters = Counters()
-        self.uncounted: dict[RequestKey, tuple[LookedUp, int]] = {}
-        """For each request that may be looked up again: its event so far, and the end of its longest hit."""
+        self.uncounted: dict[RequestKey, tuple[LookedUp, int | None]] = {}
+        """For each request that may be looked up again: its event so far, and the end of its longest hit.
+
+        Without an end, it has only been put off, and its next lookup replaces the event.
+        """
         self._pool, self._events = pool, events
         self._losses: OrderedDict[bytes, Cause] = OrderedDict()  # why the latest chunks to be lost are gone
 
     def count(self, record: LookupRecord) -> Steps[None]:
-        if record.request and (earlier := self.uncounted.get(record.request)):
-            event, end = earlier
+        event, end = (record.request and self.uncounted.get(record.request)) or (None, None)
+        if event and record.was_put_off:
+            return
+        if record.request and event and end is not None:
             if record.end > end:
                 hits = yield from self._hits(record, max(end, record.start))
                 if record.request in self.uncounted:  # it may have been counted during a pause
@@ -57,7 +63,7 @@ class Accounts:
             return
         prompt = record.prompt
         hits, misses = (yield from self._hits(record, record.start)), (yield from self._misses(record))
-        self.counters.lookups += 1
+        self.counters.lookups += event is None
         event = LookedUp(
             model=prompt.registered.registration.identity.name,
             hit_tokens=dict(hits),
@@ -69,7 +75,7 @@ class Accounts:
         if record.request is None:
             self._add(event)
             return
-        self.uncounted[record.request] = event, record.end
+        self.uncounted[record.request] = event, None if record.was_put_off else record.end
         if len(self.uncounted) > _MOST_UNCOUNTED:
             self.count_request(next(iter(self.uncounted)))
 

@@ -2,7 +2,9 @@
 
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from operator import attrgetter
 from typing import Literal, Protocol
@@ -12,12 +14,13 @@ from kvplug.core.faults import Faults
 from kvplug.core.pool.index import Index
 from kvplug.core.pool.tickets import PendingStore, Ticket, Tickets
 from kvplug.core.registry import Shard
-from kvplug.core.steps import Steps
+from kvplug.core.steps import Steps, without_pauses
 from kvplug.core.tiers import Location
 
 # What a queue of holds may pin, so that stores go on. A lone hit may fill the pool.
 HOLD_SHARE = 0.75
 
+_NONE: Mapping[int, int] = {}
 _size_of = attrgetter("size")
 
 
@@ -33,21 +36,30 @@ class Pool:
         self.index, self.tickets, self.faults = index, tickets, faults
         self._watcher, self._allocating = watcher, faults.contained(f"allocating in tier {index.name!r}")
         self._pinning_tickets: set[int] = set()
+        self._held_bytes: Counter[int] = Counter()  # by owner, what its hits pin; a chunk of two hits counts twice
         self._to_unpin: list[tuple[int, list[Location]]] = []  # as in `Ticket.pinned`, of tickets that have ended
 
     @property
     def unpinned_bytes(self) -> int:
         return self.index.tier.capacity - self.index.pinned_bytes
 
-    def hit_budget(self, ticket: int | None = None) -> int | None:
-        """How many more bytes the hit of this ticket, or a new one, may pin. None if no other ticket pins anything."""
-        if len(self._pinning_tickets) == (ticket in self._pinning_tickets):
-            return None
-        return max(int(self.index.tier.capacity * HOLD_SHARE) - self.index.pinned_bytes, 0)
+    def hit_budget(self, owner: int, ticket: int | None = None, promised: Mapping[int, int] = _NONE) -> int | None:
+        """How many more bytes the hit of this ticket, or a new one, may pin. None if nobody else has or wants room.
 
-    def fetch_budget(self, ticket: int) -> int:
+        `promised` is, by owner, room that is about to be pinned. Whatever the others hold, an owner may have an equal
+        part of the holds' share, as far as the pool has it.
+        """
+        if len(self._pinning_tickets) == (ticket in self._pinning_tickets) and not promised:
+            return None
+        share, held = int(self.index.tier.capacity * HOLD_SHARE), self._held_bytes
+        taken = self.index.pinned_bytes + sum(promised.values())
+        owners = len({owner, *held, *promised})
+        own_part = share // owners - held[owner] - promised.get(owner, 0) if owners > 1 else 0
+        return max(share - taken, min(own_part, self.unpinned_bytes), 0)
+
+    def fetch_budget(self, owner: int, ticket: int) -> int:
         """As `hit_budget`, for chunks that are yet to be brought into the pool."""
-        budget = self.hit_budget(ticket)
+        budget = self.hit_budget(owner, ticket)
         return self.unpinned_bytes if budget is None else budget
 
     # Holds and leases
@@ -58,11 +70,24 @@ class Pool:
     def open_lease(self, owner: int) -> int:
         return self.tickets.add(Ticket(owner), expires=False)
 
+    @contextmanager
+    def lease_for_search(self, owner: int) -> Iterator[int]:
+        """It keeps what a search finds, until the handler has pinned that under the ticket that it answers with."""
+        number = self.open_lease(owner)
+        try:
+            yield number
+        finally:
+            without_pauses(self.end(number))
+
     def pin(self, number: int, shard: Shard, locations: list[Location], *, is_copied: bool = False) -> None:
         """Adds cached chunks to a ticket, unless that has ended."""
         if locations and (ticket := self.tickets.open.get(number)):
             ticket.pinned.append((shard.size, locations))
-            ticket.copy_bytes += is_copied * shard.chunk_bytes * len(locations)
+            if is_copied:
+                ticket.copy_bytes += shard.chunk_bytes * len(locations)
+            else:
+                ticket.held_bytes += shard.size * len(locations)
+                self._held_bytes[ticket.owner] += shard.size * len(locations)
             self.index.pin(locations, shard.size)
             self._pinning_tickets.add(number)
 
@@ -72,7 +97,14 @@ class Pool:
             if location := self.index.location_of(key):
                 by_shard.setdefault(shard, []).append(location)
         for shard, locations in by_shard.items():
-            self.pin(number, shard, locations)
+            self.pin_once(number, shard, locations)
+
+    def pin_once(self, number: int, shard: Shard, locations: list[Location]) -> None:
+        """As `pin`, for a search, which comes to the same chunks again."""
+        if ticket := self.tickets.open.get(number):
+            ticket.pinned_once = known = ticket.pinned_once or set()
+            self.pin(number, shard, [location for location in locations if location not in known])
+            known.update(locations)
 
     def claim(self, owner: int, number: int) -> bool:
         if is_open := self.tickets.get(owner, number) is not None:
@@ -112,6 +144,8 @@ class Pool:
         ticket = self.tickets.remove(number)
         self._pinning_tickets.discard(number)
         self._to_unpin += ticket.pinned
+        if ticket.held_bytes:
+            self._held_bytes -= Counter({ticket.owner: ticket.held_bytes})
         if ticket.reserved:
             self.index.end_reservations(ticket.reserved, commit=False)
         else:

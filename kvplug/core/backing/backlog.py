@@ -1,0 +1,180 @@
+"""The chunks that wait to be written to one tier, in an order that keeps what is written usable."""
+
+import heapq
+import itertools
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+from kvplug.core.calls import Span
+from kvplug.core.pool.index import Index
+from kvplug.core.registry import Deployment, Shard
+
+RANK_WAIT_SECONDS = 1.0
+"""After this long, an idle tier takes a row for which some ranks have not come."""
+# The later steps of a store follow its dropped head within this time. What comes after that is another request.
+_OFFER_AGAIN_SECONDS = 10.0
+_MOST_DROPPED_ROWS = 2**16
+
+RowName: TypeAlias = tuple[Deployment, bytes]
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    """One chunk of a prompt on all of an engine's shards. A hit needs the whole row, and the rows before it."""
+
+    deployment: Deployment
+    digest: bytes
+    previous: bytes | None
+    """The chunk without which this one is of no use."""
+    changed_at: float
+    shards: set[Shard] = field(default_factory=set)
+    """Those that have offered it."""
+    place: int = 0
+    """In the line of rows that are ready."""
+    first_failed_at: float | None = None
+
+    @property
+    def name(self) -> RowName:
+        return self.deployment, self.digest
+
+
+class Backlog:
+    """It pins nothing, so a slow tier costs the pool no room. A row that is evicted is dropped, and its tail too."""
+
+    def __init__(self, index: Index, most_keys: int, count_dropped: Callable[[int], None]) -> None:
+        self._index, self._most_keys, self._count_dropped = index, most_keys, count_dropped
+        self.keys = 0
+        self._gathering: OrderedDict[RowName, Row] = OrderedDict()  # some ranks have yet to offer them
+        self._ready: dict[RowName, Row] = {}
+        self._line: list[tuple[int, int, Row]] = []  # a heap of the ready rows
+        self._dropped: OrderedDict[RowName, Row] = OrderedDict()
+        self._numbers = itertools.count()
+
+    @property
+    def is_gathering(self) -> bool:
+        return bool(self._gathering)
+
+    def offer(self, deployment: Deployment, span: Span, offered: Sequence[tuple[int, Shard]], alone: bool) -> None:
+        """`offered` are indices in the span, rising. With `alone`, no other rank is waited for."""
+        self._drop_evicted_rows()
+        now, groups = time.monotonic(), [] if alone else _shards_by_group(deployment)
+        is_chained = span.is_prompt and any(shard.layout.kind == "full" for shard in deployment.shards)
+        if is_chained and span.previous:
+            self._offer_dropped_head(deployment, span.previous, now)
+        for chunk, pairs in itertools.groupby(offered, key=lambda pair: pair[0]):
+            previous = (span.digests[chunk - 1] if chunk else span.previous) if is_chained else None
+            row = self._add(Row(deployment, span.digests[chunk], previous, now), {shard for _, shard in pairs}, alone)
+            if row and all(
+                shards <= row.shards or (is_optional and shards.isdisjoint(row.shards))
+                for shards, is_optional in groups
+            ):
+                self._make_ready(row)
+
+    def stop_gathering(self, older_than_seconds: float = 0) -> None:
+        since = time.monotonic() - older_than_seconds
+        for row in list(itertools.takewhile(lambda row: row.changed_at <= since, self._gathering.values())):
+            self._make_ready(row)
+
+    def next_place(self) -> int:
+        """Rows that are ready now have lower places."""
+        return next(self._numbers)
+
+    def first(self) -> Row | None:
+        return self._line[0][2] if self._line else None
+
+    def take_first(self) -> Row:
+        row = heapq.heappop(self._line)[2]
+        del self._ready[row.name]
+        self.keys -= len(row.shards)
+        return row
+
+    def is_usable(self, row: Row) -> bool:
+        """The pool still has all of it, and the row before it was not dropped."""
+        return (row.deployment, row.previous) not in self._dropped and all(
+            self._index.location_of(shard.namespace + row.digest) for shard in row.shards
+        )
+
+    def put_back(self, row: Row, shards: set[Shard]) -> None:
+        """In its old place."""
+        if (known := self._ready.get(row.name) or self._gathering.get(row.name)) is None:
+            known = self._ready[row.name] = replace(row, shards=set())
+            heapq.heappush(self._line, (row.place, next(self._numbers), known))
+        self.keys += len(shards - known.shards)
+        known.shards |= shards
+
+    def drop(self, row: Row, keys: int) -> None:
+        """Of a row that has been taken."""
+        self._count_dropped(keys)
+        row.changed_at, self._dropped[row.name] = time.monotonic(), row
+        if len(self._dropped) > _MOST_DROPPED_ROWS:
+            self._dropped.popitem(last=False)
+
+    def forget(self, prefix: bytes) -> None:
+        for rows in (self._gathering, self._ready, self._dropped):
+            for row in [row for row in rows.values() if any(s.namespace.startswith(prefix) for s in row.shards)]:
+                del rows[row.name]
+        self._line = sorted(entry for entry in self._line if entry[2].name in self._ready)
+        self.keys = sum(len(row.shards) for row in self._rows())
+
+    def _rows(self) -> Iterator[Row]:
+        return itertools.chain(self._gathering.values(), self._ready.values())
+
+    def _add(self, new: Row, shards: set[Shard], alone: bool) -> Row | None:
+        """Gives the row if it is still gathering."""
+        name = new.name
+        if row := self._gathering.get(name) or self._ready.get(name):
+            self.keys += len(shards - row.shards)
+            row.shards |= shards
+            return row if name in self._gathering else None
+        dropped = self._dropped.pop(name, None)
+        if dropped and dropped.shards.isdisjoint(shards) and new.changed_at < dropped.changed_at + _OFFER_AGAIN_SECONDS:
+            dropped.shards |= shards  # a slower rank of the same store
+            self.drop(dropped, len(shards))
+            return None
+        new.shards, width = shards, len(shards if alone else new.deployment.shards)
+        promised = len(self._gathering) * (width - 1)  # the other ranks of those are never turned away
+        is_full = self.keys and self.keys + promised + width > self._most_keys
+        if is_full or (new.deployment, new.previous) in self._dropped:
+            self.drop(new, len(shards))
+            return None
+        self._gathering[name] = new
+        self.keys += len(shards)
+        return new
+
+    def _make_ready(self, row: Row) -> None:
+        self._ready[row.name] = self._gathering.pop(row.name)
+        row.place = next(self._numbers)
+        heapq.heappush(self._line, (row.place, row.place, row))
+
+    def _drop_evicted_rows(self) -> None:
+        """The oldest, so that during a stall they keep out no chunk that the pool does have."""
+        while (row := self.first()) and not self.is_usable(row):
+            self.drop(self.take_first(), len(row.shards))
+        while (row := next(iter(self._gathering.values()), None)) and not self.is_usable(row):
+            del self._gathering[row.name]
+            self.keys -= len(row.shards)
+            self.drop(row, len(row.shards))
+
+    def _offer_dropped_head(self, deployment: Deployment, digest: bytes | None, now: float) -> None:
+        """A head that keeps hitting in the pool is never stored again, and would bar all its tails from the tier."""
+        head: list[Row] = []
+        while digest and (row := self._dropped.get((deployment, digest))):
+            if now < row.changed_at + _OFFER_AGAIN_SECONDS:
+                return
+            head.append(self._dropped.pop(row.name))
+            digest = row.previous
+        for row in reversed(head):
+            # If the pool has lost it, the engine may have loaded it from this very tier.
+            if self.is_usable(row) and (new := self._add(Row(*row.name, row.previous, now), row.shards, alone=True)):
+                self._make_ready(new)
+
+
+def _shards_by_group(deployment: Deployment) -> list[tuple[set[Shard], bool]]:
+    """With whether a row may lack the group: windows and states are stored only at some chunks."""
+    groups: dict[tuple[str, bool], set[Shard]] = {}
+    for shard in deployment.shards:
+        groups.setdefault((shard.group, shard.layout.kind != "full"), set()).add(shard)
+    return [(shards, is_optional) for (_, is_optional), shards in groups.items()]

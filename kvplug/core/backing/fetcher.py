@@ -1,0 +1,157 @@
+"""Reads chunks from the tiers into the pool, in batches that searches share."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kvplug.core.backing.caller import TierCall
+from kvplug.core.backing.search import Search
+from kvplug.core.backing.tier_state import MOST_BATCH_CHUNKS, TierState
+from kvplug.core.envelope import DamagedError, UnknownFormatError
+from kvplug.core.pool.pool import Pool
+from kvplug.core.prompt import ShardsByKey
+from kvplug.core.status import Cause
+from kvplug.core.tiers import Location
+
+
+@dataclass(eq=False)
+class Batch:
+    tier: TierState
+    chunks: ShardsByKey = field(default_factory=dict)
+    size: int = 0
+    searches: set[Search] = field(default_factory=set)
+    outcome: "asyncio.Future[list[bool | DamagedError] | None]" = field(init=False)
+    promised_to: int | None = None
+    """The owner, until the batch takes its room."""
+    has_queued: bool = False
+    started_at: float | None = None
+    failure: Cause = "tier_down"
+    """Why the keys that it did not bring are missing, unless the tier is distrusted with them."""
+
+
+def in_batches(chunks: ShardsByKey, tier_of: Mapping[bytes, Sequence[TierState]]) -> Iterator[Batch]:
+    batch = None
+    for key, shard in chunks.items():
+        tier = tier_of[key][0]
+        if (
+            batch is None
+            or batch.tier is not tier
+            or batch.size + shard.size > tier.batch_bytes
+            or len(batch.chunks) >= MOST_BATCH_CHUNKS
+        ):
+            if batch:
+                yield batch
+            batch = Batch(tier)
+        batch.chunks[key] = shard
+        batch.size += shard.size
+    if batch:
+        yield batch
+
+
+class Fetcher:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self.batches: dict[bytes, Batch] = {}
+        """By the keys that they will bring."""
+        self.promised: Counter[int] = Counter()
+        """By owner, the room that queued batches will take."""
+
+    async def fetch(self, search: Search, wanted: ShardsByKey, new: Sequence[Batch]) -> None:
+        """The `new` batches have those of the wanted keys that are not on their way. Cancel it at any time."""
+        batches = {self.batches[key] for key in wanted if key in self.batches}.union(new)
+        for batch in batches:
+            batch.searches.add(search)
+        for batch in new:
+            self._submit(batch, search)
+        try:
+            await asyncio.wait([batch.outcome for batch in batches])
+        finally:
+            for batch in batches:
+                batch.searches.discard(search)
+                if not batch.searches and batch.started_at is None:
+                    batch.outcome.cancel()
+                    self._unlist(batch)
+        # Each tier gets one try at a key, so the search ends.
+        for batch in batches:
+            for key in batch.chunks.keys() & search.tiers_with_key.keys():
+                search.sources[key] = batch.tier.name
+                search.give_up(batch.tier, key, batch.tier.distrusted.get(key, batch.failure))
+
+    def _submit(self, batch: Batch, search: Search) -> None:
+        self.batches.update(dict.fromkeys(batch.chunks, batch))
+        batch.promised_to = search.owner
+        self.promised[search.owner] += batch.size
+        batch.outcome = batch.tier.reads.call(lambda: self._begin(batch), batch.size, search.asked_at)
+        batch.has_queued = True
+        batch.outcome.add_done_callback(lambda _: self._unlist(batch))
+
+    def _unlist(self, batch: Batch) -> None:
+        self._end_promise(batch)
+        for key in batch.chunks:
+            if self.batches.get(key) is batch:
+                del self.batches[key]
+
+    def _end_promise(self, batch: Batch) -> None:
+        if batch.promised_to is not None:
+            self.promised -= Counter({batch.promised_to: batch.size})
+            batch.promised_to = None
+
+    def _begin(self, batch: Batch) -> TierCall[list[bool | DamagedError]] | None:
+        """Room is taken only now, so a long queue of reads evicts nothing ahead of time."""
+        self._end_promise(batch)
+        pool, index, chunks, tier = self._pool, self._pool.index, batch.chunks, batch.tier
+        if tier.clearing:
+            return None
+        # An idle tier is always tried, since it may have become faster.
+        if batch.has_queued and tier.reads.work_seconds([batch.size]) > max(s.seconds_left for s in batch.searches):
+            batch.failure = "deadline"
+            return None
+        with pool.lock:
+            absent = {key: shard for key, shard in chunks.items() if not index.location_of(key)}
+            budget = max(
+                pool.unpinned_bytes if search.may_fill_pool else pool.fetch_budget(search.owner, search.ticket)
+                for search in batch.searches
+            )
+            places = pool.begin_tier_read(absent, budget)
+            self._pin_for_searches(batch)
+            clears = index.clears
+        if len(places) < len(absent):
+            batch.failure = "no_room"
+            for search in batch.searches:
+                search.out_of_room = True
+        if not places:
+            return None
+        batch.started_at = time.monotonic()
+        buffers = [index.tier.buffers(location, chunks[key].chunk_bytes) for key, location in places.items()]
+        return TierCall(
+            lambda: tier.sealed.read(list(places), buffers),
+            lambda results: self._finish_read(batch, places, dict(zip(places, results or (), strict=False)), clears),
+            trial=tier.read_trial(next(iter(places))),
+        )
+
+    def _finish_read(
+        self, batch: Batch, places: Mapping[bytes, Location], results: Mapping[bytes, bool | DamagedError], clears: int
+    ) -> None:
+        tier, pool = batch.tier, self._pool
+        arrived = [key for key, result in results.items() if result is True]
+        with pool.lock:
+            # After a clear, nothing older may come back.
+            pool.end_tier_read(batch.chunks, places, arrived if pool.index.clears == clears else ())
+            self._pin_for_searches(batch)
+
+        damaged = {key: result for key, result in results.items() if isinstance(result, DamagedError)}
+        tier.record_read(len(arrived), [key for key, result in results.items() if result is False], list(damaged))
+        seconds = time.monotonic() - (batch.started_at or 0)
+        tier.record_transfer("read", sum(batch.chunks[key].chunk_bytes for key in arrived), seconds)
+        if damaged:
+            for error in damaged.values():
+                tier.faults.record(f"verifying a chunk of tier {tier.name!r}", error)
+            tier.delete([key for key, error in damaged.items() if not isinstance(error, UnknownFormatError)])
+
+    def _pin_for_searches(self, batch: Batch) -> None:
+        for search in batch.searches:
+            self._pool.pin_cached(
+                search.ticket, [item for item in batch.chunks.items() if item[0] in search.tiers_with_key]
+            )

@@ -1,0 +1,93 @@
+"""Asks one tier what it has of one search, in waves that grow, so that a miss costs few requests."""
+
+import asyncio
+import time
+from itertools import compress
+
+from kvplug.core.backing.caller import TierCall
+from kvplug.core.backing.search import Search
+from kvplug.core.backing.tier_state import MOST_BATCH_CHUNKS, TierState
+from kvplug.core.pool.pool import Pool
+from kvplug.core.status import Cause
+
+FIRST_WAVE_KEYS, _WAVE_GROWTH = 32, 4
+# A wait for a thread that is this short is no sign of overload.
+_SHORT_WAIT_SECONDS = 0.05
+
+
+class Prober:
+    def __init__(self, tier: TierState, search: Search, pool: Pool) -> None:
+        self.tier, self._search, self._pool = tier, search, pool
+        self._asked: set[bytes] = set()
+        self._wave = FIRST_WAVE_KEYS
+        self.has_stopped = False
+
+    def stop(self, cause: Cause) -> None:
+        """The search does without what the tier has not told it yet."""
+        self.has_stopped = True
+        self._search.unanswered_cause = self._search.unanswered_cause or cause
+
+    async def probe(self) -> bool:
+        """Goes on until the tier can add nothing to the hit. True if it has some key that was not known before."""
+        search, pool, found, began = self._search, self._pool, False, time.monotonic()
+        while not (self.has_stopped or self.tier.clearing):
+            if not search.terms.may_fetch and search.tiers_with_key:
+                break  # that there is something to wait for is all that it needs to know
+            if found and time.monotonic() - began > search.seconds_left:  # the reads need time too
+                search.stop_growing(pool.index)
+            with pool.lock:
+                budget = pool.fetch_budget(search.owner, search.ticket)
+            if not (keys := search.keys_to_probe(pool.index, self._asked, self._wave, budget)):
+                break
+            found = await self._ask(keys) or found
+            self._wave *= _WAVE_GROWTH
+        return found
+
+    async def _ask(self, keys: list[bytes]) -> bool:
+        search, tier, is_first = self._search, self.tier, not self._asked
+        self._asked.update(keys)
+        search.failures.update({key: tier.distrusted[key] for key in keys if key in tier.distrusted})
+        keys = [key for key in keys if key not in tier.distrusted]
+        if not keys:
+            return False
+        if tier.is_down_for_lookups():
+            self.stop("tier_down")
+            return False
+        # Only a search that has not begun is turned away.
+        patience = self._patience(len(keys)) if is_first else search.seconds_left
+        if is_first and tier.probes.queue_seconds() > patience:
+            self._turn_away()
+            return False
+        start_by = time.monotonic() + patience
+        parts = [keys[first : first + MOST_BATCH_CHUNKS] for first in range(0, len(keys), MOST_BATCH_CHUNKS)]
+        return any(await asyncio.gather(*(self._ask_part(part, start_by, part is parts[0]) for part in parts)))
+
+    async def _ask_part(self, keys: list[bytes], start_by: float, is_head: bool) -> bool:
+        search, tier = self._search, self.tier
+
+        def begin() -> TierCall[list[bool]] | None:
+            if is_head and time.monotonic() > start_by:
+                self._turn_away()
+            return None if self.has_stopped else tier.probe_call(keys)
+
+        flags = await tier.probes.call(begin, len(keys), search.asked_at)
+        if flags is None:
+            self.stop("tier_down")
+            return False
+        for key in compress(keys, flags):
+            search.sources[key] = tier.name
+            if tier.is_read_by_workers and not search.pooled:
+                search.left_in_tier.add(key)
+            else:
+                search.tiers_with_key.setdefault(key, []).append(tier)
+        return any(flags)
+
+    def _patience(self, keys: int) -> float:
+        """How long the first probe may queue: half of the time that it and one read would leave."""
+        tier = self.tier
+        needed = tier.probes.work_seconds([keys]) + tier.reads.work_seconds([tier.batch_bytes])
+        return max((self._search.seconds_left - needed) / 2, _SHORT_WAIT_SECONDS)
+
+    def _turn_away(self) -> None:
+        self.stop("deadline")
+        self._search.is_put_off = self._search.terms.can_wait

@@ -1,0 +1,34 @@
+"""How long one kind of call to a tier has lately taken."""
+
+import time
+from collections import deque
+from statistics import median_low
+
+# A newer measurement replaces those that are older than this.
+_FRESH_SECONDS = 1.5
+
+
+class Timings:
+    """Calls whose sizes are within a factor of two count as alike, since a call has a latency as well as a rate.
+
+    A guess errs on the short side: a call that is tried corrects it, and one that is refused does not.
+    """
+
+    def __init__(self) -> None:
+        self._recent: dict[int, deque[tuple[float, float, int]]] = {}  # when it ended, its seconds, and its size
+        self._typical: dict[int, tuple[float, int]] = {}  # seconds and size
+
+    def add(self, size: int, seconds: float) -> None:
+        now, recent = time.monotonic(), self._recent.setdefault(size.bit_length(), deque(maxlen=3))
+        while recent and recent[0][0] < now - _FRESH_SECONDS:
+            recent.popleft()
+        recent.append((now, seconds, size))
+        self._typical[size.bit_length()] = median_low(sample[1:] for sample in recent)
+
+    def expected_seconds(self, size: int) -> float:
+        """0 if no call has been measured."""
+        if not self._typical:
+            return 0
+        alike = size.bit_length()
+        seconds, its_size = self._typical.get(alike) or self._typical[min(self._typical, key=lambda k: abs(k - alike))]
+        return seconds if size >= its_size else seconds * size / its_size
