@@ -19,6 +19,8 @@ class Hold:
         self.scope = scope
         """Equal for all the ranks and bindings that may load the hit."""
         self.began_at = time.monotonic()
+        self.was_put_off = False
+        """The lookup's terms said to wait rather than take a hit that is cut short."""
         self._connection, self._owner, self._ticket = connection, owner, ticket
         self._is_released = False
         self._loads: set[object] = set()

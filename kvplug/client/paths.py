@@ -17,6 +17,8 @@ from kvplug.core.tiers import Location, Mover, PinningContext
 
 # How long a store waits for another rank that is writing the same replicated chunks, and how often it looks.
 _WAIT_FOR_WRITER_SECONDS, _POLL_SECONDS = 3.0, 0.02
+# How long a store that is too long for the pool may keep the engine's blocks, while the backing tiers take it.
+_PASSING_SECONDS = 20.0
 
 
 @dataclass(slots=True)
@@ -38,6 +40,8 @@ class Selection:
     """Whether the next transfer may start once this one's copies are about to be queued."""
     task: Task
     asked_at: float
+    is_too_long: bool = False
+    """Set by a store, of which the pool has refused some for that reason."""
 
     def span(self, start: int, stop: int) -> calls.Span:
         at, chunks = self.first + start, self.chunks
@@ -103,7 +107,8 @@ class PoolPath(DataPath):
                 present[group] += flags
         if len(leases) > 1 and not selection.is_prompt:  # or its first keys, as the oldest, would be evicted first
             self.connection.start(calls.Touch(selection.owner, selection.prompt))
-        return Moved(present, is_final=not any(lease.other_rank_writes for lease in leases))
+        selection.is_too_long = any(lease.is_too_long for lease in leases)
+        return Moved(present, is_final=not (selection.is_too_long or any(lease.other_rank_writes for lease in leases)))
 
     def load(self, selection: Selection, seconds: float, useful: Callable[[Presence], int]) -> Moved:
         def presence(locations: Mapping[str, Mapping[int, Location]]) -> Presence:
@@ -124,14 +129,41 @@ class PoolPath(DataPath):
     def finish(self, selection: Selection, present: Presence) -> Presence:
         """Waits for the rank that writes replicated chunks. By storing again, it takes over if that rank fails."""
         deadline = time.monotonic() + _WAIT_FOR_WRITER_SECONDS
-        while True:
+        while not selection.is_too_long:
             time.sleep(_POLL_SECONDS)
             moved = self.store(selection)
+            present = moved.present
             if moved.is_final or time.monotonic() > deadline:
-                return moved.present
+                return present
+        passed = self._pass_through(selection)
+        return {
+            group: [flag or (chunk < passed and chunk in offered) for chunk, flag in enumerate(flags)]
+            for group, flags in present.items()
+            for offered in [set(selection.chunks[group])]
+        }
 
     def close(self) -> None:
         self._mover.close()
+
+    def _pass_through(self, selection: Selection) -> int:
+        """Sends what the pool lacks to the backing tiers. Gives how many of the leading chunks are cached now."""
+        owner, deadline = selection.owner, time.monotonic() + _PASSING_SECONDS
+        start, clears = 0, None
+        while start < selection.count and (left := deadline - time.monotonic()) > 0:
+            span = selection.span(start, min(start + calls.MOST_STORED_CHUNKS, selection.count))
+            passage: calls.Passage | None = self.connection.call(calls.ReservePassage(owner, span, not start, left))
+            if passage is None:
+                break
+            clears = passage.clears if clears is None else clears
+            try:
+                self._copy(selection, start, passage.locations, is_last=False)
+                left = max(deadline - time.monotonic(), 0)
+                if not (passage.stop and self.connection.call(calls.WritePassage(owner, passage.ticket, clears, left))):
+                    break
+            finally:
+                self.connection.start(calls.Release(owner, passage.ticket))
+            start += passage.stop
+        return start
 
     def _reserve(self, selection: Selection, span: calls.Span) -> calls.Lease:
         lease: calls.Lease | None = self.connection.call(calls.Reserve(selection.owner, span))

@@ -5,7 +5,7 @@ The caller has checked the arguments. docs/architecture.md follows three request
 
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
 
@@ -21,6 +21,9 @@ from kvplug.core.errors import ClosedError, InputError, KVPlugError, Unavailable
 from kvplug.core.events import Changes
 from kvplug.core.keys import Keys
 from kvplug.core.namespace import Registration
+from kvplug.core.terms import Terms
+
+_NO_TERMS = Terms()
 
 
 class Session:
@@ -70,10 +73,13 @@ class Session:
         seconds: float | None,
         pooled: bool,
         request: int | None = None,
+        terms: Terms = _NO_TERMS,
+        when_done: Callable[[], None] = lambda: None,
     ) -> SafeFuture[Hit]:
         """Starts a lookup of the tokens [start, end), and does not wait. Any failure is a counted miss.
 
-        Lookups with the same `request` count as one, when `count_request` is called.
+        Lookups with the same `request` count as one, when `count_request` is called. `when_done` runs on any
+        thread, perhaps before this returns.
         """
         self.check_open()
         size, asked_end = self.chunk_tokens, min(keys.tokens + keys.tail_tokens, math.inf if end is None else end)
@@ -83,12 +89,14 @@ class Session:
         def begin(allowed_end: int) -> SafeFuture[Hit]:
             tail = max(int(asked_end) - whole_end, 0) if allowed_end == whole_end else 0
             digests = keys.digests[: allowed_end // size]
-            call = calls.Lookup(self.owner.number, digests, start, patience, pooled, tail, request)
-            return self._start_lookup(keys, call)
+            call = calls.Lookup(self.owner.number, digests, start, patience, pooled, tail, request, terms=terms)
+            return self._start_lookup(keys, call, when_done)
 
         if (hook := self.runtime.lookup_hook) is None:
             return begin(whole_end)
         future = HookedRequest(self.name, keys, start, whole_end, begin).pass_through(hook, self.faults)
+        if future is None:
+            when_done()
         return future or resolved(Hit(keys, start, start, Hold(self.scope)))
 
     def count_request(self, request: int) -> None:
@@ -117,7 +125,7 @@ class Session:
     def close(self) -> None:
         self.runtime.unregister(self.owner.number)
 
-    def _start_lookup(self, keys: Keys, call: calls.Lookup) -> SafeFuture[Hit]:
+    def _start_lookup(self, keys: Keys, call: calls.Lookup, when_done: Callable[[], None]) -> SafeFuture[Hit]:
         result: SafeFuture[Hit] = SafeFuture()
         end_range, connection = begin_range("lookup"), None
 
@@ -128,10 +136,12 @@ class Session:
                     self.faults.record("lookup", answer)
                 answer = calls.Found(call.start)
             hold = Hold(self.scope, connection, call.owner, answer.ticket)
+            hold.was_put_off = answer.is_put_off
             try:
                 result.set_result(Hit(keys, call.start, answer.end, hold))
             except InvalidStateError:  # it was cancelled
                 hold.release()
+            when_done()
 
         try:
             connection = self.service.connection()

@@ -39,6 +39,7 @@ class _Settings(msgspec.Struct, frozen=True, kw_only=True):
     server_group: str | Annotated[int, Meta(ge=0, lt=2**32 - 1)] | None = None
     connect_seconds: Annotated[float, Meta(ge=0, le=86400)] = 5.0
     lookup_seconds: Annotated[float, Meta(ge=0, le=86400)] = 3.0
+    skip_slow_tiers: bool = True
     drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = 8.0
     backing: BackingLimits = BackingLimits()
     chunk_tokens: Annotated[int, Meta(ge=1, le=2**24)] = 256

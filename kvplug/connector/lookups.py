@@ -2,11 +2,13 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from kvplug.client.results import Hit, hold_of
 from kvplug.client.session import Session
 from kvplug.core.keys import Keys
+from kvplug.core.terms import Terms
 
 # While a request queues, others store its prefix, and release holds that had shortened its hit.
 _PARTIAL_ANSWER_SECONDS = 0.25
@@ -15,41 +17,100 @@ _numbers = itertools.count(1)
 
 
 class RequestLookup:
+    """It keeps its hit until the next has arrived, so that nothing is evicted in between."""
+
     def __init__(self, session: Session, keys: Keys, most: int, seconds: float | None) -> None:
         self._session, self._keys, self._most, self._seconds = session, keys, most, seconds
         self.end = min(most - most % keys.chunk_tokens, keys.tokens)
+        self.arrival = next(_numbers)
+        self.computed = 0
+        """What the engine had when it last said."""
+        self.hit: Hit | None = None
+        self.terms = Terms()
+        """Of the latest lookup."""
+        self.is_offered = False
+        self.is_loading = False
+        self.is_awaited = False
+        """The engine has been told to ask again."""
         self._number = 0
         self._start = 0
         self._pooled = seconds is not None  # an engine that waits cannot be told of a failed load either
-        self._future: Future[Hit] | None = None
-        self._awaited = False
+        self._pending: Future[Hit] | None = None
 
-    def begin(self, start: int, seconds: float | None) -> None:
-        old, self._start, self._number = self._future, start, self._number or next(_numbers)
-        self._future = self._session.lookup(
-            self._keys, start, self._most, seconds=seconds, pooled=self._pooled, request=self._number
+    @property
+    def is_pending(self) -> bool:
+        return self._pending is not None
+
+    @property
+    def is_holding(self) -> bool:
+        return self.hit is not None and self.hit.tokens > 0
+
+    def begin(self, terms: Terms, on_answer: Callable[["RequestLookup"], None], *, pool_only: bool = False) -> None:
+        """`on_answer` is called from any thread, and `collect` must follow."""
+        old, self._start, self._number = self._pending, self.computed, self._number or next(_numbers)
+        # What workers read themselves is not in the pool, and would be lost by asking that alone.
+        seconds = 0 if pool_only and self._session.service.hits_are_all_pooled else self._seconds
+        self.terms, self._pending = (
+            terms,
+            self._session.lookup(
+                self._keys,
+                self._start,
+                self._most,
+                seconds=seconds,
+                pooled=self._pooled,
+                request=self._number,
+                terms=terms,
+                when_done=lambda: on_answer(self),
+            ),
         )
-        # The old hold goes last, so that nothing is evicted in between.
-        self._give_up(old)
+        _give_up(old)
 
-    def hit(self, computed: int, *, wait: bool) -> Hit | None:
-        """What can follow the `computed` tokens that the engine has. None while that is not known."""
-        if self._future is None or computed < self._start:
-            self.begin(computed, self._seconds)
-        elif self._future.done():
-            self._refresh(self._future, computed)
-        assert self._future
-        self._awaited = not (wait or self._future.done())
-        return None if self._awaited else self._future.result()
+    def collect(self, *, wait: bool = False) -> Hit | None:
+        """Takes the answer, if one has come, and gives it. One that was put off leaves no hit."""
+        if self._pending is None or not (wait or self._pending.done()):
+            return None
+        new, old, self._pending = self._pending.result(), self.hit, None
+        self.hit = None if hold_of(new).was_put_off else new
+        if old:
+            old.release()
+        return new
+
+    def has_wrong_start(self) -> bool:
+        """The engine has lost the tokens before the hit, or already has some of those that are being fetched."""
+        size = self._keys.chunk_tokens
+        return self.computed < self._start or (self.is_pending and self.computed // size > self._start // size)
+
+    def holds_too_much(self) -> bool:
+        size = self._keys.chunk_tokens
+        return self.is_holding and self.computed // size > self._start // size
+
+    def is_outdated(self) -> bool:
+        """Whether the hit may be about to expire, or the tiers may have more after what the engine has."""
+        assert self.hit
+        size = self._keys.chunk_tokens
+        # If the engine has the chunk at which the hit ended, later ones may be cached.
+        is_passed = self.hit.end < self.end and self.computed // size > self.hit.end // size
+        # Half, so that a claim which is still on its way finds the hold alive.
+        return is_passed or (self.is_holding and self._age() > self._session.service.config.hold_seconds / 2)
+
+    def may_have_grown(self) -> bool:
+        assert self.hit
+        return self.hit.end < self.end and self._age() > _PARTIAL_ANSWER_SECONDS
 
     def claim(self) -> None:
         """Of the hit that was given last. It does not wait for the service's answer."""
-        assert self._future
-        hold_of(self._future.result()).claim(wait=False)
+        assert self.hit
+        hold_of(self.hit).claim(wait=False)
+        self.is_loading = True
+        _give_up(self._pending)
+        self._pending = None
 
     def release(self) -> None:
-        self._give_up(self._future)
-        self._future = None
+        _give_up(self._pending)
+        if self.hit:
+            self.hit.release()
+        self._pending = self.hit = None
+        self.is_offered = self.is_loading = False
 
     def count(self) -> None:
         """The engine has what it will take. No lookup may be pending, or its count would wait for ever."""
@@ -57,20 +118,12 @@ class RequestLookup:
             self._session.count_request(self._number)
             self._number = 0
 
-    def _refresh(self, answer: "Future[Hit]", computed: int) -> None:
-        hit = answer.result()
-        partial, chunk_tokens = hit.end < self.end, self._keys.chunk_tokens
-        # An answer that the engine was waiting for is taken however old, or a slow engine would wait for ever.
-        age = 0 if self._awaited else time.monotonic() - hold_of(hit).began_at
-        # If the engine has the chunk at which the hit ended, later ones may be cached.
-        passed = partial and computed // chunk_tokens > hit.end // chunk_tokens
-        # Half, so that a claim which is still on its way finds the hold alive.
-        if passed or (hit.tokens and age > self._session.service.config.hold_seconds / 2):
-            self.begin(computed, self._seconds)
-        elif partial and age > _PARTIAL_ANSWER_SECONDS:
-            # What workers read themselves is not in the pool, and would be lost by asking that alone.
-            self.begin(computed, 0 if self._session.service.hits_are_all_pooled else self._seconds)
+    def _age(self) -> float:
+        """An answer that the engine was waiting for is taken however old, or a slow engine would wait for ever."""
+        assert self.hit
+        return 0 if self.is_awaited else time.monotonic() - hold_of(self.hit).began_at
 
-    def _give_up(self, answer: "Future[Hit] | None") -> None:
-        if answer and not answer.cancel():
-            answer.result().release()
+
+def _give_up(answer: "Future[Hit] | None") -> None:
+    if answer and not answer.cancel():
+        answer.result().release()

@@ -4,15 +4,20 @@ import itertools
 import math
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvplug.client.blocks import Blocks
 from kvplug.client.model import Model, binding_of
+from kvplug.client.results import Hit
 from kvplug.connector.jobs import Jobs
+from kvplug.connector.line import Line
 from kvplug.connector.lookups import RequestLookup
 from kvplug.connector.messages import Finished, Job, Report, RequestId, Step
+from kvplug.connector.prefill import PrefillRate
 from kvplug.core.errors import InputError, checked_int, checked_seconds
 from kvplug.core.keys import Keys, Tokens
+from kvplug.core.terms import Terms
 
 _SAVE_RETRIES = 2
 
@@ -40,10 +45,17 @@ class Scheduler:
     `wait_seconds` is for an engine that cannot put a lookup off or be told of a failed load: `match` then waits that
     long for backing tiers, and offers only what is leased. `reports=False` is for one whose workers cannot report.
     A request that is not mentioned for `forget_seconds` is dropped, since some engines lose track of aborted ones.
+    `busy_seconds` says how long a request would wait for the engine even if its KV were there; see `record_prefill`.
     """
 
     def __init__(
-        self, model: Model, *, wait_seconds: float | None = None, reports: bool = True, forget_seconds: float = 600
+        self,
+        model: Model,
+        *,
+        wait_seconds: float | None = None,
+        reports: bool = True,
+        forget_seconds: float = 600,
+        busy_seconds: Callable[[], float] | None = None,
     ) -> None:
         self._session = binding_of(model).session
         self._wait_seconds = None if wait_seconds is None else checked_seconds("wait_seconds", wait_seconds)
@@ -53,20 +65,35 @@ class Scheduler:
         self._jobs = Jobs(model, tracked=reports)
         self._requests: OrderedDict[RequestId, _Request] = OrderedDict()  # longest unmentioned first
         self._leased_offers: list[_Request] = []
+        self._prefill = PrefillRate()
+        self._line = Line(self._prefill, busy_seconds or (lambda: 0))
 
     @property
     def has_jobs(self) -> bool:
         """While true, an idle engine must keep stepping, so that reports arrive."""
         return self._jobs.any_open
 
-    def begin(self, request: RequestId, keys: Keys, tokens: int, *, load: bool = True, save: bool = True) -> None:
-        """A request with a prompt of `tokens` tokens has arrived. Its lookup starts now."""
+    def begin(
+        self, request: RequestId, keys: Keys, tokens: int, *, load: bool = True, save: bool = True, computed: int = 0
+    ) -> None:
+        """A request with a prompt of `tokens` tokens has arrived. Its lookup starts now.
+
+        `computed` is what the engine's own cache has of it so far, and is neither fetched nor held.
+        """
         lookup = self._new_lookup(self._session.checked_keys(keys), tokens)
+        lookup.computed = checked_int("computed", computed, 0) // self._block_unit * self._block_unit
         self.finish(request)
         self._requests[request] = _Request(keys, save, lookup if load else None)
-        # A prompt shorter than a chunk is looked up only so that its miss is counted.
+        # With nothing to load, it is looked up only so that it is counted.
         if load and (self._wait_seconds is None or not lookup.end):
-            lookup.begin(0, None)
+            self._line.arrive(lookup)
+
+    def record_prefill(self, tokens: int, seconds: float) -> None:
+        """The engine computed `tokens` of one prompt in `seconds`. From then on, a much slower tier is passed over."""
+        tokens, seconds = checked_int("tokens", tokens, 0), checked_seconds("seconds", seconds)
+        # A few tokens take a whole step, and say nothing of the rate.
+        if tokens >= self._session.chunk_tokens and self._session.service.config.skip_slow_tiers:
+            self._prefill.add(tokens, seconds)
 
     def extend(self, request: RequestId, more: Tokens) -> None:
         """Add generated tokens, or the engine's keys for them, so that they can be saved."""
@@ -79,10 +106,14 @@ class Scheduler:
         if state is None or state.load:
             return 0
         state.offer = (0, 0)
-        if state.lookup is None or computed >= state.lookup.end or computed % self._block_unit:
+        if state.lookup is None:
             return 0
-        waits = self._wait_seconds is not None
-        if (hit := state.lookup.hit(computed, wait=waits)) is None:
+        if computed >= state.lookup.end or computed % self._block_unit:
+            if state.lookup.is_holding or state.lookup.hit is None:
+                self._line.leave(state.lookup)
+            return 0
+        waits, state.lookup.computed = self._wait_seconds is not None, computed
+        if (hit := _waited_for(state.lookup) if waits else self._line.answer(state.lookup)) is None:
             return None
         if hit.end <= computed or (waits and not hit.claim()):
             return 0
@@ -109,7 +140,7 @@ class Scheduler:
         state.offer = (0, 0)
         state.loaded_chunks_end = end + -end % self._session.chunk_tokens
         assert state.lookup
-        state.lookup.claim()
+        self._line.claim(state.lookup)
         state.lookup.count()
         return state.load
 
@@ -154,12 +185,13 @@ class Scheduler:
         # A lease never expires, and an engine that waited for an offer takes it in the same step or not at all.
         for state in self._leased_offers:
             if state.lookup and not state.load:
-                state.lookup.release()
+                self._line.leave(state.lookup)
                 state.offer = (0, 0)
         self._leased_offers.clear()
         since = time.monotonic() - self._forget_seconds
         for request in list(itertools.takewhile(lambda known: self._requests[known].seen_at <= since, self._requests)):
             self.finish(request)
+        self._line.advance()
         return self._jobs.take()
 
     def update(self, report: Report) -> list[Finished]:
@@ -195,8 +227,16 @@ class Scheduler:
     def _let_go(self, state: _Request) -> None:
         """A load that has begun has a lease of its own."""
         if state.lookup:
-            state.lookup.release()
+            self._line.leave(state.lookup)
             state.lookup.count()
         if state.load:
             self._jobs.cancel(state.load)
         state.load, state.offer = None, (0, 0)
+
+
+def _waited_for(lookup: RequestLookup) -> Hit | None:
+    """For an engine that cannot put a request off, and so has no line."""
+    if lookup.hit is None or lookup.has_wrong_start() or lookup.is_outdated() or lookup.may_have_grown():
+        lookup.begin(Terms(), lambda _: None)
+    lookup.collect(wait=True)
+    return lookup.hit

@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, TypeAlias
 
 import msgspec
 from msgspec import Meta
@@ -13,10 +13,10 @@ from kvplug.core.events import Changes
 from kvplug.core.keys import DIGEST_BYTES
 from kvplug.core.namespace import Registration
 from kvplug.core.status import Status, WorkerStatus
+from kvplug.core.terms import Seconds, Terms
 from kvplug.core.tiers import Location, WorkerIOReport
 
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Seconds: TypeAlias = Annotated[float, Meta(ge=0, le=86400)]
 Digest: TypeAlias = Annotated[bytes, Meta(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
 Digests: TypeAlias = Sequence[Digest]
 
@@ -46,33 +46,6 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
     context: Context = Context()
 
 
-Takes: TypeAlias = Literal["what_fits", "whole", "whole_from_pool", "no_room"]
-"""What a lookup may take of the pool. With any but the first, a hit that would be cut short is put off instead."""
-
-
-class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a scheduler knows of a request's place in its queue, and of its engine."""
-
-    takes: Takes = "what_fits"
-    prefill_seconds: Seconds = 0
-    """What computing one token takes. With 0, loading is always better."""
-    backlog_seconds: Seconds = 0
-    """How long the requests before it will keep the engine busy."""
-
-    @property
-    def can_wait(self) -> bool:
-        return self.takes != "what_fits"
-
-    @property
-    def may_fetch(self) -> bool:
-        return self.takes in ("what_fits", "whole")
-
-    def is_better_computed(self, tokens: float, load_seconds: float) -> bool:
-        """Loading leaves the engine free for others, so it loses only if it takes twice as long and 50 ms longer."""
-        compute = tokens * self.prefill_seconds
-        return compute > 0 and load_seconds >= self.backlog_seconds + max(2 * compute, compute + 0.05)
-
-
 class Found(msgspec.Struct, frozen=True, array_like=True):
     """A hit ends at token `end`. Unless it is empty, the hold `ticket` keeps its chunks."""
 
@@ -92,6 +65,18 @@ class Lease(msgspec.Struct, frozen=True, array_like=True):
     """Whether some of the offered chunks are replicated, and are being written by another rank."""
     clears: int = 0
     """How often the model has been cleared. A store of several spans gives up when this changes."""
+    is_too_long: bool = False
+    """Whether chunks were refused because the prompt is too long for the pool. `ReservePassage` can take them."""
+
+
+class Passage(msgspec.Struct, frozen=True, array_like=True):
+    """As a `Lease`, for chunks that only pass through the pool."""
+
+    ticket: int
+    locations: dict[str, dict[int, Location]]
+    stop: int
+    """Each of the span's chunks before this index has a location here, or is in the pool."""
+    clears: int
 
 
 class WorkerWrite(msgspec.Struct, frozen=True, array_like=True):
@@ -201,6 +186,26 @@ class Commit(OwnerCall, frozen=True):
 
     answer = Presence
     ticket: Count
+
+
+class ReservePassage(OwnerCall, frozen=True):
+    """Leases some room for those of a span's chunks that the pool lacks. None if the tiers cannot take them."""
+
+    answer = Passage | None
+    span: Span
+    is_first: bool
+    """Of its store. It then waits for the writes that are queued."""
+    seconds: Seconds
+
+
+class WritePassage(OwnerCall, frozen=True):
+    """Writes what was copied under a passage to the backing tiers, and ends it. True if some tier has all of it."""
+
+    answer = bool
+    ticket: Count
+    clears: Count
+    """As in the store's first passage. After a clear nothing more is written."""
+    seconds: Seconds
 
 
 class Touch(OwnerCall, frozen=True):

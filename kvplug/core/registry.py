@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
+from kvplug.core.calls import Span
 from kvplug.core.errors import ClosedError, InputError, LayoutError
 from kvplug.core.layout import Layout, Rank, groups_difference
 from kvplug.core.namespace import Registration
@@ -62,6 +63,12 @@ class Registered:
         if group not in self.shards:
             raise InputError(f"the model has no group {group!r}")
         return self.shards[group]
+
+    def check(self, span: Span) -> None:
+        for group, chunks in span.chunks.items():
+            self.shard(group)
+            if chunks and not 0 <= min(chunks) <= max(chunks) < len(span.digests):
+                raise InputError(f"the span has no such chunks of group {group!r}")
 
 
 class Registry:

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from types import GeneratorType
 from typing import Any, Protocol
 
-from kvplug.core import admin, calls, lookups, spans
+from kvplug.core import admin, calls, lookups, pass_through, spans
 from kvplug.core.errors import ClosedError, KVPlugError, UnavailableError
 from kvplug.core.state import State
 from kvplug.core.steps import AnswerNow, Steps
@@ -26,6 +26,8 @@ HANDLERS: dict[type[calls.Call], Callable[[State, Any], Any]] = {
     calls.Read: spans.read,
     calls.Reserve: spans.reserve,
     calls.Commit: spans.commit,
+    calls.ReservePassage: pass_through.reserve_passage,
+    calls.WritePassage: pass_through.write_passage,
     calls.Touch: spans.touch,
     calls.Register: admin.register,
     calls.Unregister: admin.unregister,

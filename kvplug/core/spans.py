@@ -9,6 +9,7 @@ from kvplug.core.backing.search import KeySearch
 from kvplug.core.calls import Lease, Presence, Span
 from kvplug.core.errors import InputError
 from kvplug.core.fair_share import chunks_that_fit, fits_in_worst_case
+from kvplug.core.pass_through import is_too_long
 from kvplug.core.pool.pool import Pool
 from kvplug.core.pool.tickets import PendingStore
 from kvplug.core.prompt import Prompt, ShardsByKey
@@ -20,7 +21,8 @@ from kvplug.core.tiers import Location
 
 def read(state: State, call: calls.Read) -> Steps[Lease]:
     pool, span = state.pool, call.span
-    registered = _checked(state, call.owner, span)
+    registered = state.registry.get(call.owner)
+    registered.check(span)
     if state.backing and call.seconds:
         wanted = _head_first(registered, span)
         if not all(map(pool.index.location_of, wanted)):
@@ -54,7 +56,8 @@ def touch(state: State, call: calls.Touch) -> Steps[None]:
 def reserve(state: State, call: calls.Reserve) -> Steps[Lease | None]:
     pool, span = state.pool, call.span
     yield from pool.finish_unpinning()
-    registered = _checked(state, call.owner, span)
+    registered = state.registry.get(call.owner)
+    registered.check(span)
     if len(span.digests) > calls.MOST_STORED_CHUNKS:
         raise InputError(f"a span to store has at most {calls.MOST_STORED_CHUNKS} chunks")
     shards = registered.deployment.shards
@@ -75,12 +78,19 @@ def reserve(state: State, call: calls.Reserve) -> Steps[Lease | None]:
             break
         yield None
     ticket, granted = reserved
-    if sum(map(len, granted.values())) < sum(map(len, missing.values())):
+    is_short = sum(map(len, granted.values())) < sum(map(len, missing.values()))
+    if is_short:
         refused = [
             (shard, chunk) for chunk, own in missing.items() for shard in own if chunk not in granted[shard.group]
         ]
         state.recorder.dropped([shard.namespace + span.digests[chunk] for shard, chunk in refused])
-    return Lease(ticket, granted, other_rank_writes, pool.index.clears_of(shards[0].namespace))
+    return Lease(
+        ticket,
+        granted,
+        other_rank_writes,
+        pool.index.clears_of(shards[0].namespace),
+        is_short and is_too_long(state, registered, span),
+    )
 
 
 def commit(state: State, call: calls.Commit) -> Presence:
@@ -100,15 +110,6 @@ def commit(state: State, call: calls.Commit) -> Presence:
     return {
         group: list(map(bool, index.find(registered.shards[group].namespace, span.digests))) for group in span.chunks
     }
-
-
-def _checked(state: State, owner: int, span: Span) -> Registered:
-    registered = state.registry.get(owner)
-    for group, chunks in span.chunks.items():
-        registered.shard(group)
-        if chunks and not 0 <= min(chunks) <= max(chunks) < len(span.digests):
-            raise InputError(f"the span has no such chunks of group {group!r}")
-    return registered
 
 
 def _is_stored_or_on_its_way(pool: Pool, shards: Sequence[Shard], digest: bytes) -> bool:

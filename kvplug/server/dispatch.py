@@ -16,7 +16,7 @@ from kvplug.server import protocol
 from kvplug.server.offloads import Offloads
 from kvplug.server.stream import Stream
 
-_REFUSED_WHILE_DRAINING = (calls.Reserve, calls.BeginWorkerWrite, calls.Lookup, calls.GetStatus)
+_REFUSED_WHILE_DRAINING = (calls.Reserve, calls.ReservePassage, calls.BeginWorkerWrite, calls.Lookup, calls.GetStatus)
 
 
 class Client:

@@ -9,12 +9,13 @@ import msgspec
 from kvplug.assembly import WorkerTierChoice
 from kvplug.config import Config
 from kvplug.core import errors
-from kvplug.core.calls import Call, Count, Digests, Seconds
+from kvplug.core.calls import Call, Count, Digests
 from kvplug.core.errors import KVPlugError, ProtocolError
 from kvplug.core.keys import fingerprint
 from kvplug.core.layout import Rank
 from kvplug.core.ranges import Ranges
 from kvplug.core.service import HANDLERS
+from kvplug.core.terms import Seconds
 
 PROTOCOL_VERSION = 2
 NO_ID = 0

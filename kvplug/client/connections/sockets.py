@@ -233,6 +233,6 @@ def _seconds_for(call: calls.Call) -> float:
     if isinstance(call, calls.Flush | calls.Clear):
         return math.inf
     own = getattr(call, "seconds", None)
-    if own is None or isinstance(call, calls.Read):
+    if own is None or not isinstance(call, calls.Lookup | calls.Exists):
         return _ANSWER_SECONDS + (own or 0)
     return float(own) + _GRACE_SECONDS

@@ -12,6 +12,10 @@ from kvplug.core.tiers import BackingTier, Buffers, Codec
 _LARGEST_CHUNK_BYTES = 4 * 1024**3
 
 
+class EncodingError(Exception):
+    """The codec failed, not the tier, so trying again would not help."""
+
+
 class SealedTier:
     def __init__(self, tier: BackingTier, codec_name: str, codec: Codec, decoder: Callable[[str], Codec]) -> None:
         self.tier = tier
@@ -58,7 +62,10 @@ class SealedTier:
         room, values = self._scratch(sum(sizes) + mmap.PAGESIZE * len(keys)), []
         for key, size, header in zip(keys, sizes, _headers(len(keys)), strict=True):
             payload, codec = [piece.toreadonly() for piece in chunks[key][0]], NO_CODEC
-            length = self._codec.encode(payload, chunks[key][1], room[:size])
+            try:
+                length = self._codec.encode(payload, chunks[key][1], room[:size])
+            except Exception as error:
+                raise EncodingError(f"codec {self._codec_name!r}: {error}") from error
             if length is not None and 0 < length < size:
                 payload, codec = [room[:length].toreadonly()], self._codec_name
                 room = room[length + -length % mmap.PAGESIZE :]

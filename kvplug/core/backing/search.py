@@ -6,11 +6,12 @@ from collections.abc import Container
 from itertools import islice
 from typing import Any, NamedTuple
 
-from kvplug.core.calls import Lookup, Terms
+from kvplug.core.calls import Lookup
 from kvplug.core.pool.index import Index
 from kvplug.core.prompt import Prompt, ShardsByKey
 from kvplug.core.status import Cause
 from kvplug.core.steps import without_pauses
+from kvplug.core.terms import Terms
 
 
 class Plan(NamedTuple):

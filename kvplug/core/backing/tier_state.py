@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 
 from kvplug.core.backing.caller import TierCall, TierCaller
-from kvplug.core.backing.sealed import SealedTier
+from kvplug.core.backing.sealed import EncodingError, SealedTier
 from kvplug.core.observe.recorder import Recorder
 from kvplug.core.pool.pool import Pool
 from kvplug.core.prompt import ShardsByKey
@@ -23,6 +23,8 @@ _MOST_BATCH_BYTES = 16 * 1024**2
 MOST_BATCH_CHUNKS = 1024
 """The pool's lock is taken once for each batch."""
 _MOST_DISTRUSTED = 2**13
+# A tier that is throttled says of some keys that they are absent, and has them all the same.
+_DISTRUST_VANISHED_SECONDS = 10.0
 _MOST_WAITING_CHORES = 1024
 # Clearing may have to list everything.
 _CLEAR_PATIENCE = 12
@@ -50,7 +52,8 @@ class TierState:
         """While this is not 0, no read or write begins."""
         self.counts: Counter[str] = Counter()
         self.distrusted: OrderedDict[bytes, Cause] = OrderedDict()
-        """Keys that it promised and did not deliver. They are not promised again until they have been rewritten."""
+        """Keys that it promised and did not deliver. They are not promised again for a while, or if they were
+        damaged, until they have been rewritten."""
         self._usage = Usage()
         self._waiting_chores = 0
 
@@ -73,22 +76,34 @@ class TierState:
         locations: Mapping[bytes, Location],
         on_done: Callable[[dict[bytes, bool] | None], None],
     ) -> TierCall[dict[bytes, bool]]:
-        """Its result says of each key that the tier lacked whether writing it worked."""
+        """Its result says of each key that the tier lacked whether writing it worked. None is worth another try."""
         buffers = self._pool.index.tier.buffers
         values = {key: (buffers(locations[key], one.chunk_bytes), one.layout.dtype) for key, one in chunks.items()}
         distrusted, began = {key for key in chunks if key in self.distrusted}, time.monotonic()
+
+        cannot_encode = False
+
+        def write() -> dict[bytes, bool]:
+            nonlocal cannot_encode
+            try:
+                return self.sealed.write(values, distrusted)
+            except EncodingError:
+                cannot_encode = True
+                raise
 
         def finish(results: dict[bytes, bool] | None) -> None:
             written = [key for key, worked in (results or {}).items() if worked]
             self.record_write(written, dropped=0)
             self.record_transfer("write", sum(chunks[key].chunk_bytes for key in written), time.monotonic() - began)
-            on_done(results)
+            on_done(dict.fromkeys(chunks, False) if cannot_encode else results)
 
-        return TierCall(lambda: self.sealed.write(values, distrusted), finish)
+        return TierCall(write, finish)
 
     def record_read(self, chunks: int, vanished: list[bytes], damaged: list[bytes]) -> None:
         self.counts.update(read=chunks, vanished=len(vanished), damaged=len(damaged))
         self.distrusted.update(dict.fromkeys(vanished, "evicted"))
+        if vanished:
+            asyncio.get_running_loop().call_later(_DISTRUST_VANISHED_SECONDS, self._trust_again, vanished)
         self.distrusted.update(dict.fromkeys(damaged, "damaged"))
         while len(self.distrusted) > _MOST_DISTRUSTED:
             self.distrusted.popitem(last=False)
@@ -157,6 +172,11 @@ class TierState:
     def close(self) -> None:
         for caller in (self.probes, self.reads, self.writes, self._chores, self._polls, self._clears):
             caller.close()
+
+    def _trust_again(self, keys: list[bytes]) -> None:
+        for key in keys:
+            if self.distrusted.get(key) == "evicted":
+                del self.distrusted[key]
 
     def _chore(self, action: Callable[[], None]) -> None:
         """Best effort: nobody waits for it."""

@@ -65,6 +65,38 @@ class BackingTiers:
         for writer in self._writers.values():
             self._soon(writer.add, store, offered, not (span.is_prompt and registered.has_all_ranks))
 
+    @property
+    def takes_writes(self) -> bool:
+        return any(not tier.writes.is_failing for tier in self._tiers)
+
+    def wait_for_backlog(self, seconds: float) -> Steps[bool]:
+        """For a handler. True once the tiers that work have taken what is queued for them now."""
+
+        async def wait() -> bool:
+            await asyncio.gather(*(writer.flush(may_drop=False) for writer in self._working_writers()))
+            return True
+
+        yield (waited := self._spawn(wait, seconds))
+        return bool(waited.result())
+
+    def write_through(self, number: int, clears: int, seconds: float) -> Steps[bool]:
+        """For a handler: writes the chunks that pass under a ticket. True if some tier has them all."""
+
+        async def write() -> bool:
+            with self._pool.lock:
+                ticket = self._pool.tickets.open.get(number)
+                if not ticket or ticket.passing is None or self._pool.index.clears != clears:
+                    return False
+                writers = self._working_writers()
+                for shard, location in [*ticket.passing.values()] * len(writers):
+                    self._pool.index.pin([location], shard.size)
+            # Started before anything can cancel this, since each writer must end its pins.
+            outcomes = [writer.write_through(ticket.passing) for writer in writers]
+            return any(await asyncio.gather(*outcomes))
+
+        yield (written := self._spawn(write, seconds))
+        return bool(written.result())
+
     def touch(self, keys: list[bytes]) -> None:
         for tier in self._tiers:
             if keys and tier.wants_touches:
@@ -94,6 +126,9 @@ class BackingTiers:
         self._soon(self._loop.stop)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _working_writers(self) -> list[Writer]:
+        return [writer for tier, writer in self._writers.items() if not (tier.writes.is_failing or tier.clearing)]
 
     def _search_in_background(self, search: Search, tiers: Sequence[TierState]) -> None:
         with suppress(ClosedError):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -30,6 +30,7 @@ class _Batch:
     rows: dict[bytes, Row]
     place: int
     has_begun: bool = False
+    has_worked: bool = False
 
 
 class Writer:
@@ -80,7 +81,7 @@ class Writer:
         while not begun.isdisjoint(self._under_way):
             await self._next_progress()
 
-    async def flush(self) -> None:
+    async def flush(self, *, may_drop: bool = True) -> None:
         """Waits until what is here now has been written or dropped; later stores do not prolong it.
 
         A failing tier gets one more try. If that fails, the rows are dropped. If it hangs, they stay queued.
@@ -90,7 +91,7 @@ class Writer:
         last = backlog.next_place()
         breaker.end_pause()
         self.resume()
-        while self._hangs == hangs:
+        while self._hangs == hangs and (may_drop or not breaker.is_open):
             while breaker.pause_left and (row := backlog.first()) and row.place < last:
                 backlog.drop(backlog.take_first(), len(row.shards))
             places = [item.place for item in (*self._under_way, *self._overdue, backlog.first()) if item]
@@ -99,6 +100,17 @@ class Writer:
             is_stuck = not (self._under_way or self._tier.clearing)
             if not await self._next_progress(_OVERDUE_WAIT_SECONDS if is_stuck else None):
                 return
+
+    def write_through(self, chunks: Mapping[bytes, tuple[Shard, Location]]) -> "asyncio.Future[bool]":
+        """For chunks that are pinned and in no table. They get one try, and the pins end with it."""
+        batches = self._submit_in_batches(chunks, {})
+
+        async def wait() -> bool:
+            while not self._under_way.isdisjoint(batches):
+                await self._next_progress()
+            return all(batch.has_worked for batch in batches)
+
+        return asyncio.ensure_future(wait())
 
     async def _next_progress(self, seconds: float | None = None) -> bool:
         self._progress.clear()
@@ -113,20 +125,27 @@ class Writer:
     def _write_some(self) -> bool:
         with self._pool.lock:
             rows = self._take_rows()
-            chunks = {shard.namespace + row.digest: (shard, row) for row in rows for shard in row.shards}
-            locations = self._pool.begin_tier_write({key: shard for key, (shard, _) in chunks.items()})
+            places = {shard.namespace + row.digest: (shard, row) for row in rows for shard in row.shards}
+            locations = self._pool.begin_tier_write({key: shard for key, (shard, _) in places.items()})
+        chunks = {key: (shard, locations[key]) for key, (shard, _) in places.items()}
+        return bool(self._submit_in_batches(chunks, {key: row for key, (_, row) in places.items()}))
+
+    def _submit_in_batches(
+        self, chunks: Mapping[bytes, tuple[Shard, Location]], rows: Mapping[bytes, Row]
+    ) -> list[_Batch]:
         batches, size = list[_Batch](), 0
-        for key, (shard, row) in chunks.items():
+        for key, (shard, location) in chunks.items():
             if not batches or size >= self._tier.batch_bytes or len(batches[-1].chunks) >= MOST_BATCH_CHUNKS:
-                batches.append(_Batch({}, {}, {}, row.place))
+                batches.append(_Batch({}, {}, {}, rows[key].place if rows else self.backlog.next_place()))
                 size = 0
-            batch = batches[-1]
-            batch.chunks[key], batch.locations[key], batch.rows[key] = shard, locations[key], row
+            batches[-1].chunks[key], batches[-1].locations[key] = shard, location
+            if rows:
+                batches[-1].rows[key] = rows[key]
             size += shard.size
             self._pinned_bytes += shard.size
         for batch in batches:
             self._submit(batch)
-        return bool(batches)
+        return batches
 
     def _take_rows(self) -> list[Row]:
         """At least a batch of them, and if the pool can spare them, all up to a chunk at which a hit can end."""
@@ -175,7 +194,7 @@ class Writer:
         self._pinned_bytes -= sum(shard.size for shard in batch.chunks.values())
         self._under_way.discard(batch)
         self._overdue.discard(batch)
-        now = time.monotonic()
+        batch.has_worked, now = results is not None and all(results.values()), time.monotonic()
         for key, row in batch.rows.items():
             if results is None:
                 row.first_failed_at = row.first_failed_at or now

@@ -191,6 +191,10 @@ class Index:
         self.used_bytes -= self.tier.footprint_of(location)
         self.tier.free(location)
 
+    def free_when_unpinned(self, location: Location, key: bytes) -> None:
+        """For a pinned chunk that is in no table."""
+        self._cleared_in_use[location] = key
+
     def reserve(self, key: bytes, size: int) -> Location:
         location = self._reserved[key] = self.tier.allocate(size)
         self.used_bytes += size

@@ -77,7 +77,7 @@ class Pool:
         try:
             yield number
         finally:
-            without_pauses(self.end(number))
+            self.end_at_once(number)
 
     def pin(self, number: int, shard: Shard, locations: list[Location], *, is_copied: bool = False) -> None:
         """Adds cached chunks to a ticket, unless that has ended."""
@@ -124,6 +124,9 @@ class Pool:
         """Ends a ticket, if it is still open, and discards what it had reserved."""
         self._close(number)
         return self.finish_unpinning()
+
+    def end_at_once(self, number: int) -> None:
+        without_pauses(self.end(number))
 
     def finish_unpinning(self) -> Steps[None]:
         """A large ticket is unpinned in steps. Whoever needs to know what is pinned helps to finish that first."""
@@ -188,6 +191,17 @@ class Pool:
         self.index.end_reservations(ticket.reserved, commit=True)
         self._watcher.transferred(self.index.name, "write", ticket.copy_bytes, time.monotonic() - ticket.began)
         return ticket.store
+
+    def reserve_passage(
+        self, owner: int, chunks: Mapping[bytes, Shard], budget: int
+    ) -> tuple[int, dict[bytes, Location]]:
+        """Gives a lease, and room under no key for as many of the leading chunks as can have it."""
+        locations = self.begin_tier_read(chunks, budget)
+        ticket = Ticket(owner, passing={key: (chunks[key], location) for key, location in locations.items()})
+        for key, location in locations.items():
+            ticket.pinned.append((chunks[key].size, [location]))
+            self.index.free_when_unpinned(location, key)
+        return self.tickets.add(ticket, expires=False), locations
 
     # A backing tier's calls. Each keeps its locations until it has really returned, however late that is.
 

@@ -28,6 +28,8 @@ class Ticket:
     """Slices of locations, each with the size of its chunks."""
     reserved: dict[bytes, Shard] = field(default_factory=dict)
     store: PendingStore | None = None
+    passing: dict[bytes, tuple[Shard, Location]] | None = None
+    """Chunks that are on their way to the backing tiers, and in no table."""
     pinned_once: set[Location] | None = None
     held_bytes: int = 0
     copy_bytes: int = 0

@@ -49,6 +49,8 @@ class Engine:
     replicas: int = 1
     """How many data-parallel replicas share this host's pool."""
     is_first_replica: bool = True
+    most_running: int = 256
+    most_step_tokens: int = 8192
 
     @property
     def has_state(self) -> bool:

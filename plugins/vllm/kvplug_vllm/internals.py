@@ -207,6 +207,7 @@ class BlockPool:
         """How often vLLM has emptied its own prefix cache, and whether its latest try failed."""
         with interface():
             self._pool, self._managers = manager.block_pool, manager.coordinator.single_type_managers
+            self._cached_tokens = manager.get_num_cached_tokens
             self._null = self._pool.null_block.block_id
             self._reset, self._pool.reset_prefix_cache = self._pool.reset_prefix_cache, self._reset_around_saves
 
@@ -214,6 +215,10 @@ class BlockPool:
     def will_free_blocks(self) -> bool:
         holds = Counter(block.block_id for blocks in self._held.values() for block in blocks)
         return any(self._pool.blocks[block].ref_cnt == count for block, count in holds.items())
+
+    def cached_tokens(self, request: Request) -> int:
+        """What vLLM's own prefix cache has of it now."""
+        return int(self._cached_tokens(request._request))
 
     def hold(self, job: int, block_ids: Iterable[int]) -> None:
         self._held[job] = [self._pool.blocks[block] for block in block_ids]

@@ -2,22 +2,27 @@
 
 import logging
 import secrets
+import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 import kvplug
 from kvplug.connector import Job, Scheduler
+from kvplug_vllm.adapters import Adapters
 from kvplug_vllm.events import Announcer
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.internals import BlockEvents, BlockPool, Request, Scheduled, Table
-from kvplug_vllm.keys import Adapters, Options, keys_of
+from kvplug_vllm.keys import Options, keys_of
 from kvplug_vllm.messages import Hello, Plan, Results
+from kvplug_vllm.pace import Pace
 
 log = logging.getLogger("kvplug")
 
 _DAY = 86400  # vLLM reports the end of every request, so none needs forgetting
+_NAMING_SECONDS = 5.0
 
 
 @dataclass(slots=True)
@@ -42,13 +47,15 @@ class SchedulerHalf:
         first = _agreed(hellos)
         self._engine, self._cache, self._pool = engine, cache, pool
         self._model = first.identity.register(cache, first.layouts, first.rank)
-        self._scheduler = Scheduler(self._model, forget_seconds=_DAY)
+        self._pace = Pace(engine)
+        self._scheduler = Scheduler(self._model, forget_seconds=_DAY, busy_seconds=self._pace.busy_seconds)
         self._announcer, self._announced_resets = Announcer(self._model, events) if events else None, 0
         self._chunk = self._model.chunk_tokens
         self._requests: dict[str, _Tracked] = {}
         self._refusals: dict[str, str] = {}
         self._tags: dict[str, str] = {}
         self._adapters = Adapters()
+        self._unnamed: dict[str, tuple[Request, Future[str], float]] = {}  # they wait for their adapters' names
         self._stale_at: int | None = None
         """Until vLLM has had more resets than this, its own cache may have KV of earlier weights."""
         self._earlier_saves: list[int] = []
@@ -60,13 +67,32 @@ class SchedulerHalf:
         return self._scheduler.has_jobs or bool(self._announcer and self._announcer.is_busy)
 
     def begin(self, request: Request) -> None:
-        adapter = request.adapter
-        try:
-            tags = {**self._tags, "lora": self._adapters.name(adapter, self._pool.resets)} if adapter else self._tags
-        except kvplug.InputError as error:
+        self._pace.arrive(request)
+        if request.adapter:
+            name = self._adapters.name(request.adapter, self._pool.resets)
+            self._unnamed[request.id] = request, name, time.monotonic() + _NAMING_SECONDS
+        else:
+            self._look_up(request, self._tags)
+
+    def _look_up_named_requests(self) -> None:
+        """Names come in the order in which they were asked for."""
+        while self._unnamed:
+            request, name, deadline = next(iter(self._unnamed.values()))
+            if not name.done() and time.monotonic() < deadline:
+                return
+            del self._unnamed[request.id]
+            error = name.exception() if name.done() else TimeoutError(f"no answer within {_NAMING_SECONDS} s")
+            if error is None:
+                self._look_up(request, {**self._tags, "lora": name.result()})
+                continue
             # Those that are running may get the new weights too.
+            adapter = request.adapter
             self._drop(known for known in self._requests.values() if adapter and known.adapter == adapter.id)
-            return self._refuse(request, error)
+            is_ours = isinstance(error, kvplug.InputError)
+            self._refuse(request, error if is_ours else kvplug.InputError(f"cannot read its LoRA's files: {error}"))
+
+    def _look_up(self, request: Request, tags: Mapping[str, str]) -> None:
+        adapter = request.adapter
         try:
             prompt = request.prompt(self._engine)
             options, keys = Options.of(prompt), keys_of(self._model, prompt, tags, self._engine.lookahead)
@@ -74,7 +100,8 @@ class SchedulerHalf:
             return self._refuse(request, error)
         loads, saves = self._engine.loads and options.load and request.may_load, self._engine.saves and options.save
         saves = saves and self._pool.resets != self._stale_at
-        self._scheduler.begin(request.id, keys, request.tokens, load=loads, save=saves)
+        computed = self._pool.cached_tokens(request) if loads else 0
+        self._scheduler.begin(request.id, keys, request.tokens, load=loads, save=saves, computed=computed)
         # vLLM's hashes leave tags out, so a router would take that KV for any request's.
         if announcer := None if options.tags else self._announcer:
             announcer.learn(request, keys.digests)
@@ -84,9 +111,12 @@ class SchedulerHalf:
 
     def may_load(self, request_id: str) -> bool:
         known = self._requests.get(request_id)
-        return known is not None and known.loads and known.request.tokens > self._chunk
+        return request_id in self._unnamed or (known is not None and known.loads and known.request.tokens > self._chunk)
 
     def match(self, request_id: str, computed: int) -> int | None:
+        self._look_up_named_requests()
+        if request_id in self._unnamed:
+            return None
         if (known := self._requests.get(request_id)) and known.running:
             # Preempted by a reset, which vLLM names only after it has scheduled the request again.
             self._preempt(known)
@@ -97,10 +127,14 @@ class SchedulerHalf:
 
     def plan(self, scheduled: Scheduled) -> Plan:
         requests = self._requests
+        self._look_up_named_requests()
+        self._record_prefills()
         for request_id in scheduled.preempted:
+            self._pace.preempt(request_id)
             if (known := requests.get(request_id)) and known.running:
                 self._preempt(known)
         for request_id in scheduled.admitted:
+            self._pace.admit(request_id)
             if known := requests.get(request_id):
                 known.running, known.proven_after = True, known.request.tokens if scheduled.has_sync_loads else 0
         if self._engine.has_state:
@@ -130,6 +164,9 @@ class SchedulerHalf:
 
     def finish(self, request_id: str, table: Table) -> str | None:
         """Returns why the request was not cached, if it was not."""
+        self._record_prefills()
+        self._pace.finish(request_id)
+        self._unnamed.pop(request_id, None)
         if (known := self._requests.pop(request_id, None)) and known.running:
             request = known.request
             # With drafts or overlapping steps, the last tokens were not known when their KV was scheduled.
@@ -146,6 +183,7 @@ class SchedulerHalf:
         if self._announcer:
             self._announcer.withdraw(forget=True)
         waiting = [known.request for known in self._requests.values() if not known.request.computed]
+        waiting += [request for request, _, _ in self._unnamed.values()]
         self._drop(self._requests.values())
         for request in waiting:
             self.begin(request)
@@ -165,8 +203,13 @@ class SchedulerHalf:
         return {name: count for name, count in counts.items() if count}
 
     def close(self) -> None:
+        self._adapters.close()
         self._scheduler.close()
         self._model.close()
+
+    def _record_prefills(self) -> None:
+        for tokens, seconds in self._pace.take_prefills():
+            self._scheduler.record_prefill(tokens, seconds)
 
     def _save(self, known: _Tracked, table: Table, computed: int) -> Job | None:
         request = known.request
@@ -196,7 +239,7 @@ class SchedulerHalf:
             del self._requests[known.request.id]
             self._scheduler.finish(known.request.id)
 
-    def _refuse(self, request: Request, error: kvplug.InputError) -> None:
+    def _refuse(self, request: Request, error: BaseException) -> None:
         self._refusals[request.id] = str(error)
         self._counts["uncached_requests"] += 1
         self._refused += 1

@@ -1,0 +1,185 @@
+"""An engine's waiting requests take the pool in turn.
+
+A request is looked up when it arrives. If its whole hit has no room, or its tier no time, it is put off: it holds
+nothing and joins a line, and the engine is told to ask again. The head of the line is looked up again when room comes
+free. A request waits only for this engine's other requests, and when there are none it takes what fits.
+"""
+
+import itertools
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable
+
+from kvplug.client.results import Hit, hold_of
+from kvplug.connector.lookups import RequestLookup
+from kvplug.connector.prefill import PrefillRate
+from kvplug.core.terms import MOST_SECONDS, Takes, Terms
+
+_MOST_FETCHING = 8
+# Other engines free room too, and say nothing.
+_RETRY_SECONDS = 1.0
+# A load's leases end a moment after its report, so room that has just come free may not be seen yet.
+_RELEASE_SECONDS = 0.02
+_MOST_IN_BACKLOG = 64
+
+
+class Line:
+    """Used from the scheduler's thread."""
+
+    def __init__(self, prefill: PrefillRate, busy_seconds: Callable[[], float]) -> None:
+        self._prefill, self._busy_seconds = prefill, busy_seconds
+        self._asked_at: dict[RequestLookup, int] = {}  # all that wait, oldest first, with the tick of their last match
+        self._put_off: OrderedDict[RequestLookup, None] = OrderedDict()  # the line; they stay in it while they retry
+        self._fetching: set[RequestLookup] = set()
+        self._holding: dict[RequestLookup, None] = {}
+        self._answered: deque[RequestLookup] = deque()  # any thread appends
+        self._ticks = itertools.count(1)
+        self._most_fetching = _MOST_FETCHING
+        self._blocked_at: float | None = None
+        self._released_at = 0.0
+
+    def arrive(self, lookup: RequestLookup) -> None:
+        self.advance()
+        self._asked_at.setdefault(lookup, 0)
+        self._begin(lookup, self._what_a_newcomer_takes(lookup))
+
+    def answer(self, lookup: RequestLookup) -> Hit | None:
+        """The hit for what the engine has now. None while that is not known."""
+        self.advance()
+        asked_before, self._asked_at[lookup] = self._asked_at.get(lookup, 0), next(self._ticks)
+        is_narrowing = lookup.is_offered and lookup.is_pending
+        if lookup in self._put_off and not lookup.is_pending:
+            self._make_way_for(lookup, asked_before)
+        elif lookup.is_pending:
+            if lookup.has_wrong_start() or self._has_become_urgent(lookup):
+                is_narrowing = False
+                self._begin(lookup, lookup.terms.takes)
+        elif lookup.hit is None or lookup.has_wrong_start() or lookup.is_outdated():
+            self._look_again(lookup)
+        elif lookup.may_have_grown():
+            self._look_again(lookup, pool_only=True)
+        elif lookup.is_offered and lookup.holds_too_much():  # the engine did not take it last time
+            is_narrowing = True
+            self._look_again(lookup, pool_only=True)
+        self.advance()
+        hit = lookup.hit if is_narrowing or not lookup.is_pending else None
+        lookup.is_awaited, lookup.is_offered = hit is None, hit is not None
+        return hit
+
+    def claim(self, lookup: RequestLookup) -> None:
+        lookup.claim()
+        self._asked_at.pop(lookup, None)
+        self._fetching.discard(lookup)
+
+    def leave(self, lookup: RequestLookup) -> None:
+        lookup.release()
+        self._asked_at.pop(lookup, None)
+        self._put_off.pop(lookup, None)
+        if lookup in self._holding or lookup in self._fetching:
+            self._blocked_at, self._released_at = None, time.monotonic()
+        self._holding.pop(lookup, None)
+        self._fetching.discard(lookup)
+
+    def advance(self) -> None:
+        """Takes the answers that have come, and looks up those whose turn it is."""
+        while True:
+            while self._answered:
+                self._collect(self._answered.popleft())
+            if not self._put_off or not (lookup := self._next_in_turn()):
+                return
+            has_to_wait = self._has_others(lookup) or time.monotonic() < self._released_at + _RELEASE_SECONDS
+            self._begin(lookup, "whole" if has_to_wait else "what_fits")
+
+    def _next_in_turn(self) -> RequestLookup | None:
+        if self._blocked_at is not None:
+            pause = _RETRY_SECONDS if self._holding or self._fetching else _RELEASE_SECONDS
+            if time.monotonic() < self._blocked_at + pause:
+                return None
+            self._blocked_at = None
+        if len(self._fetching) >= self._most_fetching:
+            return None
+        return next((lookup for lookup in self._put_off if not lookup.is_pending), None)
+
+    def _has_others(self, lookup: RequestLookup) -> bool:
+        return any(other is not lookup for other in itertools.chain(self._holding, self._fetching))
+
+    def _what_a_newcomer_takes(self, lookup: RequestLookup) -> Takes:
+        """Room goes to the line first. A hit in the pool need not wait for the tiers, and a miss waits for nothing."""
+        if self._put_off and self._most_fetching < _MOST_FETCHING:
+            return "no_room"
+        if self._put_off or len(self._fetching) >= self._most_fetching:
+            return "whole_from_pool"
+        is_crowded = self._has_others(lookup) or time.monotonic() < self._released_at + _RELEASE_SECONDS
+        return "whole" if is_crowded else "what_fits"
+
+    def _look_again(self, lookup: RequestLookup, *, pool_only: bool = False) -> None:
+        """A request that holds a hit is never put off, so nobody holds room while waiting for more."""
+        takes = "what_fits" if lookup.is_holding else self._what_a_newcomer_takes(lookup)
+        self._begin(lookup, takes, pool_only=pool_only)
+
+    def _begin(self, lookup: RequestLookup, takes: Takes, *, pool_only: bool = False) -> None:
+        terms = Terms(takes) if pool_only else self._terms(lookup, takes)
+        if terms.may_fetch and not pool_only:
+            self._fetching.add(lookup)
+        lookup.begin(terms, self._answered.append, pool_only=pool_only)
+
+    def _terms(self, lookup: RequestLookup, takes: Takes) -> Terms:
+        if not (per_token := self._prefill.seconds_per_token(lookup.end - lookup.computed)):
+            return Terms(takes)
+        ahead = itertools.takewhile(lambda other: other is not lookup, self._asked_at)
+        # Those that are to load may take twice as long as computing them would.
+        tokens = sum(
+            max(other.end - max(other.computed, other.hit.end), 0) if other.hit else 2 * (other.end - other.computed)
+            for other in itertools.islice(ahead, _MOST_IN_BACKLOG)
+        )
+        return Terms(
+            takes, min(per_token, MOST_SECONDS), min(self._busy_seconds() + max(tokens, 0) * per_token, MOST_SECONDS)
+        )
+
+    def _has_become_urgent(self, lookup: RequestLookup) -> bool:
+        """The engine was saturated when the fetch began, and now waits for it."""
+        return lookup.terms.backlog_seconds >= MOST_SECONDS > self._busy_seconds()
+
+    def _collect(self, lookup: RequestLookup) -> None:
+        if (answer := lookup.collect()) is None:
+            return
+        had_its_turn = lookup in self._fetching
+        self._fetching.discard(lookup)
+        if lookup.is_holding and lookup.terms.takes != "no_room":
+            self._holding[lookup] = None
+        else:
+            self._holding.pop(lookup, None)
+        if not hold_of(answer).was_put_off:
+            self._put_off.pop(lookup, None)
+            self._most_fetching = min(self._most_fetching + had_its_turn, _MOST_FETCHING)
+            return
+        self._join_line(lookup)
+        if had_its_turn:  # one at a time from here, since each try costs the tier its probes
+            self._blocked_at, self._most_fetching = time.monotonic(), 1
+
+    def _join_line(self, lookup: RequestLookup) -> None:
+        if lookup not in self._put_off:
+            last = next(reversed(self._put_off), None)
+            self._put_off[lookup] = None
+            if last and last.arrival > lookup.arrival:  # answers come in any order
+                self._put_off = OrderedDict.fromkeys(sorted(self._put_off, key=lambda other: other.arrival))
+
+    def _make_way_for(self, lookup: RequestLookup, asked_before: int) -> None:
+        """The engine may have another order than ours, and may ask about nothing behind a request that must wait.
+
+        So what it has not asked about since it last asked about this request is taken to come after it.
+        """
+        if not asked_before:
+            return
+        if self._asked_at[next(iter(self._put_off))] < asked_before:
+            self._put_off.move_to_end(lookup, last=False)
+            self._blocked_at = None
+        if next(iter(self._put_off)) is not lookup or self._blocked_at is None or self._fetching:
+            return
+        if self._holding and all(not it.is_loading and self._asked_at[it] < asked_before for it in self._holding):
+            if passed := next((other for other in reversed(self._holding) if not other.is_offered), None):
+                passed.release()
+                del self._holding[passed]
+                self._put_off[passed], self._blocked_at = None, None
+            else:  # an offer stands until the engine asks again
+                self._begin(lookup, "what_fits")

@@ -1,0 +1,58 @@
+"""The handlers by which a prompt that is longer than the pool still reaches the backing tiers whole.
+
+The pool keeps the prompt's head. The rest passes through a little of its room, under no key, a part at a time.
+"""
+
+from kvplug.core import calls
+from kvplug.core.errors import ClosedError
+from kvplug.core.pool.pool import HOLD_SHARE
+from kvplug.core.registry import Registered
+from kvplug.core.state import State
+from kvplug.core.steps import Steps
+from kvplug.core.tiers import Location
+
+# Of the pool, for all of an engine's ranks together.
+_PASSING_SHARE = 1 / 8
+
+
+def is_too_long(state: State, registered: Registered, span: calls.Span) -> bool:
+    size = (span.first + len(span.digests)) * registered.deployment.chunk_size
+    return bool(state.backing) and span.is_prompt and size > state.pool.index.tier.capacity * HOLD_SHARE
+
+
+def reserve_passage(state: State, call: calls.ReservePassage) -> Steps[calls.Passage | None]:
+    pool, span = state.pool, call.span
+    if not state.backing or not state.backing.takes_writes:
+        return None
+    # Making room evicts some of the head, so that must have been written first.
+    if call.is_first and not (yield from state.backing.wait_for_backlog(call.seconds)):
+        return None
+    registered = state.registry.get(call.owner)
+    registered.check(span)
+    places = sorted((chunk, group) for group, chunks in span.chunks.items() for chunk in chunks)
+    absent = {
+        key: (chunk, shard)
+        for chunk, group in places
+        if not pool.index.location_of(key := (shard := registered.shards[group]).namespace + span.digests[chunk])
+    }
+    most = int(pool.index.tier.capacity * _PASSING_SHARE) // registered.registration.rank.world_size
+    ticket, locations = pool.reserve_passage(
+        call.owner,
+        {key: shard for key, (_, shard) in absent.items()},
+        max(most, sum(shard.size for shard in registered.shards.values())),
+    )
+    granted: dict[str, dict[int, Location]] = {group: {} for group in span.chunks}
+    for key, location in locations.items():
+        granted[absent[key][1].group][absent[key][0]] = location
+    stop = next((chunk for key, (chunk, _) in absent.items() if key not in locations), len(span.digests))
+    return calls.Passage(ticket, granted, stop, pool.index.clears)
+
+
+def write_passage(state: State, call: calls.WritePassage) -> Steps[bool]:
+    ticket = state.pool.tickets.get(call.owner, call.ticket)
+    if ticket is None or ticket.passing is None or state.backing is None:
+        raise ClosedError("there is no such lease to write")
+    try:
+        return (yield from state.backing.write_through(call.ticket, call.clears, call.seconds))
+    finally:
+        state.pool.end_at_once(call.ticket)

@@ -1,0 +1,65 @@
+"""Names LoRA adapters by their files, on a thread of its own: the files may be large, or their storage may hang."""
+
+import threading
+from concurrent.futures import Future
+from queue import SimpleQueue
+
+import kvplug
+from kvplug_vllm.facts import Adapter
+
+
+class Adapters:
+    """An adapter gets no name if vLLM may be using what its files held before."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, tuple[kvplug.WeightFiles, str] | None] = {}
+        self._by_name: dict[tuple[str, str], tuple[str | None, int]] = {}
+        self._asked: SimpleQueue[tuple[Adapter, int, Future[str]] | None] = SimpleQueue()
+        # An executor's thread would keep the process from exiting while a read hangs.
+        self._thread = threading.Thread(target=self._work, name="kvplug adapters", daemon=True)
+
+    def name(self, adapter: Adapter, resets: int) -> "Future[str]":
+        """`resets` counts how often vLLM has emptied its own prefix cache."""
+        if self._thread.ident is None:
+            self._thread.start()
+        future: Future[str] = Future()
+        self._asked.put((adapter, resets, future))
+        return future
+
+    def close(self) -> None:
+        self._asked.put(None)
+
+    def _work(self) -> None:
+        for adapter, resets, future in iter(self._asked.get, None):
+            try:
+                future.set_result(self._name(adapter, resets))
+            except Exception as error:  # noqa: BLE001 (it goes to the request)
+                future.set_exception(error)
+
+    def _name(self, adapter: Adapter, resets: int) -> str:
+        place = adapter.name, adapter.path
+        try:
+            fingerprint = self._fingerprint(adapter)
+        except kvplug.InputError:
+            if adapter.id in self._by_id:
+                self._by_name[place] = None, resets
+            raise
+        earlier, its_resets = self._by_name.get(place, (fingerprint, resets))
+        is_mixed = earlier != fingerprint and its_resets == resets
+        self._by_name[place] = None if is_mixed else fingerprint, resets
+        if is_mixed:
+            raise kvplug.InputError(
+                f"vLLM's own cache has KV of LoRA {adapter.name!r} from other files; reset it, or use a new name"
+            )
+        return fingerprint
+
+    def _fingerprint(self, adapter: Adapter) -> str:
+        """Workers keep or reload an adapter whose files have changed, without saying which."""
+        files = kvplug.WeightFiles.find(adapter.path)
+        known = self._by_id.get(adapter.id, ...)
+        if known is not None and (known is ... or known[0] != files):
+            fingerprint = files.fingerprint()
+            known = self._by_id[adapter.id] = (files, fingerprint) if known is ... or known[1] == fingerprint else None
+        if known is None:
+            raise kvplug.InputError(f"LoRA {adapter.id} has had other files; load it under a new id and name")
+        return known[1]

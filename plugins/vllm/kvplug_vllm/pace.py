@@ -1,0 +1,51 @@
+"""How fast vLLM computes a prompt and how busy it is, so that a tier which is slower can be passed over."""
+
+import math
+import time
+from collections.abc import Iterator
+
+from kvplug_vllm.facts import Engine
+from kvplug_vllm.internals import Request
+
+# A request for which there is no slot waits for another to end. This is a guess at how long.
+_SLOT_WAIT_SECONDS = 1.0
+
+
+class Pace:
+    """It sees every request, also those that are not cached."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._requests: dict[str, Request] = {}
+        self._running: set[str] = set()
+        self._prefills: dict[str, tuple[float, int, int]] = {}  # when each began, and from which token to which
+
+    def arrive(self, request: Request) -> None:
+        self._requests[request.id] = request
+
+    def admit(self, request_id: str) -> None:
+        if request := self._requests.get(request_id):
+            self._running.add(request_id)
+            self._prefills[request_id] = time.monotonic(), request.computed, request.tokens
+
+    def preempt(self, request_id: str) -> None:
+        self._running.discard(request_id)
+        self._prefills.pop(request_id, None)
+
+    def finish(self, request_id: str) -> None:
+        self.preempt(request_id)
+        self._requests.pop(request_id, None)
+
+    def take_prefills(self) -> Iterator[tuple[int, float]]:
+        """The tokens and seconds of each prefill that has given its first token."""
+        for request_id, (began, start, end) in list(self._prefills.items()):
+            if self._requests[request_id].tokens > end:
+                del self._prefills[request_id]
+                yield end - start, time.monotonic() - began
+
+    def busy_seconds(self) -> float:
+        """How long a request would have to wait even if its KV were there. Without limit if vLLM is saturated."""
+        unscheduled = sum(max(end - self._requests[name].computed, 0) for name, (_, _, end) in self._prefills.items())
+        if len(self._running) >= self._engine.most_running or unscheduled >= self._engine.most_step_tokens:
+            return math.inf
+        return _SLOT_WAIT_SECONDS if len(self._requests) > self._engine.most_running else 0
