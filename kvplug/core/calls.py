@@ -75,7 +75,7 @@ class Passage(msgspec.Struct, frozen=True, array_like=True):
     ticket: int
     locations: dict[str, dict[int, Location]]
     stop: int
-    """Each of the span's chunks before this index has a location here, or is in the pool."""
+    """Each of the span's chunks before this index has a location here, or needs no copy: the pool has it."""
     clears: int
 
 

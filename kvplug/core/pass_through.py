@@ -29,22 +29,20 @@ def reserve_passage(state: State, call: calls.ReservePassage) -> Steps[calls.Pas
         return None
     registered = state.registry.get(call.owner)
     registered.check(span)
+    # Also those that the pool has: another rank's passage may have evicted a part of their row before it was written.
     places = sorted((chunk, group) for group, chunks in span.chunks.items() for chunk in chunks)
-    absent = {
-        key: (chunk, shard)
-        for chunk, group in places
-        if not pool.index.location_of(key := (shard := registered.shards[group]).namespace + span.digests[chunk])
-    }
+    by_key = {registered.shards[group].namespace + span.digests[chunk]: (chunk, group) for chunk, group in places}
     most = int(pool.index.tier.capacity * _PASSING_SHARE) // registered.registration.rank.world_size
-    ticket, locations = pool.reserve_passage(
+    ticket, to_copy, count = pool.reserve_passage(
         call.owner,
-        {key: shard for key, (_, shard) in absent.items()},
+        {key: registered.shards[group] for key, (_, group) in by_key.items()},
         max(most, sum(shard.size for shard in registered.shards.values())),
     )
     granted: dict[str, dict[int, Location]] = {group: {} for group in span.chunks}
-    for key, location in locations.items():
-        granted[absent[key][1].group][absent[key][0]] = location
-    stop = next((chunk for key, (chunk, _) in absent.items() if key not in locations), len(span.digests))
+    for key, location in to_copy.items():
+        chunk, group = by_key[key]
+        granted[group][chunk] = location
+    stop = [*(chunk for chunk, _ in by_key.values()), len(span.digests)][count]
     return calls.Passage(ticket, granted, stop, pool.index.clears)
 
 

@@ -112,6 +112,10 @@ class Backlog:
         if len(self._dropped) > _MOST_DROPPED_ROWS:
             self._dropped.popitem(last=False)
 
+    def allow_tails(self, name: RowName) -> None:
+        """The row reaches the tier in another way."""
+        self._dropped.pop(name, None)
+
     def forget(self, prefix: bytes) -> None:
         for rows in (self._gathering, self._ready, self._dropped):
             for row in [row for row in rows.values() if any(s.namespace.startswith(prefix) for s in row.shards)]:

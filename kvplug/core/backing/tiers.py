@@ -77,7 +77,7 @@ class BackingTiers:
             return True
 
         yield (waited := self._spawn(wait, seconds))
-        return bool(waited.result())
+        return bool(waited.result()) and self.takes_writes
 
     def write_through(self, number: int, clears: int, seconds: float) -> Steps[bool]:
         """For a handler: writes the chunks that pass under a ticket. True if some tier has them all."""

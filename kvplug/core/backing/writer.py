@@ -102,8 +102,10 @@ class Writer:
                 return
 
     def write_through(self, chunks: Mapping[bytes, tuple[Shard, Location]]) -> "asyncio.Future[bool]":
-        """For chunks that are pinned and in no table. They get one try, and the pins end with it."""
+        """For chunks that the caller has pinned. They get one try, and the pins end with it."""
         batches = self._submit_in_batches(chunks, {})
+        for key, (shard, _) in chunks.items():
+            self.backlog.allow_tails((shard.deployment, key[len(shard.namespace) :]))
 
         async def wait() -> bool:
             while not self._under_way.isdisjoint(batches):

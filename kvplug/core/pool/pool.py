@@ -2,10 +2,11 @@
 
 import threading
 import time
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import accumulate, islice, takewhile
 from operator import attrgetter
 from typing import Literal, Protocol
 
@@ -194,14 +195,18 @@ class Pool:
 
     def reserve_passage(
         self, owner: int, chunks: Mapping[bytes, Shard], budget: int
-    ) -> tuple[int, dict[bytes, Location]]:
-        """Gives a lease, and room under no key for as many of the leading chunks as can have it."""
-        locations = self.begin_tier_read(chunks, budget)
-        ticket = Ticket(owner, passing={key: (chunks[key], location) for key, location in locations.items()})
-        for key, location in locations.items():
-            ticket.pinned.append((chunks[key].size, [location]))
+    ) -> tuple[int, dict[bytes, Location], int]:
+        """Leases leading chunks. Gives the lease, room under no key for those that are not cached, and their count."""
+        sizes = list(accumulate(map(_size_of, chunks.values())))
+        leading = dict(islice(chunks.items(), bisect_right(sizes, budget)))
+        cached = self.begin_tier_write(leading)
+        new = self.begin_tier_read({key: shard for key, shard in leading.items() if key not in cached}, budget)
+        for key, location in new.items():
             self.index.free_when_unpinned(location, key)
-        return self.tickets.add(ticket, expires=False), locations
+        places = cached | new
+        passing = {key: (chunks[key], places[key]) for key in takewhile(places.__contains__, leading)}
+        ticket = Ticket(owner, [(chunks[key].size, [location]) for key, location in places.items()], passing=passing)
+        return self.tickets.add(ticket, expires=False), new, len(passing)
 
     # A backing tier's calls. Each keeps its locations until it has really returned, however late that is.
 

@@ -29,7 +29,7 @@ class Ticket:
     reserved: dict[bytes, Shard] = field(default_factory=dict)
     store: PendingStore | None = None
     passing: dict[bytes, tuple[Shard, Location]] | None = None
-    """Chunks that are on their way to the backing tiers, and in no table."""
+    """Chunks that are on their way to the backing tiers, past their queues."""
     pinned_once: set[Location] | None = None
     held_bytes: int = 0
     copy_bytes: int = 0
