@@ -160,6 +160,10 @@ class BackingTier(ABC):
         """Optional, for events and metrics. What it has evicted since the last call, which is about once a second."""
         return ()
 
+    def check_settings(self) -> Sequence[tuple[str, str]]:
+        """Optional, for `kvplug doctor`. Each setting of its store that will cost hits later, as (problem, remedy)."""
+        return ()
+
     def register_memory(self, pool: memoryview) -> None:  # noqa: B027
         """Optional, for RDMA. Called once, at the start: `pool` holds all but headers and encoded chunks."""
 

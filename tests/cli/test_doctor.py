@@ -1,6 +1,7 @@
 """Each of the doctor's failures, provoked, beside a setup that passes."""
 
 import json
+from contextlib import closing
 
 import pytest
 import stores
@@ -154,3 +155,11 @@ def test_real_tiers_that_cannot_work(doctor, tmp_path):
     found = doctor(tiers=[{"type": "valkey", "url": f"redis://:hunter2@127.0.0.1:{stores.free_port()}"}])
     only(found, "tier valkey", "failed", "store is running")
     assert "hunter2" not in found["tier valkey"]
+
+
+def test_a_valkey_that_would_never_evict(doctor):
+    with closing(stores.Valkey("--maxmemory", "1gb", "--maxmemory-policy", "volatile-lru")) as valkey:
+        only(doctor(tiers=[POOL, valkey.config()]), "tier valkey", "warning", "volatile-lru", "expire_seconds")
+        assert doctor(tiers=[POOL, valkey.config(expire_seconds=60)]) == {}
+        valkey.run("config", "set", "maxmemory", 1)
+        only(doctor(tiers=[POOL, valkey.config()]), "tier valkey", "failed", "is full", "allkeys-lru")

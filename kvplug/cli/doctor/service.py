@@ -14,7 +14,8 @@ from kvplug.cli.doctor.findings import CheckError, Finding, attempt
 from kvplug.client.connections.connecting import connect
 from kvplug.config import Choice, Config, choices_of
 from kvplug.core import calls
-from kvplug.core.errors import ConfigError, UnavailableError
+from kvplug.core.backing.sealed import SealedTier
+from kvplug.core.errors import ConfigError, KVPlugError, UnavailableError
 from kvplug.core.faults import Faults
 from kvplug.core.keys import DIGEST_BYTES, NAMESPACE_BYTES
 from kvplug.core.status import Status
@@ -23,7 +24,8 @@ from kvplug.server import protocol
 from kvplug.server.address import Address
 
 _SAMPLE_BYTES = 16 * 1024
-_CALLS_A_ROUND_TRIP = 6
+_CALLS_A_ROUND_TRIP = 7
+_TIER_REMEDY = "Check its path or address, permissions and free space, and that its store is running."
 
 
 def examine(config: Config) -> Iterator[Finding]:
@@ -43,10 +45,9 @@ def examine(config: Config) -> Iterator[Finding]:
     pool, backing = choose_tiers(config, Plugins())
     remedy = "Give the first tier a size that the machine and the container's memory limit allow."
     yield attempt("memory", lambda: _pool(pool, bool(served)), remedy)
-    remedy = "Check its path or address, permissions and free space, and that its store is running."
     for name, choice in backing.items():
         seconds = _CALLS_A_ROUND_TRIP * config.backing.call_seconds
-        yield attempt(f"tier {name}", partial(_backing_tier, config, choice), remedy, seconds)
+        yield attempt(f"tier {name}", partial(_backing_tier, config, choice), _TIER_REMEDY, seconds)
 
 
 def _server(config: Config, served: list[Status]) -> str:
@@ -84,25 +85,40 @@ def _pool(choice: Choice, is_taken: bool) -> str:
 
 
 def _backing_tier(config: Config, choice: Choice) -> str:
-    key, sample = secrets.token_bytes(NAMESPACE_BYTES + DIGEST_BYTES), os.urandom(_SAMPLE_BYTES)
     with ExitStack() as cleanup:
         create = partial(create_backing_tier, config, choice, Plugins(), Faults(), cleanup)
         try:
             sealed = create("for_commands")
         except ConfigError:  # it has never been started
             sealed = create("create")
+        # First, since a setting may be why the round trip fails.
+        remedies = dict(sealed.tier.check_settings())
+        problems, remedy = "; ".join(remedies), " ".join(dict.fromkeys(remedies.values()))
         try:
-            if not sealed.write({key: ([memoryview(sample)], "bfloat16")}, set()).get(key):
-                raise UnavailableError("it refuses to store a chunk")
-            result = sealed.read([key], [[back := memoryview(bytearray(_SAMPLE_BYTES))]])[0]
-            if result is not True or back != sample or not sealed.contains([key])[0]:
-                raise UnavailableError(f"a chunk did not come back: {result or 'it is not there'}")
-        except Exception:
-            with Faults().contained("removing the sample"):
-                sealed.tier.delete([key])
+            _round_trip(sealed)
+        except KVPlugError as error:
+            if problems:
+                raise CheckError(f"{error}; {problems}", f"{remedy} {_TIER_REMEDY}") from None
             raise
-        sealed.tier.delete([key])
-        return f"a chunk was written, read, verified and deleted{_workers_way(choice, cleanup)}"
+        passed = f"a chunk was written, read, verified and deleted{_workers_way(choice, cleanup)}"
+        if problems:
+            raise CheckError(f"{passed}, but {problems}", remedy, "warning")
+        return passed
+
+
+def _round_trip(sealed: SealedTier) -> None:
+    key, sample = secrets.token_bytes(NAMESPACE_BYTES + DIGEST_BYTES), os.urandom(_SAMPLE_BYTES)
+    try:
+        if not sealed.write({key: ([memoryview(sample)], "bfloat16")}, set()).get(key):
+            raise UnavailableError("it refuses to store a chunk")
+        result = sealed.read([key], [[back := memoryview(bytearray(_SAMPLE_BYTES))]])[0]
+        if result is not True or back != sample or not sealed.contains([key])[0]:
+            raise UnavailableError(f"a chunk did not come back: {result or 'it is not there'}")
+    except Exception:
+        with Faults().contained("removing the sample"):
+            sealed.tier.delete([key])
+        raise
+    sealed.tier.delete([key])
 
 
 def _workers_way(choice: Choice, cleanup: ExitStack) -> str:

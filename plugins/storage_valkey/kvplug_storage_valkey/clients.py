@@ -1,104 +1,117 @@
-"""Connections. Each call has a client to itself, so that no probe waits behind megabytes of KV."""
+"""The pool of clients. Each call has a client to itself, so that no probe waits behind megabytes of KV."""
 
 import re
+import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import glide_sync as glide
 
 import kvplug
-from kvplug_storage_valkey.options import Options, Target
+from kvplug_storage_valkey.cluster import is_cluster
+from kvplug_storage_valkey.connecting import NO_PRIMARY, Connector
+from kvplug_storage_valkey.options import Options
+from kvplug_storage_valkey.ports import Ports
 
-_CONNECT_MILLISECONDS = 1000
+T = TypeVar("T")
+
 _IDLE_SECONDS = 30
 _WRONG_SETTINGS = {
     "WRONGPASS|NOAUTH|NOPERM|PermissionDenied|[Aa]uthentication": "refuses the credentials, or their rights",
     "DB index|SELECT is not allowed": "has no such database",
 }
+_FULL = re.compile("OOM|maxmemory")
 
 
 class Clients:
     def __init__(self, options: Options) -> None:
-        self.target = Target.of(options)
-        self._timeout = int(options.timeout_seconds * 1000)
-        self._is_cluster = True if options.cluster is None and len(self.target.nodes) > 1 else options.cluster
+        self._ports = Ports()
+        self._connector = Connector(options, self._ports)
+        self._lock = threading.Lock()
         self._idle: deque[tuple[Any, float]] = deque()  # with when each was last used
+        self._generation = 0  # a client from an earlier one is not used again
         self._is_closed = False
-        # It would print a line for each try to reconnect. kvplug logs what fails.
-        glide.Logger.init(glide.LogLevel.OFF)
 
-    @contextmanager
-    def one(self) -> Iterator[Any]:
-        """Raises ConfigError if the server refuses the settings, and UnavailableError for any other failure."""
-        client = None
+    def run(self, work: Callable[[Any], T]) -> T:
+        """Calls `work` with a client, perhaps twice.
+
+        Raises ConfigError if the server refuses the settings, and UnavailableError for any other failure.
+        """
         try:
-            try:
-                client, _ = self._idle.pop()
-            except IndexError:
-                client = self._connect()
-            yield client
-        except glide.GlideError as error:
-            text = " ".join(str(error).split())[:300]
-            for pattern, problem in _WRONG_SETTINGS.items():
-                if found := re.search(pattern, text):
-                    raise kvplug.ConfigError(f"{self.target} {problem} ({text[found.start() :][:80]})") from None
-            raise kvplug.UnavailableError(f"{self.target}: {text}") from None
-        finally:
-            # Also after a failure, since it reconnects by itself.
+            generation = self._generation
+            if self._ports.has_lost_a_node():
+                self._retire(generation)
+            with self._lock:
+                generation, client = self._generation, self._idle.pop()[0] if self._idle else None
             if client:
-                self._idle.append((client, time.monotonic()))
-            self._close_unused()
+                try:
+                    return self._run_on(client, generation, work)
+                except glide.GlideError as error:
+                    # After a timeout the caller has no time left.
+                    if isinstance(error, glide.TimeoutError) or not _may_be_stale(client, error):
+                        raise
+            return self._run_on(None, self._generation, work)
+        except glide.GlideError as error:
+            raise self._explained(error) from None
 
     def close(self) -> None:
         self._is_closed = True
-        self._close_unused()
+        self._retire(self._generation)
 
-    def _close_unused(self) -> None:
-        """Each has a thread and several descriptors, and a spell of slow calls leaves many."""
-        with suppress(IndexError):
-            while self._is_closed or self._idle[0][1] < time.monotonic() - _IDLE_SECONDS:
-                self._idle.popleft()[0].close()
+    def _run_on(self, client: Any, generation: int, work: Callable[[Any], T]) -> T:
+        try:
+            client = client or self._connector.connect()
+            return work(client)
+        except glide.GlideError as error:
+            if client and _may_be_stale(client, error):
+                self._retire(generation)
+            raise
+        finally:
+            if client:
+                self._give_back(client, generation)
+            if self._is_closed:
+                self.close()
 
-    def _connect(self) -> Any:
-        if self._is_cluster is None:
-            # A cluster's client only times out on a lone node, so it is the other kind that asks.
-            try:
-                with closing(self._create(is_cluster=False)) as client:
-                    self._is_cluster = b"cluster_enabled:1" in client.custom_command(["INFO", "cluster"])
-            except glide.ClosingError as error:
-                if "primary" not in str(error):
-                    raise
-                self._is_cluster = True  # it is a replica
-        return self._create(self._is_cluster)
+    def _give_back(self, client: Any, generation: int) -> None:
+        now, unused = time.monotonic(), []
+        with self._lock:
+            if generation == self._generation:
+                self._idle.append((client, now))
+            else:
+                unused.append(client)
+            # Each has a thread and several descriptors, and a spell of slow calls leaves many.
+            while self._idle and self._idle[0][1] < now - _IDLE_SECONDS:
+                unused.append(self._idle.popleft()[0])
+        for each in unused:
+            each.close()
 
-    def _create(self, is_cluster: bool) -> Any:
-        target = self.target
-        kinds: tuple[Any, Any, Any] = (
-            (
-                glide.GlideClusterClient,
-                glide.GlideClusterClientConfiguration,
-                glide.AdvancedGlideClusterClientConfiguration,
-            )
-            if is_cluster
-            else (glide.GlideClient, glide.GlideClientConfiguration, glide.AdvancedGlideClientConfiguration)
-        )
-        client, settings, advanced = kinds
-        certificates: dict[str, Any] = target.tls or {}
-        return client.create(
-            settings(
-                [glide.NodeAddress(*node) for node in target.nodes],
-                use_tls=target.tls is not None,
-                credentials=glide.ServerCredentials(target.password, target.username) if target.password else None,
-                database_id=target.database or None,
-                request_timeout=self._timeout,
-                # By default it waits ever longer, and hits would return long after the server has.
-                reconnect_strategy=glide.BackoffStrategy(num_of_retries=3, factor=100, exponent_base=2),
-                advanced_config=advanced(
-                    connection_timeout=_CONNECT_MILLISECONDS,
-                    tls_config=glide.TlsAdvancedConfiguration(**certificates) if certificates else None,
-                ),
-            )
-        )
+    def _retire(self, generation: int) -> None:
+        """Ends the use of all present clients, so that new ones look up the address and the primary again."""
+        with self._lock:
+            if generation != self._generation:
+                return  # calls that were under way together fail together
+            self._generation += 1
+            retired, self._idle = self._idle, deque()
+            self._ports.forget_all()
+        for client, _ in retired:
+            client.close()
+
+    def _explained(self, error: glide.GlideError) -> kvplug.KVPlugError:
+        target, text = self._connector.target, " ".join(str(error).split())[:300]
+        for pattern, problem in _WRONG_SETTINGS.items():
+            if found := re.search(pattern, text):
+                return kvplug.ConfigError(f"{target} {problem} ({text[found.start() :][:80]})")
+        if _FULL.search(text):
+            return kvplug.UnavailableError(f"{target} is full and finds nothing to evict; see its maxmemory-policy")
+        if NO_PRIMARY in text:
+            return kvplug.UnavailableError(f"{target}: no primary answers")
+        return kvplug.UnavailableError(f"{target}: {text}")
+
+
+def _may_be_stale(client: Any, error: glide.GlideError) -> bool:
+    """After a failover, a connection may stay open to a node that has become a replica, is cut off, or hangs."""
+    if is_cluster(client):
+        return isinstance(error, glide.TimeoutError)  # after other errors it asks the cluster for its nodes by itself
+    return not (_FULL.search(str(error)) or "NOPERM" in str(error))

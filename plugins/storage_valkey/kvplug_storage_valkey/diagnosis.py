@@ -11,7 +11,7 @@ from kvplug_storage_valkey.options import Options, Target
 def refuse_wrong_settings(options: Options) -> None:
     """Returns if the server may simply be down."""
     target = Target.of(options)
-    context = None if target.tls is None else _tls_context(options)
+    context = _tls_context(options) if target.uses_tls else None
     with suppress(OSError), ExitStack() as cleanup:
         connection = cleanup.enter_context(socket.create_connection(target.nodes[0], timeout=1))
         try:
@@ -48,10 +48,14 @@ def _ask(connection: socket.socket, target: Target, wants_cluster: bool) -> str 
 
         if target.password and run("AUTH", target.username or "default", target.password).startswith(b"-WRONGPASS"):
             return "refuses the credentials; see password_env and username_env"
+        if b"_mode:sentinel" in run("INFO", "server"):
+            return "is a Sentinel, which kvplug cannot ask: list the primary and its replicas, with `cluster = false`"
         if target.database and run("SELECT", str(target.database)).startswith(b"-ERR"):
             return f"has no database {target.database}"
         if b"cluster_enabled:0" not in run("INFO", "cluster"):
             return None
         if wants_cluster:
-            return "is no cluster: give one url, and leave `cluster` out"
+            return "is no cluster: give one url and leave `cluster` out, or for a primary and its replicas set it false"
+        if len(target.nodes) > 1:
+            return None  # another node may be the primary, or about to be
         return "is a replica: name its primary" if b"role:slave" in run("INFO", "replication") else None

@@ -4,13 +4,15 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeAlias
 from urllib.parse import SplitResult, unquote, urlsplit
 
 import msgspec
 from msgspec import Meta
 
 import kvplug
+
+Address: TypeAlias = tuple[str, int]
 
 _SCHEMES = {"redis": False, "valkey": False, "rediss": True, "valkeys": True}
 
@@ -33,12 +35,11 @@ class Options(msgspec.Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Target:
-    nodes: list[tuple[str, int]]
+    nodes: list[Address]
     database: int
     username: str | None
     password: str | None = field(repr=False)
-    tls: dict[str, bytes] | None = field(repr=False)
-    """None without TLS."""
+    uses_tls: bool
 
     def __str__(self) -> str:
         return ", ".join(f"{host}:{port}" for host, port in self.nodes)
@@ -54,26 +55,27 @@ class Target:
             for url in urls
         ):
             raise kvplug.ConfigError("url: the first gives the credentials and the database, and the others differ")
-        files = {
-            "root_pem_cacerts": options.ca_file,
-            "client_cert_pem": options.cert_file,
-            "client_key_pem": options.key_file,
-        }
-        if any(files.values()) and not _SCHEMES[first.scheme]:
+        files = [path for path in (options.ca_file, options.cert_file, options.key_file) if path]
+        if files and not _SCHEMES[first.scheme]:
             raise kvplug.ConfigError("certificates are for TLS, so the url must begin with rediss://")
         if bool(options.cert_file) != bool(options.key_file):
             raise kvplug.ConfigError("cert_file and key_file go together")
-        try:
-            tls = {name: path.read_bytes() for name, path in files.items() if path}
-        except OSError as error:
-            raise kvplug.ConfigError(f"cannot read {error.filename}: {error.strerror}") from None
+        for path in files:
+            read_file(path)  # a missing one is an error also while the store is down
         return cls(
             nodes=[(url.hostname or "", url.port or 6379) for url in urls],
             database=int(first.path.strip("/") or 0),
             username=_credential(options.username_env, first.username, "VALKEY_USERNAME"),
             password=_credential(options.password_env, first.password, "VALKEY_PASSWORD"),
-            tls=tls if _SCHEMES[first.scheme] else None,
+            uses_tls=_SCHEMES[first.scheme],
         )
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise kvplug.ConfigError(f"cannot read {error.filename}: {error.strerror}") from None
 
 
 def _split(text: str) -> SplitResult:

@@ -5,15 +5,16 @@ The client moves one buffer a string. Apart, the chunk's header and its bytes in
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import glide_sync as glide
 
 import kvplug
+from kvplug_storage_valkey import cluster
 from kvplug_storage_valkey.clients import Clients
 from kvplug_storage_valkey.diagnosis import refuse_wrong_settings
+from kvplug_storage_valkey.memory import eviction_problems, read_memory, total_usage
 from kvplug_storage_valkey.options import Options
 
 log = logging.getLogger("kvplug")
@@ -34,63 +35,46 @@ class ValkeyTier(kvplug.BackingTier):
             log.warning("the valkey tier is down, and will be tried again: %s", error)
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        return [count == 2 for count in self._pipeline(["EXISTS", *self._names(key)] for key in keys)]
+        return self._clients.run(lambda client: self._contains(client, keys)) if keys else []
 
     def read(self, keys: Sequence[bytes], into: Sequence[kvplug.Buffers]) -> list[int | None]:
-        with self._clients.one() as client:
-            # Straight into the buffers, where each value has just these two.
-            if keys and all(len(buffers) == 2 and len(buffers[0]) == _HEAD_BYTES for buffers in into):
-                try:
-                    names = [name for key in keys for name in self._names(key)]
-                    lengths = client.mget(names, buffers=[buffer for buffers in into for buffer in buffers])
-                    pairs = zip(lengths[::2], lengths[1::2], strict=True)
-                    return [None if None in pair else sum(map(int, pair)) for pair in pairs]
-                except glide.RequestError as error:
-                    if "buffer capacity" not in str(error):
-                        raise
-            return [self._read_and_copy(client, key, buffers) for key, buffers in zip(keys, into, strict=True)]
+        return self._clients.run(lambda client: self._read(client, keys, into)) if keys else []
 
     def write(self, keys: Sequence[bytes], values: Sequence[kvplug.Buffers]) -> list[bool]:
-        written, failure = [], None
-        with self._clients.one() as client:
-            for key, value in zip(keys, values, strict=True):
-                try:
-                    self._write(client, key, value)
-                    written.append(True)
-                except glide.RequestError as error:
-                    # A cluster's other nodes may be well, but each further timeout would take as long.
-                    if isinstance(error, glide.TimeoutError):
-                        raise
-                    written, failure = [*written, False], error.with_traceback(None)
-            if failure and not any(written):
-                raise failure
-        return written
+        return self._clients.run(lambda client: self._write(client, keys, values)) if keys else []
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        self._pipeline((["UNLINK", *self._names(key)] for key in keys), whole=True)
+        if keys:
+            self._clients.run(lambda client: self._delete(client, keys))
 
     def clear(self, prefix: bytes) -> None:
-        found = (key for key, _ in self._scan(prefix))
-        while page := list(islice(found, _PAGE_KEYS)):
-            self.delete(page)
+        self._clients.run(lambda client: self._scan(client, prefix, lambda page: self._delete(client, dict(page))))
 
     def touch(self, keys: Sequence[bytes]) -> None:
         names = [self._names(key) for key in reversed(keys)]
+        commands: list[list[str | bytes]]
         if self._seconds is None:
-            self._pipeline(["TOUCH", *pair] for pair in names)
+            commands = [["TOUCH", *pair] for pair in names]
         else:
-            self._pipeline(["EXPIRE", name, str(self._seconds)] for pair in names for name in pair)
+            commands = [["EXPIRE", name, str(self._seconds)] for pair in names for name in pair]
+        if commands:
+            self._clients.run(lambda client: _raise_if_all_failed(_pipeline(client, commands)))
 
     def keys(self) -> set[bytes]:
-        return {key for key, part in self._scan(b"") if part == b"head"}
+        found: set[bytes] = set()
+
+        def collect(page: list[tuple[bytes, bytes]]) -> None:
+            found.update(key for key, part in page if part == b"head")
+
+        self._clients.run(lambda client: self._scan(client, b"", collect))
+        return found
 
     def usage(self) -> kvplug.Usage:
         """Of all the primaries, and whatever else they hold."""
-        with self._clients.one() as client:
-            found = client.info([glide.InfoSection.MEMORY])
-        text = b"".join(found.values()) if isinstance(found, dict) else found
-        used, most = (sum(map(int, re.findall(rb"\n%s:(\d+)" % name, text))) for name in (b"used_memory", b"maxmemory"))
-        return kvplug.Usage(capacity_bytes=most or None, used_bytes=used)
+        return total_usage(self._clients.run(read_memory))
+
+    def check_settings(self) -> list[tuple[str, str]]:
+        return eviction_problems(self._clients.run(read_memory), keys_expire=self._seconds is not None)
 
     def close(self) -> None:
         self._clients.close()
@@ -100,17 +84,78 @@ class ValkeyTier(kvplug.BackingTier):
         stem = b"%s{%s}" % (self._prefix, key.hex().encode())
         return stem + b":head", stem + b":body"
 
-    def _pipeline(self, commands: Iterable[Sequence[str | bytes]], *, whole: bool = False) -> list[Any]:
-        """One round trip to each node. Unless it must be `whole`, a node that fails costs only its own answers."""
-        if not (listed := list(commands)):
-            return []
-        with self._clients.one() as client:
-            answers: list[Any] = client.exec(_batch(client, listed), raise_on_error=whole)
-            if all(isinstance(answer, glide.GlideError) for answer in answers):
-                raise answers[0]
-            return answers
+    def _contains(self, client: Any, keys: Sequence[bytes]) -> list[bool]:
+        counts = self._count_strings(client, keys)
+        return [
+            _pipeline(client, [["EXISTS", name] for name in self._names(key)]) == [1, 1]
+            if _is_moving(count)
+            else count == 2
+            for key, count in zip(keys, counts, strict=True)
+        ]
 
-    def _write(self, client: Any, key: bytes, value: kvplug.Buffers) -> None:
+    def _count_strings(self, client: Any, keys: Sequence[bytes]) -> list[Any]:
+        """For each key, how many of its two strings there are, or its node's error."""
+        counts = _pipeline(client, [["EXISTS", *self._names(key)] for key in keys])
+        if not any(map(_is_moving, counts)):
+            _raise_if_all_failed(counts)
+        return counts
+
+    def _find_errors(self, client: Any, keys: Sequence[bytes]) -> list[glide.GlideError | None]:
+        """In a cluster, glide retries a failing command for seconds, unless it is in a pipeline. So one goes first."""
+        if not cluster.is_cluster(client):
+            return [None] * len(keys)
+        return [count if isinstance(count, glide.GlideError) else None for count in self._count_strings(client, keys)]
+
+    def _read(self, client: Any, keys: Sequence[bytes], into: Sequence[kvplug.Buffers]) -> list[int | None]:
+        errors = self._find_errors(client, keys)
+        lengths: list[int | None] = [None] * len(keys)
+        reachable = [position for position, error in enumerate(errors) if error is None]
+        found = self._read_together(client, [keys[at] for at in reachable], [into[at] for at in reachable])
+        for position, length in zip(reachable, found, strict=True):
+            lengths[position] = length
+        for position, error in enumerate(errors):
+            if _is_moving(error):
+                strings = _pipeline(client, [["GET", name] for name in self._names(keys[position])])
+                lengths[position] = _copy(strings, into[position])
+        return lengths
+
+    def _read_together(self, client: Any, keys: Sequence[bytes], into: Sequence[kvplug.Buffers]) -> list[int | None]:
+        # Straight into the buffers, where each value has just these two.
+        if keys and all(len(buffers) == 2 and len(buffers[0]) == _HEAD_BYTES for buffers in into):
+            try:
+                names = [name for key in keys for name in self._names(key)]
+                lengths = client.mget(names, buffers=[buffer for buffers in into for buffer in buffers])
+                pairs = zip(lengths[::2], lengths[1::2], strict=True)
+                return [None if None in pair else sum(map(int, pair)) for pair in pairs]
+            except glide.RequestError as error:
+                if "buffer capacity" not in str(error):
+                    raise
+        return [self._read_and_copy(client, key, buffers) for key, buffers in zip(keys, into, strict=True)]
+
+    def _read_and_copy(self, client: Any, key: bytes, into: kvplug.Buffers) -> int | None:
+        head, body = self._names(key)
+        if sum(map(len, into)) <= _HEAD_BYTES:  # as `kvplug verify` asks first
+            return _copy([client.get(head), b"" if client.exists([body]) else None], into)
+        return _copy(client.mget([head, body]), into)
+
+    def _write(self, client: Any, keys: Sequence[bytes], values: Sequence[kvplug.Buffers]) -> list[bool]:
+        written, failure = [], None
+        for key, value, known_error in zip(keys, values, self._find_errors(client, keys), strict=True):
+            try:
+                if known_error is None:
+                    self._write_one(client, key, value)
+                written.append(known_error is None)
+            except glide.RequestError as error:
+                # Other keys may fare better, but after these each would take as long to fail.
+                if isinstance(error, glide.TimeoutError | glide.ConnectionError):
+                    raise
+                written.append(False)
+                failure = error.with_traceback(None)
+        if failure and not any(written):
+            raise failure
+        return written
+
+    def _write_one(self, client: Any, key: bytes, value: kvplug.Buffers) -> None:
         if len(value) != 2 or len(value[0]) != _HEAD_BYTES:
             joined = memoryview(b"".join(value))
             value = [joined[:_HEAD_BYTES], joined[_HEAD_BYTES:]]
@@ -121,44 +166,52 @@ class ValkeyTier(kvplug.BackingTier):
             expiries = [["EXPIRE", name, str(self._seconds)] for name in strings]
             client.exec(_batch(client, expiries, first=strings), raise_on_error=True)
 
-    def _read_and_copy(self, client: Any, key: bytes, into: kvplug.Buffers) -> int | None:
-        head, body = self._names(key)
-        if sum(map(len, into)) <= _HEAD_BYTES:  # as `kvplug verify` asks first
-            strings = [client.get(head), b"" if client.exists([body]) else None]
-        else:
-            strings = client.mget([head, body])
-        if None in strings:
-            return None
-        value, length = memoryview(b"".join(filter(None, strings))), 0
-        for buffer in into:
-            piece = value[length : length + len(buffer)]
-            buffer[: len(piece)], length = piece, length + len(piece)
-        return length
+    def _delete(self, client: Any, keys: Iterable[bytes]) -> None:
+        # One string at a time, since the two are on different nodes while their slot moves.
+        if commands := [["UNLINK", name] for key in keys for name in self._names(key)]:
+            client.exec(_batch(client, commands), raise_on_error=True)
 
-    def _scan(self, prefix: bytes) -> Iterator[tuple[bytes, bytes]]:
+    def _scan(self, client: Any, prefix: bytes, on_page: Callable[[list[tuple[bytes, bytes]]], None]) -> None:
+        """A page lists the strings found, each as its key and b"head" or b"body"."""
         pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self._prefix) + b"{" + prefix.hex().encode() + b"*"
-        with self._clients.one() as client:
-            for route in _primaries(client):
-                cursor = None
-                while cursor != b"0":
-                    command = ["SCAN", cursor or b"0", "MATCH", pattern, "COUNT", str(_PAGE_KEYS)]
-                    cursor, names = client.custom_command(command, **route)
-                    for match in filter(None, map(self._own.fullmatch, names)):
-                        yield bytes.fromhex(match[1].decode()), match[2]
+        routes = [[route] for route in cluster.routes_to_primaries(client)] if cluster.is_cluster(client) else [[]]
+        for route in routes:
+            cursor = None
+            while cursor != b"0":
+                command = ["SCAN", cursor or b"0", "MATCH", pattern, "COUNT", str(_PAGE_KEYS)]
+                cursor, names = client.custom_command(command, *route)
+                matches = filter(None, map(self._own.fullmatch, names))
+                on_page([(bytes.fromhex(match[1].decode()), match[2]) for match in matches])
 
 
-def _primaries(client: Any) -> list[dict[str, Any]]:
-    """The client's own scan of a cluster has no timeout, and waits for a node that is away."""
-    if not isinstance(client, glide.GlideClusterClient):
-        return [{}]
-    slots: Any = client.custom_command(["CLUSTER", "SLOTS"], glide.RandomNode())
-    places = {(primary[0].decode(), primary[1]) for _, _, primary, *_ in slots}
-    return [{"route": glide.ByAddressRoute(*place)} for place in places]
+def _pipeline(client: Any, commands: Iterable[Sequence[Any]]) -> list[Any]:
+    """One round trip to each node. A node that fails costs only its own answers, which are then errors."""
+    return list(client.exec(_batch(client, commands), raise_on_error=False))
+
+
+def _raise_if_all_failed(answers: list[Any]) -> None:
+    if all(isinstance(answer, glide.GlideError) for answer in answers):
+        raise answers[0]
+
+
+def _is_moving(answer: object) -> bool:
+    """Whether a command on both strings was refused because their slot is moving to another node."""
+    return isinstance(answer, glide.GlideError) and "tryagain" in str(answer).lower()
+
+
+def _copy(strings: Sequence[Any], into: kvplug.Buffers) -> int | None:
+    if not all(isinstance(string, bytes) for string in strings):
+        return None
+    value, length = memoryview(b"".join(filter(None, strings))), 0
+    for buffer in into:
+        piece = value[length : length + len(buffer)]
+        buffer[: len(piece)], length = piece, length + len(piece)
+    return length
 
 
 def _batch(client: Any, commands: Iterable[Sequence[Any]], first: dict[Any, Any] | None = None) -> Any:
     """With strings to set `first`, it is a transaction."""
-    batch = (glide.ClusterBatch if isinstance(client, glide.GlideClusterClient) else glide.Batch)(is_atomic=bool(first))
+    batch = (glide.ClusterBatch if cluster.is_cluster(client) else glide.Batch)(is_atomic=bool(first))
     if first:
         batch.mset(first)
     for command in commands:

@@ -1,10 +1,10 @@
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
-from stores import PASSWORD, Valkey, free_port
+from certificates import Authority
+from stores import PASSWORD, Process, Valkey, free_port, program
 
 import kvplug
 from kvplug.testing import MockEngine, MockRequest, assert_idle, wait_until
@@ -125,21 +125,67 @@ def test_settings_that_can_never_work_are_errors(valkey, open_tier, tmp_path):
             open_tier({**valkey.config(), **options})
 
 
-def test_tls_with_certificates_both_ways(tmp_path, open_tier):
-    def certificate(name, *flags):
-        new = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
-        new += f" -subj /CN={name} -keyout {name}.key -out {name}.crt"
-        subprocess.run(["openssl", *new.split(), *flags], cwd=tmp_path, check=True, capture_output=True)
-        return tmp_path / f"{name}.crt", tmp_path / f"{name}.key"
+def tls_flags(port, authority):
+    cert, key = authority.issue("server")
+    return "--tls-port", port, "--tls-cert-file", cert, "--tls-key-file", key, "--tls-ca-cert-file", authority.file
 
-    (ca, _), (stranger, _), port = certificate("ca"), certificate("stranger"), free_port()
-    leaf = "-CA ca.crt -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
-    cert, key = certificate("leaf", *leaf.split())
-    with closing(Valkey("--tls-port", port, "--tls-cert-file", cert, "--tls-key-file", key, "--tls-ca-cert-file", ca)):
+
+def test_tls_with_certificates_both_ways(tmp_path, open_tier):
+    ours, stranger, port = Authority(tmp_path / "ours"), Authority(tmp_path / "stranger"), free_port()
+    cert, key = ours.issue("client")
+    with closing(Valkey(*tls_flags(port, ours))):
         config = {"type": "valkey", "url": f"rediss://:{PASSWORD}@127.0.0.1:{port}", "cert_file": cert, "key_file": key}
-        assert open_tier({**config, "ca_file": ca}).write([KEY], [VALUE]) == [True]
+        assert open_tier({**config, "ca_file": ours.file}).write([KEY], [VALUE]) == [True]
         with pytest.raises(kvplug.ConfigError, match="certificates"):
-            open_tier({**config, "ca_file": stranger})
+            open_tier({**config, "ca_file": stranger.file})
+
+
+def test_rotated_certificates_need_no_restart(tmp_path, open_tier):
+    authority, port = Authority(tmp_path / "tls"), free_port()
+    cert, key = authority.issue("client")
+    with closing(Valkey(*tls_flags(port, authority))) as server:
+        url = f"rediss://:{PASSWORD}@127.0.0.1:{port}"
+        tier = open_tier({"type": "valkey", "url": url, "ca_file": authority.file, "cert_file": cert, "key_file": key})
+        server.kill()
+        with pytest.raises(kvplug.UnavailableError):
+            tier.contains([KEY])
+        successor = Authority(tmp_path / "tls")
+        successor.issue("server"), successor.issue("client")
+        server.start()
+        assert tier.write([KEY], [VALUE]) == [True]
+
+
+def test_a_sentinel_is_named_as_one(tmp_path, open_tier):
+    (tmp_path / "sentinel.conf").write_text(f"bind 127.0.0.1\nport {(port := free_port())}\n")
+    with closing(Process([program("valkey-server"), tmp_path / "sentinel.conf", "--sentinel"])) as sentinel:
+        sentinel.start()
+        sentinel.wait(lambda: "Sentinel ID" in (sentinel.folder / "log").read_text())
+        with pytest.raises(kvplug.ConfigError, match="is a Sentinel"):
+            open_tier({"type": "valkey", "url": f"redis://127.0.0.1:{port}"})
+
+
+@pytest.mark.parametrize(
+    ("maxmemory", "policy", "expire_seconds", "named"),
+    [
+        ("1gb", "allkeys-lru", None, []),
+        ("1gb", "allkeys-random", 60, []),
+        ("1gb", "volatile-lru", 60, []),
+        ("1gb", "volatile-lru", None, ["volatile-lru"]),
+        ("1gb", "volatile-ttl", None, ["volatile-ttl"]),
+        ("1gb", "noeviction", None, ["noeviction"]),
+        ("1gb", "noeviction", 60, ["noeviction"]),
+        ("0", "allkeys-lru", None, ["no maxmemory"]),
+        ("0", "noeviction", None, ["no maxmemory", "noeviction"]),
+        ("0", "noeviction", 60, []),
+    ],
+)
+def test_settings_under_which_nothing_is_evicted(valkey, open_tier, maxmemory, policy, expire_seconds, named):
+    valkey.run("config", "set", "maxmemory", maxmemory, "maxmemory-policy", policy)
+    try:
+        found = open_tier(valkey.config(expire_seconds=expire_seconds)).check_settings()
+    finally:
+        valkey.run("config", "set", "maxmemory", 0, "maxmemory-policy", "noeviction")
+    assert all(word in problem for word, (problem, _) in zip(named, found, strict=True))
 
 
 @pytest.mark.parametrize(
