@@ -4,7 +4,9 @@ import os
 import re
 import secrets
 import stat
+import tempfile
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,8 +50,12 @@ class Folder:
     def create(self) -> None:
         self.root.mkdir(0o700, parents=True, exist_ok=True)
         # Whoever can write here decides what a model reads.
-        if (found := self.root.stat()).st_uid != os.geteuid() or found.st_mode & 0o002:
-            raise PermissionError(f"{self.root} belongs to another user, or others can write to it; remove it")
+        if (found := self.root.stat()).st_mode & 0o002:
+            raise PermissionError(f"others can write to {self.root}; remove it")
+        if found.st_uid != os.geteuid() and found.st_uid != self._owner_of_new_files():
+            raise PermissionError(
+                f"{self.root} belongs to another user (uid {found.st_uid}); run as that user, or choose another path"
+            )
         if found.st_mode & 0o020:  # as Kubernetes leaves a volume that has an fsGroup
             self.root.chmod(0o700)
         for shard in self.shards:
@@ -69,11 +75,25 @@ class Folder:
             if found := stat_of(path):
                 yield File(found.st_mtime_ns, path, room_for(found.st_size), None if is_partial else key)
 
+    def has_more_files_than(self, count: int) -> bool:
+        names = (name for shard in range(SHARDS) for name in self._names(shard))
+        return any(islice(names, count, None))
+
     def _names(self, shard: int) -> Iterator[tuple[str, bytes, bool]]:
+        """Reads the folder only as far as the caller goes."""
         try:
-            names = os.listdir(self.shards[shard])
+            entries = os.scandir(self.shards[shard])
         except FileNotFoundError:
             return
-        for name in names:
-            if (match := _NAME.fullmatch(name)) and shard_of(key := bytes.fromhex(match[1])) == shard:
-                yield f"{self.shards[shard]}/{name}", key, bool(match[2])
+        with entries:
+            for entry in entries:
+                if (match := _NAME.fullmatch(entry.name)) and shard_of(key := bytes.fromhex(match[1])) == shard:
+                    yield entry.path, key, bool(match[2])
+
+    def _owner_of_new_files(self) -> int | None:
+        """A file server may know this user as another one, as NFS does with root_squash."""
+        try:
+            with tempfile.TemporaryFile(dir=self.root) as file:
+                return os.fstat(file.fileno()).st_uid
+        except OSError:
+            return None

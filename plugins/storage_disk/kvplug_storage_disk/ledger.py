@@ -11,13 +11,18 @@ import threading
 import time
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
-from kvplug_storage_disk.folder import BLOCK_BYTES, SHARDS, Folder
+from kvplug_storage_disk.folder import BLOCK_BYTES, SHARDS, Folder, room_for, stat_of
 
 _SHARD = struct.Struct("<?qqqQ")
 _LOCK_SECONDS = 4.0
+_POLL_SECONDS = 0.0005
+HOLD_SECONDS, PAUSE_SECONDS = 0.005, 2 * _POLL_SECONDS
+"""Long work holds the lock this long at a time, and then pauses, since the lock is not fair."""
+# The first release adds 1 to `changes` for a file of any size. The low bits are left to it.
+_CHANGES_PER_BLOCK = 2**16
 
 
 @dataclass
@@ -27,11 +32,21 @@ class Shard:
     folder_bytes: int = 0
     chunks: int = 0
     changes: int = 0
+    """Grows with the room of every file that is created, renamed or deleted."""
 
     def add(self, room: int, chunks: int = 0) -> None:
-        self.file_bytes, self.chunks, self.changes = self.file_bytes + room, self.chunks + chunks, self.changes + 1
+        self.file_bytes, self.chunks = self.file_bytes + room, self.chunks + chunks
+        self.note_change(abs(room))
         # Only a file that came by other hands can take it below zero.
         self.counted &= self.file_bytes >= 0
+
+    def note_change(self, room: int) -> None:
+        self.changes += max(room // BLOCK_BYTES, 1) * _CHANGES_PER_BLOCK
+
+    def changed_bytes(self, since: int, largest_file: int) -> int:
+        """The most room that the files take which have changed since `changes` had this value."""
+        blocks, unsized_files = divmod(self.changes - since, _CHANGES_PER_BLOCK)
+        return blocks * BLOCK_BYTES + unsized_files * largest_file
 
 
 class Ledger:
@@ -46,13 +61,33 @@ class Ledger:
         return all(shard.counted for shard in self.shards)
 
     @property
-    def used_bytes(self) -> int:
+    def file_bytes(self) -> int:
+        return sum(shard.file_bytes for shard in self.shards)
+
+    @property
+    def folder_bytes(self) -> int:
         own = 2 * BLOCK_BYTES  # this file, and the folder that it is in
-        return own + sum(shard.file_bytes + shard.folder_bytes for shard in self.shards)
+        return own + sum(shard.folder_bytes for shard in self.shards)
+
+    @property
+    def used_bytes(self) -> int:
+        return self.file_bytes + self.folder_bytes
 
     @property
     def chunks(self) -> int:
         return sum(shard.chunks for shard in self.shards)
+
+    def unlink(self, shard: int, path: str, chunks: int = 1) -> int:
+        """Deletes a file, and returns the room that it took."""
+        if not (found := stat_of(path)):
+            return 0
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        self.shards[shard].add(-room_for(found.st_size), -chunks)
+        return room_for(found.st_size)
+
+    def measure_folder(self, shard: int, path: str) -> None:
+        self.shards[shard].folder_bytes = room_for(os.stat(path).st_size)
 
     def save(self) -> None:
         data = b"".join(_SHARD.pack(*vars(shard).values()) for shard in self.shards)
@@ -77,7 +112,7 @@ class LedgerFile:
             while not try_to_lock(descriptor):
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"another process keeps {self._folder.ledger} locked")
-                time.sleep(0.0005)
+                time.sleep(_POLL_SECONDS)
             # Closing would not unlock it if a child had been forked meanwhile.
             cleanup.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
             ledger = Ledger(descriptor)

@@ -1,34 +1,28 @@
-"""Keeps the folder within its size: books room for new files, evicts the least recently used, and recounts."""
+"""Keeps the folder within its size and above the floor: books room for files, and evicts the least recently used."""
 
-import heapq
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from kvplug_storage_disk.folder import BLOCK_BYTES, SHARDS, File, Folder, room_for, shard_of, stat_of
-from kvplug_storage_disk.ledger import Ledger, LedgerFile, try_to_lock
+from kvplug_storage_disk.folder import BLOCK_BYTES, SHARDS, Folder, room_for, shard_of, stat_of
+from kvplug_storage_disk.free_space import FreeSpace
+from kvplug_storage_disk.ledger import HOLD_SECONDS, PAUSE_SECONDS, Ledger, LedgerFile, try_to_lock
+from kvplug_storage_disk.scan import MOST_VICTIMS, Scanner
 from kvplug_storage_disk.uses import Uses
 
-_MOST_VICTIMS = 2**15
-_SCAN_WAIT_SECONDS = 2.0
 _FOLDER_GROWTH_BYTES = 2 * BLOCK_BYTES
-# A file from further in the future than this would outlive everything, so it goes first.
-_CLOCK_SKEW_NS = 60 * 10**9
 
 
 class Space:
-    def __init__(self, folder: Folder, size: int, uses: Uses, ask_for_scan: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: Folder, size: int, free: FreeSpace, uses: Uses, ask_for_scan: Callable[[], None]
+    ) -> None:
         self._folder, self._size, self._uses, self._ask_for_scan = folder, size, uses, ask_for_scan
-        self.ledger = LedgerFile(folder)
-        self._victims: deque[File] = deque()  # the oldest at the last scan; changed under the ledger's lock
-        self._few_victims = 0
-        self.evicted: deque[bytes] = deque(maxlen=_MOST_VICTIMS)
-        self._scanned = threading.Condition()
-        self._scans_begun = self._scans_ended = 0
-        self._gave_up_at: int | None = None  # how many had ended then
+        self.free, self.ledger = free, LedgerFile(folder)
+        self.scanner = Scanner(folder, self.ledger, uses, ask_for_scan)
+        self.evicted: deque[bytes] = deque(maxlen=MOST_VICTIMS)
 
     @contextmanager
     def new_file(self, key: bytes, size: int) -> Iterator[int | None]:
@@ -39,72 +33,84 @@ class Space:
             return
         try:
             yield descriptor
-            with self.ledger.locked() as ledger:
-                old = stat_of(self._folder.chunk(key))
-                os.replace(path, self._folder.chunk(key))
-                ledger.shards[shard_of(key)].add(-room_for(old.st_size) if old else 0, 0 if old else 1)
-                self._measure_folder(ledger, shard_of(key))
-                self._uses.stamp(key)
+            self._publish(key, path, size, descriptor)
         except OSError:
             with suppress(OSError), self.ledger.locked() as ledger:  # or else the next scan does
-                self._unlink(ledger, shard_of(key), path, chunks=0)
+                ledger.unlink(shard_of(key), path, chunks=0)
             raise
         finally:
+            self.free.being_written.pop(path, None)
             os.close(descriptor)
 
     def remove(self, keys: list[bytes]) -> None:
-        for start in range(0, len(keys), 64):  # others get the lock in between
+        left = deque(keys)
+        while left:
             with self.ledger.locked() as ledger:
-                for key in keys[start : start + 64]:
-                    self._unlink(ledger, shard_of(key), self._folder.chunk(key))
+                pause_at = time.monotonic() + HOLD_SECONDS
+                while left and time.monotonic() < pause_at:
+                    key = left.popleft()
+                    ledger.unlink(shard_of(key), self._folder.chunk(key))
+            if left:
+                time.sleep(PAUSE_SECONDS)
 
     def give_up(self, size: int, key: bytes) -> None:
         """The disk is full although the tier is not: make room for `key` as if it were."""
-        for _ in range(2):
-            with self.ledger.locked() as ledger:
-                if self._evict(ledger, ledger.used_bytes - room_for(size), self._uses.latest(key)):
-                    return
-            self._await_scan()
+        if not self.free.shortfall(room_for(size)):  # or else booking does
+            for _ in self.free_up(room_for(size), key):
+                time.sleep(PAUSE_SECONDS)
 
     def scan(self) -> None:
-        """Recount, sweep what dead writers left, and list the oldest chunks. It holds one shard's files at a time."""
-        with self._scanned:
-            self._scans_begun += 1
-        try:
-            self._uses.save()
-            oldest: list[File] = []
-            future = time.time_ns() + _CLOCK_SKEW_NS
-            for shard in range(SHARDS):
-                oldest += (file for file in self._recount(shard) if file.key)
-                oldest = heapq.nsmallest(_MOST_VICTIMS, oldest, lambda file: file.used_at * (file.used_at < future))
-            with self.ledger.locked():
-                self._victims, self._few_victims = deque(oldest), len(oldest) // 4
-        finally:
-            with self._scanned:
-                self._scans_ended += 1
-                self._scanned.notify_all()
+        for _ in self.scanner.steps():
+            pass
 
-    def trim(self) -> bool:
-        """Evict a little of what exceeds the size, which may have been lowered. True if there is more to do."""
-        with self.ledger.locked() as ledger:
-            if ledger.used_bytes <= self._size or not self._victims:
-                return False
-            self._evict(ledger, max(self._size, ledger.used_bytes - 64 * self._victims[0].room), None)
-            return True
+    def trim(self) -> Iterator[None]:
+        """Evicts what exceeds the size, which may have been lowered. The caller pauses at each step."""
+        return self._evict_in_steps(lambda ledger, _: ledger.used_bytes - self._size if ledger.is_counted else 0, None)
+
+    def free_up(self, room: int, for_key: bytes | None = None) -> Iterator[None]:
+        """Evicts this much, if there is that much. The caller pauses at each step."""
+        return self._evict_in_steps(lambda _, freed: room - freed, for_key)
 
     def _book(self, key: bytes, path: str, size: int) -> int | None:
-        most = self._size - room_for(size) - _FOLDER_GROWTH_BYTES
-        for scans in range(3):
-            if scans and not self._await_scan():
-                break
+        room, freed, may_count = room_for(size), 0, True
+        while True:
             with self.ledger.locked() as ledger:
-                if ledger.used_bytes - sum(shard.file_bytes for shard in ledger.shards) > most:
-                    break  # it would not fit if everything went
-                if ledger.is_counted and self._evict(ledger, most, self._uses.latest(key)):
-                    return self._create(ledger, shard_of(key), path, size)
-                if ledger.is_counted and self._victims:
-                    break  # all that is left has been used since
-        return None
+                if ledger.folder_bytes + room + _FOLDER_GROWTH_BYTES > self._size:
+                    return None  # it would not fit if everything went
+                shortfall = self.free.shortfall(room)
+                if ledger.is_counted and shortfall > ledger.file_bytes:
+                    raise self.free.error()
+                should_count = may_count and not ledger.is_counted
+                if not should_count:
+                    # Below the floor a write frees only its own room, and leaves the rest to the keeper.
+                    needed = max(self._over_size(ledger, room, freed), min(shortfall, room - freed))
+                    got, may_go_on = self._evict(ledger, needed, key)
+                    if got >= needed:
+                        return self._create(ledger, shard_of(key), path, size)
+                    freed += got
+            if should_count:
+                may_count = False
+                self.scanner.scan_if_small()
+            elif not may_go_on:
+                return None
+            elif self.scanner.victims:
+                time.sleep(PAUSE_SECONDS)
+            elif not self.scanner.find_victims() and not self._fits(room):
+                return None
+
+    def _fits(self, room: int) -> bool:
+        """A scan that finds no chunk may have found the ledger too high."""
+        with self.ledger.locked() as ledger:
+            return self._over_size(ledger, room, freed=0) <= 0 and not self.free.shortfall(room)
+
+    def _over_size(self, ledger: Ledger, room: int, freed: int) -> int:
+        """What a write that has freed so much must still free. Where the tier may be too large, only its own room."""
+        most = self._size - room - _FOLDER_GROWTH_BYTES
+        if ledger.is_counted:
+            return ledger.used_bytes - most if ledger.used_bytes <= self._size else room - freed
+        # Shards fill evenly, so those that have been counted show whether the tier is far from full.
+        counted = [shard.file_bytes + shard.folder_bytes for shard in ledger.shards if shard.counted]
+        return 0 if counted and 2 * SHARDS * sum(counted) < most * len(counted) else room - freed
 
     def _create(self, ledger: Ledger, shard: int, path: str, size: int) -> int:
         ledger.shards[shard].add(room_for(size))
@@ -114,6 +120,7 @@ class Space:
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             try_to_lock(descriptor)  # which tells a scan that its writer lives
             os.ftruncate(descriptor, size)
+            ledger.measure_folder(shard, self._folder.shards[shard])
         except OSError:
             if descriptor is not None:
                 os.close(descriptor)
@@ -121,69 +128,51 @@ class Space:
             ledger.shards[shard].add(-room_for(size))
             self._ask_for_scan()  # which also restores a folder that is missing
             raise
-        self._measure_folder(ledger, shard)
+        self.free.being_written[path] = room_for(size)
         return descriptor
 
-    def _evict(self, ledger: Ledger, most: int, used_before: int | None) -> bool:
-        while ledger.used_bytes > most and self._victims:
-            victim = self._victims[0]
-            assert victim.key
-            found = stat_of(victim.path)
-            if found and found.st_mtime_ns == victim.used_at and not self._was_used_since(victim):
-                if used_before and used_before < victim.used_at < time.time_ns() + _CLOCK_SKEW_NS:
-                    return False
-                self._unlink(ledger, shard_of(victim.key), victim.path)
-                self.evicted.append(victim.key)
-            self._victims.popleft()
-            if len(self._victims) == self._few_victims:
+    def _publish(self, key: bytes, path: str, size: int, descriptor: int) -> None:
+        shard, chunk = shard_of(key), self._folder.chunk(key)
+        # Before it has its name, so that no scan sees it with the file system's time.
+        if used_at := self._uses.latest(key):
+            with suppress(OSError):
+                os.utime(descriptor, ns=(used_at, used_at))
+        with self.ledger.locked() as ledger:
+            old = stat_of(chunk)
+            os.replace(path, chunk)
+            if old:
+                ledger.shards[shard].add(-room_for(old.st_size))
+            else:
+                ledger.shards[shard].chunks += 1
+            ledger.shards[shard].note_change(room_for(size))
+            ledger.measure_folder(shard, self._folder.shards[shard])
+            self._uses.stamp(key, used_at)
+
+    def _evict_in_steps(self, still_needed: Callable[[Ledger, int], int], for_key: bytes | None) -> Iterator[None]:
+        freed = 0
+        while True:
+            with self.ledger.locked() as ledger:
+                needed = still_needed(ledger, freed)
+                got, may_go_on = self._evict(ledger, needed, for_key)
+            if got >= needed or not may_go_on or not (self.scanner.victims or self.scanner.find_victims()):
+                return
+            freed += got
+            yield
+
+    def _evict(self, ledger: Ledger, needed: int, for_key: bytes | None) -> tuple[int, bool]:
+        """For one hold of the lock. Returns the room freed, and False if all that is left is newer than `for_key`."""
+        victims, freed, pause_at = self.scanner.victims, 0, time.monotonic() + HOLD_SECONDS
+        while freed < needed and victims:
+            used_at, key = victims[0]
+            found = stat_of(self._folder.chunk(key))
+            if found and self._uses.last_use(key, found.st_mtime_ns) <= used_at:
+                if for_key and 0 < self._uses.latest(for_key) < used_at:
+                    return freed, False
+                freed += ledger.unlink(shard_of(key), self._folder.chunk(key))
+                self.evicted.append(key)
+            victims.popleft()
+            if len(victims) == self.scanner.few_victims:
                 self._ask_for_scan()
-        return ledger.used_bytes <= most
-
-    def _was_used_since(self, file: File) -> bool:
-        """Not to the nanosecond: some file systems keep only seconds, and round down."""
-        assert file.key
-        latest = self._uses.latest(file.key) or 0
-        return latest - (latest % 10**9 if file.used_at % 10**9 == 0 else 0) > file.used_at
-
-    def _unlink(self, ledger: Ledger, shard: int, path: str, chunks: int = 1) -> None:
-        if found := stat_of(path):
-            with suppress(FileNotFoundError):
-                os.unlink(path)
-            ledger.shards[shard].add(-room_for(found.st_size), -chunks)
-
-    def _await_scan(self) -> bool:
-        with self._scanned:
-            begun = self._scans_begun
-            self._ask_for_scan()
-            # A long scan is waited for once, and not by each chunk in turn.
-            seconds = 0 if self._gave_up_at == self._scans_ended else _SCAN_WAIT_SECONDS
-            if not (ended := self._scanned.wait_for(lambda: self._scans_ended > begun, seconds)):
-                self._gave_up_at = self._scans_ended
-            return ended
-
-    def _recount(self, shard: int) -> list[File]:
-        with self.ledger.locked() as ledger:
-            changes = ledger.shards[shard].changes
-        # Without the lock, since a cold disk is slow. If that misses a change, the second listing is quick.
-        files = list(self._folder.files(shard))
-        with self.ledger.locked() as ledger:
-            counts = ledger.shards[shard]
-            if counts.changes != changes:
-                files = list(self._folder.files(shard))
-            counts.file_bytes, counts.chunks = sum(file.room for file in files), sum(bool(file.key) for file in files)
-            counts.counted = True
-            os.makedirs(self._folder.shards[shard], 0o700, exist_ok=True)
-            self._measure_folder(ledger, shard)
-            for file in files:
-                if not file.key and _is_abandoned(file.path):
-                    self._unlink(ledger, shard, file.path, chunks=0)
-        return files
-
-    def _measure_folder(self, ledger: Ledger, shard: int) -> None:
-        ledger.shards[shard].folder_bytes = room_for(os.stat(self._folder.shards[shard]).st_size)
-
-
-def _is_abandoned(path: str) -> bool:
-    with suppress(FileNotFoundError), open(path, "r+b", buffering=0) as file:
-        return try_to_lock(file.fileno())
-    return False
+            if time.monotonic() > pause_at:
+                break
+        return freed, True

@@ -1,11 +1,9 @@
 """The backing-tier contract, over a folder."""
 
 import errno
-import logging
 import os
 import stat
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,14 +13,13 @@ import msgspec
 import kvplug
 from kvplug_storage_disk import transfer
 from kvplug_storage_disk.folder import SHARDS, Folder, stat_of
+from kvplug_storage_disk.free_space import FreeSpace
+from kvplug_storage_disk.keeper import Keeper
 from kvplug_storage_disk.space import Space
 from kvplug_storage_disk.uses import Uses
 
-log = logging.getLogger("kvplug")
-
 _LEAST_BYTES = 128 * 1024
 _LEAST_DIRECT_BYTES = 256 * 1024
-_SAVE_USES_SECONDS, _RESCAN_SECONDS = 0.2, 600
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -31,6 +28,8 @@ class Options(msgspec.Struct, frozen=True):
     size: kvplug.Size
     direct: bool | None = None
     """Whether to bypass the page cache. By default, for files large enough to gain from it."""
+    min_free: kvplug.Size | None = None
+    """The room to leave free on the file system. By default 5% of it, and at most 5 GiB."""
 
 
 class DiskTier(kvplug.BackingTier):
@@ -41,17 +40,16 @@ class DiskTier(kvplug.BackingTier):
         if options.size < _LEAST_BYTES:
             size = kvplug.format_size(options.size)
             raise kvplug.ConfigError(f"a size of {size} holds nothing; give a unit, as in '200GiB'")
-        self._options, self._folder, self._tends = options, Folder(options.path), tends
+        self._options, self._folder = options, Folder(options.path)
         try:
             self._folder.create()
         except OSError as error:
             if error.errno not in (errno.EROFS, *_FULL):
                 raise kvplug.ConfigError(f"cannot keep chunks in {options.path}: {error}") from None
-        self._scan_wanted, self._closed = threading.Event(), False
+        scan_wanted, free = threading.Event(), FreeSpace(self._folder.root, options.min_free)
         self._uses = Uses(self._folder, options.size)
-        self._space = Space(self._folder, options.size, self._uses, self._scan_wanted.set)
-        self._keeper = threading.Thread(target=self._keep, name="kvplug disk", daemon=True)
-        self._keeper.start()
+        self._space = Space(self._folder, options.size, free, self._uses, scan_wanted.set)
+        self._keeper = Keeper(self._folder, self._space, self._uses, scan_wanted, tends=tends)
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return [stat_of(self._folder.chunk(key)) is not None for key in keys]
@@ -94,10 +92,8 @@ class DiskTier(kvplug.BackingTier):
         return [key for key, is_back in zip(keys, self.contains(keys), strict=True) if not is_back]
 
     def close(self) -> None:
-        self._closed = True
-        self._scan_wanted.set()
         self._uses.save()
-        self._keeper.join()
+        self._keeper.close()
 
     def read_file(self, key: bytes, read: Callable[[int, int], int]) -> int | None:
         """For tiers that move the bytes in their own way. `read` gets a descriptor and the file's size."""
@@ -120,6 +116,7 @@ class DiskTier(kvplug.BackingTier):
 
     def write_file(self, key: bytes, size: int, write: Callable[[int, int], None], may_retry: bool = True) -> bool:
         """As `read_file`. The file becomes the chunk unless `write` raises an OSError."""
+        self._uses.note([key], unless_known=True)
         try:
             with self._space.new_file(key, size) as descriptor:
                 if descriptor is not None:
@@ -141,24 +138,6 @@ class DiskTier(kvplug.BackingTier):
 
     def _is_direct(self, size: int) -> bool:
         return size >= _LEAST_DIRECT_BYTES if self._options.direct is None else self._options.direct
-
-    def _keep(self) -> None:
-        scan_at, complained = 0.0, False
-        while not self._closed:
-            self._uses.save()
-            if self._scan_wanted.is_set() or (self._tends and time.monotonic() >= scan_at):
-                self._scan_wanted.clear()
-                scan_at = time.monotonic() + _RESCAN_SECONDS
-                try:
-                    self._space.scan()
-                    while not self._closed and self._space.trim():
-                        pass
-                    complained = False
-                except OSError as error:
-                    if not complained:
-                        log.warning("%s cannot be written for now: %s", self._folder.root, error)
-                    complained = True
-            self._scan_wanted.wait(_SAVE_USES_SECONDS)
 
 
 def for_commands(options: Options) -> DiskTier:

@@ -2,15 +2,16 @@
 
 import os
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 
-from kvplug_storage_disk.folder import BLOCK_BYTES, Folder
+from kvplug_storage_disk.clock import STEP_NS, Clock
+from kvplug_storage_disk.folder import BLOCK_BYTES, File, Folder
 
 _LEAST_REMEMBERED, _MOST_REMEMBERED = 2**12, 2**17
-_STEP_NS = 100  # the finest that every common file system keeps
+_YEAR_NS = 365 * 86400 * 10**9
+_YEAR_2037_NS = 67 * _YEAR_NS
 
 
 class Uses:
@@ -21,23 +22,34 @@ class Uses:
         # A chunk is used before it is written, and the writes of a prompt come in any order.
         self._recent: OrderedDict[bytes, int] = OrderedDict()
         self._unsaved: set[bytes] = set()
-        self._latest = 0
+        self._clock = Clock(folder.root)
 
     def note(self, head_first: Sequence[bytes], *, unless_known: bool = False) -> None:
         """Tails get older times than heads, since a chunk is of no use without those before it."""
         with self._lock:
             if unless_known:
                 head_first = [key for key in head_first if key not in self._recent]
-            self._latest = max(time.time_ns() // _STEP_NS, self._latest + len(head_first))
-            for position, key in enumerate(head_first):
-                self._recent[key] = (self._latest - position) * _STEP_NS
-                self._recent.move_to_end(key)
-            self._unsaved.update(head_first)
-            while len(self._recent) > self._most:
-                self._unsaved.discard(self._recent.popitem(last=False)[0])
+            if head_first:
+                self._note(head_first)
 
-    def latest(self, key: bytes) -> int | None:
-        return self._recent.get(key)
+    def latest(self, key: bytes) -> int:
+        """The last use by this process, or 0 if it remembers none."""
+        return self._recent.get(key, 0)
+
+    def now(self) -> int:
+        with self._lock:
+            return self._clock.advance(0)
+
+    def last_use(self, key: bytes, file_time: int) -> int:
+        """By any process, of a chunk whose file has this modification time."""
+        return max(self._believed(file_time), self.latest(key))
+
+    def of_files(self, files: Sequence[File]) -> list[tuple[int, bytes]]:
+        """The last use and key of each chunk among the listed files."""
+        chunks = [(self._believed(file.used_at), file.key) for file in files if file.key]
+        if chunks and (newest := max(chunks)[0]) > self._clock.latest:
+            self._move_past(newest)
+        return [(max(used_at, self._recent.get(key, 0)), key) for used_at, key in chunks]
 
     def save(self) -> None:
         with self._lock:
@@ -45,10 +57,29 @@ class Uses:
         for key in keys:
             self.stamp(key)
 
-    def stamp(self, key: bytes) -> None:
-        stamped = None
+    def stamp(self, key: bytes, stamped: int = 0) -> None:
+        """Gives the chunk's file the time of its last use, unless that is `stamped`, which it already has."""
         # Again if it was used meanwhile, since another thread's newer stamp may have landed first.
         while (used_at := self._recent.get(key)) and used_at != stamped:
             stamped = used_at
             with suppress(OSError):  # not written yet, evicted, or read-only
                 os.utime(self._folder.chunk(key), ns=(used_at, used_at), follow_symlinks=False)
+
+    def _note(self, head_first: Sequence[bytes], after: int = 0) -> None:
+        newest = self._clock.advance(len(head_first), after)
+        for position, key in enumerate(head_first):
+            self._recent[key] = newest - position * STEP_NS
+            self._recent.move_to_end(key)
+        self._unsaved.update(head_first)
+        while len(self._recent) > self._most:
+            self._unsaved.discard(self._recent.popitem(last=False)[0])
+
+    def _move_past(self, file_time: int) -> None:
+        """A file from the future was used before the wall clock stepped back, so this process's uses are newer."""
+        with self._lock:
+            if file_time > self._clock.advance(0):
+                self._note(sorted(self._recent, key=self._recent.__getitem__, reverse=True), after=file_time)
+
+    def _believed(self, file_time: int) -> int:
+        """Some file systems keep no time after 2038, so the clock follows no wilder date. Such a file goes first."""
+        return file_time if file_time < _YEAR_2037_NS or file_time < self._clock.latest + _YEAR_NS else 0

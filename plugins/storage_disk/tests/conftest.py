@@ -1,5 +1,7 @@
 import os
+import subprocess
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pytest
 
@@ -52,3 +54,18 @@ class Disk:
 def disk(tmp_path):
     with ExitStack() as stack:
         yield Disk(tmp_path / "kv", stack)
+
+
+@pytest.fixture
+def small_disk(disk):
+    """A real file system of 256 KiB, which only this test sees. Returns a function that remounts it."""
+    disk.path.mkdir()
+    script = f'mount -t tmpfs -o size=256k none "{disk.path}" && echo && while read mode; do '
+    script += f'until mount -o remount,$mode "{disk.path}"; do sleep 0.01; done; echo; done'
+    unshare = [] if "KVPLUG_TEST_OWN_MOUNTS" in os.environ else ["unshare", "--map-root-user", "--mount"]
+    command = [*unshare, "sh", "-c", script]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as shell:
+        if not shell.stdout.readline():
+            pytest.skip("this user may not mount a file system")
+        disk.path = Path(f"/proc/{shell.pid}/root{disk.path}")
+        yield lambda mode: (shell.stdin.write(f"{mode}\n".encode()), shell.stdout.readline())

@@ -1,16 +1,12 @@
 """Processes that share a folder and die, and disks that fill up."""
 
 import fcntl
-import os
 import random
 import signal
 import subprocess
 import sys
 import time
 from contextlib import ExitStack, closing
-from pathlib import Path
-
-import pytest
 
 import kvplug
 from kvplug.testing import MockEngine, MockRequest, ServerProcess, assert_idle, wait_until
@@ -121,21 +117,6 @@ def test_a_process_that_is_stopped_with_the_lock_stops_only_writes(disk, monkeyp
         assert cache.status().tiers[1].details["dropped_writes"] == 1
     engine.save(other), cache.flush()
     assert disk.load(other) == [8]
-
-
-@pytest.fixture
-def small_disk(disk):
-    """A real file system of 256 KiB, which only this test sees. Returns a function that remounts it."""
-    disk.path.mkdir()
-    script = f'mount -t tmpfs -o size=256k none "{disk.path}" && echo && while read mode; do '
-    script += f'until mount -o remount,$mode "{disk.path}"; do sleep 0.01; done; echo; done'
-    unshare = [] if "KVPLUG_TEST_OWN_MOUNTS" in os.environ else ["unshare", "--map-root-user", "--mount"]
-    command = [*unshare, "sh", "-c", script]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as shell:
-        if not shell.stdout.readline():
-            pytest.skip("this user may not mount a file system")
-        disk.path = Path(f"/proc/{shell.pid}/root{disk.path}")
-        yield lambda mode: (shell.stdin.write(f"{mode}\n".encode()), shell.stdout.readline())
 
 
 def test_a_full_disk_costs_only_this_tier_which_recovers(small_disk, disk):

@@ -17,6 +17,7 @@ import kvplug
 from kvplug._native import checksum
 from kvplug.testing import MockEngine, MockRequest
 from kvplug_storage_disk import DiskTier, Options
+from kvplug_storage_disk.folder import Folder
 
 REQUEST = MockRequest(range(32))
 
@@ -164,3 +165,19 @@ def test_settings_that_cannot_work(disk):
     (disk.path / "kvplug-chunks").chmod(0o777)
     with pytest.raises(kvplug.ConfigError, match="others can write"):
         disk.open()
+
+
+@pytest.mark.parametrize("is_squashed", [True, False])
+def test_a_folder_is_this_users_if_its_new_files_have_the_same_owner(disk, monkeypatch, is_squashed):
+    """With root_squash, an NFS server gives root's folder and files to `nobody`."""
+    disk.save(REQUEST)
+    other_user = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: other_user)
+    if is_squashed:
+        with closing(DiskTier(Options(disk.path, 2**30))) as tier:
+            assert len(list(tier.keys())) == 4
+        assert len(list(disk.path.rglob("*"))) == 1 + 16 + 1 + 4
+    else:
+        monkeypatch.setattr(Folder, "_owner_of_new_files", lambda _: other_user)
+        with pytest.raises(kvplug.ConfigError, match="belongs to another user"):
+            DiskTier(Options(disk.path, 2**30))

@@ -29,13 +29,14 @@ class Options(msgspec.Struct, frozen=True):
     cufile: Literal["auto", "always", "never"] = "auto"
     """By default it is used for KV on a GPU."""
     probe_seconds: Annotated[float, msgspec.Meta(gt=0, le=600)] = 20.0
+    min_free: kvplug.Size | None = None
 
 
 class GdsTier(disk.DiskTier, kvplug.WorkerReadTier):
     def __init__(self, options: Options, *, tends: bool = True) -> None:
         if options.require_direct and options.cufile == "never":
             raise kvplug.ConfigError("require_direct needs cuFile, which this config says never to use")
-        super().__init__(disk.Options(options.path, options.size), tends=tends)
+        super().__init__(disk.Options(options.path, options.size, min_free=options.min_free), tends=tends)
         self._settings = options
         self._library: CuFile | None = None
         self._opening: threading.Thread | None = None

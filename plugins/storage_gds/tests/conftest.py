@@ -11,7 +11,8 @@ import pytest
 from kvplug.testing import wait_until
 from kvplug_storage_gds import library, tier
 
-Disk = runpy.run_path(str(Path(__file__).parents[2] / "storage_disk/tests/conftest.py"))["Disk"]
+OF_THE_DISK_TIER = runpy.run_path(str(Path(__file__).parents[2] / "storage_disk/tests/conftest.py"))
+Disk, small_disk = OF_THE_DISK_TIER["Disk"], OF_THE_DISK_TIER["small_disk"]
 REAL = "KVPLUG_TEST_CUFILE" in os.environ
 
 

@@ -11,10 +11,8 @@ SERVICE_ONLY = ("writers_that_share", "a_scan_leaves", "any_buffers", "verify_fi
 # These expect the pool to serve what the disk cannot take, or a hit. test_direct.py has their twins.
 NEED_A_POOL = ("from_the_pool", "stopped_with_the_lock", "a_full_disk", "a_read_only_disk")
 
-for file in sorted(Path(__file__).parents[2].glob("storage_disk/tests/test_*.py")):
-    for name, found in runpy.run_path(str(file)).items():
-        if name == "small_disk":
-            small_disk = found
-        elif inspect.isfunction(found) and name.startswith("test_") and not any(word in name for word in SERVICE_ONLY):
+for file in "test_crashes.py", "test_files.py", "test_limit.py":
+    for name, found in runpy.run_path(str(Path(__file__).parents[2] / "storage_disk/tests" / file)).items():
+        if inspect.isfunction(found) and name.startswith("test_") and not any(word in name for word in SERVICE_ONLY):
             places = ["below cpu"] + ["first"] * (not any(word in name for word in NEED_A_POOL))
             globals()[name] = pytest.mark.parametrize("disk", places, indirect=True)(found)

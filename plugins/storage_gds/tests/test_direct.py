@@ -3,7 +3,7 @@
 import json
 import os
 import random
-import runpy
+import shutil
 import subprocess
 import sys
 import threading
@@ -19,7 +19,6 @@ from kvplug.connector import Scheduler
 from kvplug.testing import MockEngine, MockGroup, MockRequest, MockTier, ServerProcess, assert_idle, wait_until
 from kvplug_storage_gds import GdsTier, probe
 
-small_disk = runpy.run_path(str(Path(__file__).parents[2] / "storage_disk/tests/test_crashes.py"))["small_disk"]
 REQUEST = MockRequest(range(32))
 first_only = pytest.mark.parametrize("disk", ["first"], indirect=True)
 REAL = "KVPLUG_TEST_CUFILE" in os.environ
@@ -272,3 +271,10 @@ def test_settings_that_cannot_work(config):
     ]:
         with pytest.raises(kvplug.ConfigError, match=message):
             kvplug.Cache({"tiers": tiers})
+
+
+def test_it_leaves_the_floor_of_free_space(small_disk, disk):
+    requests = [MockRequest([number] * 32) for number in range(8)]
+    disk.save(*requests, min_free="128KiB")
+    assert shutil.disk_usage(disk.path).free >= 128 * 1024
+    assert disk.load(requests[0], requests[-1]) == [0, 32]

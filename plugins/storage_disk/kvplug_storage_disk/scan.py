@@ -1,0 +1,135 @@
+"""Lists the folder, to correct the ledger and to find the chunks to evict. No listing holds the ledger's lock."""
+
+import heapq
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+
+from kvplug_storage_disk.folder import SHARDS, File, Folder
+from kvplug_storage_disk.ledger import LedgerFile, Shard, try_to_lock
+from kvplug_storage_disk.uses import Uses
+
+MOST_VICTIMS = 2**15
+_STEP_FILES = 256
+_SAMPLE_FILES, _SAMPLE_VICTIMS = 512, 16
+
+
+@dataclass
+class _Listing:
+    """What was found in one shard."""
+
+    changes_before: int
+    file_bytes: int = 0
+    chunks: int = 0
+    partials: list[str] = field(default_factory=list)
+
+
+class Scanner:
+    def __init__(self, folder: Folder, ledger: LedgerFile, uses: Uses, ask_for_scan: Callable[[], None]) -> None:
+        self._folder, self._ledger, self._uses, self._ask_for_scan = folder, ledger, uses, ask_for_scan
+        self.victims: deque[tuple[int, bytes]] = deque()
+        """Last use and key, oldest first. It is replaced at any time; take from it only under the ledger's lock."""
+        self.few_victims = 0
+        """With this many left, the next scan should begin."""
+        self.inexact_shards: set[int] = set()
+        """Those whose count was corrected while their files were changing."""
+        self._largest_file = 0
+        self._sampling = threading.Lock()
+        self._unsampled: Iterator[File] = iter(())
+
+    def steps(self) -> Iterator[None]:
+        """One scan, which recounts, sweeps what dead writers left, and lists the oldest chunks. It may be abandoned."""
+        oldest: list[tuple[int, bytes]] = []  # a heap, with times negated so that the newest is on top
+        began = self._uses.now()
+        for shard in range(SHARDS):
+            with self._ledger.locked() as ledger:
+                listing = _Listing(ledger.shards[shard].changes)
+            files = self._folder.files(shard)
+            while some := list(islice(files, _STEP_FILES)):
+                self._count(some, listing)
+                for used_at, key in self._uses.of_files(some):
+                    (heapq.heappush if len(oldest) < MOST_VICTIMS else heapq.heappushpop)(oldest, (-used_at, key))
+                if len(some) == _STEP_FILES:
+                    yield
+            self._recount(shard, listing)
+        victims: deque[tuple[int, bytes]] = deque()
+        # One sort would keep the GIL from writers for tens of milliseconds.
+        while oldest:
+            negated, key = heapq.heappop(oldest)
+            victims.appendleft((-negated, key))
+            if len(victims) % (4 * _STEP_FILES) == 0:
+                yield
+        # Of the chunks written since it began it has seen only some, and the others may be older.
+        while victims and victims[0][0] <= began < victims[-1][0]:
+            victims.pop()
+        self.victims, self.few_victims, self._unsampled = victims, len(victims) // 4, iter(())
+
+    def scan_if_small(self) -> bool:
+        """For a write: it scans only a folder that costs no more than a sample, and else asks for a scan."""
+        if self._folder.has_more_files_than(_SAMPLE_FILES):
+            self._ask_for_scan()
+            return False
+        for _ in self.steps():
+            pass
+        return True
+
+    def find_victims(self) -> bool:
+        """When they have run out before a scan has ended: takes the oldest of a sample. False if there is no chunk.
+
+        Names are hashes, so any run of a listing is a fair sample, and its victims are among the oldest few percent.
+        """
+        with self._sampling:
+            if self.victims or self.scan_if_small():
+                return bool(self.victims)
+            sample = list(islice(self._unsampled, _SAMPLE_FILES))
+            if len(sample) < _SAMPLE_FILES:
+                self._unsampled = unsampled = (file for shard in range(SHARDS) for file in self._folder.files(shard))
+                sample += islice(unsampled, _SAMPLE_FILES - len(sample))
+            oldest = sorted(self._uses.of_files(sample))[:_SAMPLE_VICTIMS]
+            self.victims = self.victims or deque(oldest)
+            return bool(oldest)
+
+    def close(self) -> None:
+        self._unsampled = iter(())  # it has a folder open
+
+    def _count(self, files: list[File], listing: _Listing) -> None:
+        partials = [file.path for file in files if not file.key]
+        listing.file_bytes += sum(file.room for file in files)
+        listing.chunks += len(files) - len(partials)
+        listing.partials += partials
+        self._largest_file = max(self._largest_file, *(file.room for file in files))
+
+    def _recount(self, shard: int, listing: _Listing) -> None:
+        with self._ledger.locked() as ledger:
+            os.makedirs(self._folder.shards[shard], 0o700, exist_ok=True)
+            ledger.measure_folder(shard, self._folder.shards[shard])
+            self._correct(shard, ledger.shards[shard], listing)
+            for path in listing.partials:
+                if _is_abandoned(path):
+                    ledger.unlink(shard, path, chunks=0)
+
+    def _correct(self, shard: int, counts: Shard, listing: _Listing) -> None:
+        """A listing may or may not show a file that changed meanwhile, so it is right only to within their room."""
+        if counts.changes < listing.changes_before:  # the ledger was lost meanwhile
+            self.inexact_shards.add(shard)
+            return
+        margin = 0
+        if counts.changes == listing.changes_before:
+            self.inexact_shards.discard(shard)
+        else:
+            # Nothing says how large the first release's files are, until one has been seen.
+            margin = counts.changed_bytes(listing.changes_before, self._largest_file or abs(counts.file_bytes))
+            if counts.counted and abs(counts.file_bytes - listing.file_bytes) <= margin:
+                return
+            self.inexact_shards.add(shard)
+        counts.counted, counts.file_bytes, counts.chunks = True, listing.file_bytes + margin, listing.chunks
+
+
+def _is_abandoned(path: str) -> bool:
+    with suppress(FileNotFoundError), open(path, "r+b", buffering=0) as file:
+        return try_to_lock(file.fileno())
+    return False
