@@ -7,8 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 
-def in_parallel(width: int, work: Callable[..., Any], *arguments: Any) -> list[Any]:
+def in_parallel(
+    width: int, work: Callable[..., Any], *arguments: Any, should_stop: Callable[[], bool] = lambda: False
+) -> list[Any]:
     """As `map`. It raises only once all have ended, since they may be writing to the caller's buffers.
+
+    Each thread ends when `should_stop` says so, and work that was never begun gives None.
 
     Not an executor, which refuses work while Python exits, when the last chunks are written.
     """
@@ -17,7 +21,7 @@ def in_parallel(width: int, work: Callable[..., Any], *arguments: Any) -> list[A
     errors: list[BaseException] = []
 
     def run() -> None:
-        while not errors:
+        while not errors and not should_stop():
             try:
                 position, its_arguments = left.popleft()
             except IndexError:

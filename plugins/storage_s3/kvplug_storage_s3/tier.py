@@ -3,57 +3,55 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from functools import cached_property, partial
+from itertools import islice
 
 import obstore
-from obstore.exceptions import BaseError
+from obstore.store import S3Store
 
 import kvplug
+from kvplug_storage_s3 import ranges
+from kvplug_storage_s3.errors import explained
 from kvplug_storage_s3.options import Options, open_store
-from kvplug_storage_s3.parallel import in_parallel
+from kvplug_storage_s3.requester import Requester
 
 log = logging.getLogger("kvplug")
 
 _NAME = re.compile(r"((?:[0-9a-f]{2})+)\.kv")
 _FIRST_ANSWER_SECONDS = 2.0
-_PIECE_BYTES = 256 * 1024  # small enough to be copied out of the processor's cache
+_LISTING_RETRIES = 4
 _PAGE_KEYS = 1000
-_WRONG_SETTINGS = {
-    "InvalidAccessKeyId|SignatureDoesNotMatch|AccessDenied|ExpiredToken|InvalidToken|40[13] (Un|Forb)\\w+": (
-        "refuses the credentials, or they may not list, read and write it"
-    ),
-    "InvalidCertificate": "has a certificate that is not trusted",
-    "NoSuchBucket": "does not exist",
-    "AuthorizationHeaderMalformed|PermanentRedirect|redirect without LOCATION": "is in another region",
-}
 
 
 class S3Tier(kvplug.BackingTier):
     def __init__(self, options: Options) -> None:
-        self._bucket, self._width = options.bucket, options.parallel
-        self._store = open_store(options, options.timeout_seconds, retries=2)
+        self._options, self._requester = options, Requester(options.bucket, options.parallel)
+        self._store = open_store(options, options.timeout_seconds, retries=0)
         try:
-            with self._explained():
+            with explained(options.bucket):
                 obstore.list_with_delimiter(open_store(options, _FIRST_ANSWER_SECONDS, retries=0), "nothing")
         except kvplug.UnavailableError as error:
             log.warning("the s3 tier is down, and will be tried again: %s", error)
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        with self._explained():
-            return in_parallel(self._width, self._contains, keys)
+        return list(map(bool, self._requester.map(self._contains, keys)))
 
     def read(self, keys: Sequence[bytes], into: Sequence[kvplug.Buffers]) -> list[int | None]:
-        with self._explained():
-            return in_parallel(self._width, self._read, keys, into)
+        plans = [ranges.split(buffers, self._options.parallel) for buffers in into]
+        names = [_name(key) for key, plan in zip(keys, plans, strict=True) for _ in plan]
+        wanted = [each for plan in plans for each in plan]
+        received = iter(self._requester.map(partial(ranges.fetch, self._store), names, wanted))
+        return [
+            ranges.total_length(list(islice(received, len(plan))), buffers)
+            for plan, buffers in zip(plans, into, strict=True)
+        ]
 
     def write(self, keys: Sequence[bytes], values: Sequence[kvplug.Buffers]) -> list[bool]:
-        with self._explained():
-            return in_parallel(self._width, self._write, keys, values)
+        return list(map(bool, self._requester.map(self._write, keys, values)))
 
     def delete(self, keys: Sequence[bytes]) -> None:
         if keys:
-            with self._explained():
-                obstore.delete(self._store, [_name(key) for key in keys])
+            self._requester.map(partial(obstore.delete, self._store), [[_name(key) for key in keys]])
 
     def clear(self, prefix: bytes) -> None:
         for page in self._pages(prefix):
@@ -62,6 +60,11 @@ class S3Tier(kvplug.BackingTier):
     def keys(self) -> Iterator[bytes]:
         return (key for page in self._pages(b"") for key in page)
 
+    @cached_property
+    def _listing_store(self) -> S3Store:
+        """Only obstore can ask again for one page of a listing."""
+        return open_store(self._options, self._options.timeout_seconds, _LISTING_RETRIES)
+
     def _contains(self, key: bytes) -> bool:
         try:
             obstore.head(self._store, _name(key))
@@ -69,46 +72,23 @@ class S3Tier(kvplug.BackingTier):
             return False
         return True
 
-    def _read(self, key: bytes, into: kvplug.Buffers) -> int | None:
-        try:
-            found = obstore.get(self._store, _name(key))
-        except FileNotFoundError:
-            return None
-        room, length = [buffer for buffer in reversed(into) if buffer], 0
-        for arrived in found.stream(_PIECE_BYTES):
-            piece = memoryview(arrived)
-            while piece and room:
-                count = min(len(piece), len(buffer := room.pop()))
-                buffer[:count], piece, length = piece[:count], piece[count:], length + count
-                if count < len(buffer):
-                    room.append(buffer[count:])
-            if piece:
-                break
-        return length
-
     def _write(self, key: bytes, value: kvplug.Buffers) -> bool:
         # In one request: an upload in parts that is cut off stays, unseen and billed.
         obstore.put(self._store, _name(key), b"".join(value), use_multipart=False)
         return True
 
     def _pages(self, prefix: bytes) -> Iterator[list[bytes]]:
-        """obstore lists whole folders only, so the prefix is picked out here."""
-        with self._explained():
-            for page in obstore.list(self._store, chunk_size=_PAGE_KEYS):
-                names = filter(None, (_NAME.fullmatch(entry["path"]) for entry in page))
-                yield [key for name in names if (key := bytes.fromhex(name[1])).startswith(prefix)]
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        """The store's own reply is left out, since it may repeat the request with its token."""
-        try:
-            yield
-        except (BaseError, OSError) as error:
-            for pattern, problem in _WRONG_SETTINGS.items():
-                if found := re.search(pattern, str(error)):
-                    raise kvplug.ConfigError(f"bucket {self._bucket!r} {problem} ({found[0]})") from None
-            summary = re.split("[<\n]", str(error))[0]
-            raise kvplug.UnavailableError(f"bucket {self._bucket!r}: {summary}") from None
+        """obstore lists whole folders only, so this starts at the prefix and stops after it."""
+        start, is_sorted = prefix.hex(), True
+        with explained(self._options.bucket):
+            for page in obstore.list(self._listing_store, offset=start or None, chunk_size=_PAGE_KEYS):
+                paths = [entry["path"] for entry in page]
+                names = filter(None, map(_NAME.fullmatch, paths))
+                yield [bytes.fromhex(name[1]) for name in names if name[1].startswith(start)]
+                # S3 Express lists in no order, and must be read to the end.
+                is_sorted = is_sorted and paths == sorted(paths)
+                if is_sorted and paths and paths[-1][: len(start)] > start:
+                    return
 
 
 def _name(key: bytes) -> str:

@@ -1,4 +1,5 @@
 import threading
+from collections import Counter
 
 import pytest
 from stores import PASSWORD
@@ -57,3 +58,23 @@ def test_requests_run_together_and_a_failure_waits_for_the_others():
     with pytest.raises(ZeroDivisionError):
         in_parallel(3, work, range(3))
     assert sorted(ended) == [0.5, 1]
+
+
+def test_a_clear_of_one_model(s3, prefix, open_tier):
+    tier, keys = open_tier(s3.config(prefix=prefix)), [b"\x0f\xff", b"\x10", b"\x10\x00", b"\x10\xff", b"\x11\x00"]
+    tier.write(keys, [[memoryview(b"v")]] * len(keys))
+    tier.clear(b"\x10")
+    assert sorted(tier.keys()) == [keys[0], keys[-1]]
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_clear_of_one_model_lists_little_else(mock, open_tier, is_sorted):
+    tier = open_tier(mock.config())
+    counts = {"0f": 3000, "10": 1500, "11": 3000}
+    mock.objects = {f"/test/kvplug/{model}{n:04x}.kv": b"" for model, count in counts.items() for n in range(count)}
+    if not is_sorted:
+        mock.order = lambda names: sorted(names, key=lambda name: name[::-1])
+    mock.requests.clear()
+    tier.clear(b"\x10")
+    assert Counter(path.split("/")[-1][:2] for path in mock.objects) == {"0f": 3000, "11": 3000}
+    assert sum("list-type" in request.query for request in mock.requests) == (2 if is_sorted else 5)
