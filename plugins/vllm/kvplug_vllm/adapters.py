@@ -1,11 +1,15 @@
 """Names LoRA adapters by their files, on a thread of its own: the files may be large, or their storage may hang."""
 
 import threading
-from concurrent.futures import Future
+import time
+from concurrent.futures import Future, wait
 from queue import SimpleQueue
 
 import kvplug
 from kvplug_vllm.facts import Adapter
+
+# A request whose name is not there at once loses a step. Looking at a few local files takes far less than this.
+_QUICK_SECONDS = 0.01
 
 
 class Adapters:
@@ -15,15 +19,21 @@ class Adapters:
         self._by_id: dict[int, tuple[kvplug.WeightFiles, str] | None] = {}
         self._by_name: dict[tuple[str, str], tuple[str | None, int]] = {}
         self._asked: SimpleQueue[tuple[Adapter, int, Future[str]] | None] = SimpleQueue()
+        self._is_quick = True
         # An executor's thread would keep the process from exiting while a read hangs.
         self._thread = threading.Thread(target=self._work, name="kvplug adapters", daemon=True)
 
     def name(self, adapter: Adapter, resets: int) -> "Future[str]":
-        """`resets` counts how often vLLM has emptied its own prefix cache."""
+        """`resets` counts how often vLLM has emptied its own prefix cache.
+
+        It waits a moment for the answer, unless the last one took long.
+        """
         if self._thread.ident is None:
             self._thread.start()
         future: Future[str] = Future()
         self._asked.put((adapter, resets, future))
+        if self._is_quick and wait([future], _QUICK_SECONDS).not_done:
+            self._is_quick = False
         return future
 
     def close(self) -> None:
@@ -31,10 +41,12 @@ class Adapters:
 
     def _work(self) -> None:
         for adapter, resets, future in iter(self._asked.get, None):
+            began = time.monotonic()
             try:
                 future.set_result(self._name(adapter, resets))
             except Exception as error:  # noqa: BLE001 (it goes to the request)
                 future.set_exception(error)
+            self._is_quick = time.monotonic() - began < _QUICK_SECONDS / 10
 
     def _name(self, adapter: Adapter, resets: int) -> str:
         place = adapter.name, adapter.path

@@ -71,6 +71,7 @@ class SchedulerHalf:
         if request.adapter:
             name = self._adapters.name(request.adapter, self._pool.resets)
             self._unnamed[request.id] = request, name, time.monotonic() + _NAMING_SECONDS
+            self._look_up_named_requests()
         else:
             self._look_up(request, self._tags)
 

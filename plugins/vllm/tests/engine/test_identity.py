@@ -4,6 +4,7 @@ import logging
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from vllm_process import MODELS, prompt, transfer
 from vllm_standin import engine_config, recurrent_layers, setting
 
 import kvplug
+from kvplug.testing import wait_until
 
 pytestmark = pytest.mark.ci
 
@@ -217,3 +219,31 @@ kvplug_vllm.KVPlugConnector
     assert "registered" in result.stdout
     assert "lacks an interface that kvplug-vllm needs" in result.stderr.splitlines()[-1]
     assert "on_kv_cache_ready" in result.stderr.splitlines()[-1]
+
+
+def test_a_loras_files_are_not_read_on_the_schedulers_thread(standin, tmp_path, monkeypatch):
+    engine, adapter, may_go_on = standin(), lora(tmp_path / "a", 1, 1.0), threading.Event()
+    find = kvplug.WeightFiles.find
+    monkeypatch.setattr(kvplug.WeightFiles, "find", lambda path: may_go_on.wait(60) and find(path))
+    hung = engine.add(prompt(300), **adapter)
+    plain = engine.add(prompt(300, seed=1))
+    engine.run(until=plain.is_finished)
+    assert not hung.num_computed_tokens
+    may_go_on.set()
+    engine.run()
+    assert engine.ask(prompt(300), **adapter) == 256
+
+    may_go_on.clear()
+    monkeypatch.setattr("kvplug_vllm.scheduler._NAMING_SECONDS", 0.05)
+    assert engine.ask(prompt(300), **adapter) == 0
+    assert "cannot read its LoRA's files" in engine.replies["r3"]["kvplug"]["not_cached"]
+    may_go_on.set()
+
+
+def test_what_vllms_own_cache_has_is_not_held(standin, cache):
+    engine = standin()
+    engine.ask(prompt(600))
+    engine.add(prompt(600))
+    wait_until(lambda: cache.status().counters.lookups == 2)
+    assert cache.status().holds == 0
+    engine.run()

@@ -20,6 +20,7 @@ from vllm.v1.worker.extensible_kv_cache import ExtensibleKVCache
 from vllm_standin import BLOCK, recurrent_layers
 
 import kvplug
+from kvplug.testing import wait_until
 
 pytestmark = pytest.mark.ci
 
@@ -110,7 +111,9 @@ def derive(standin, tmp_path, monkeypatch):
                 monkeypatch.setattr(current_platform, "device_name", "cuda")
                 monkeypatch.setattr(current_platform, "get_device_capability", lambda: (9, 0))
 
-        standin(edit=edit, **settings).add(None if "prompt_embeds" in request else list(range(600)), **request)
+        engine = standin(edit=edit, **settings)
+        engine.add(None if "prompt_embeds" in request else list(range(600)), **request)
+        wait_until(lambda: engine.scheduler.connector._scheduler._look_up_named_requests() or made)
         ((model, keys),) = made
         return [str(model.chunk_keys(keys, group=group)[-1]) for group in model.layouts]
 
