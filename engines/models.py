@@ -5,6 +5,7 @@ usage: models.py DIR
 
     DIR/llama        full attention                        float32
     DIR/gemma3       sliding window of 256 + full          float32
+    DIR/llama4       chunked attention of 512 + full       float32
     DIR/deepseek-v2  multi-head latent attention (MLA)     float32
     DIR/qwen3-next   recurrent (linear) + full attention   bfloat16
 
@@ -41,6 +42,16 @@ MODELS = {
         "query_pre_attn_scalar": 64,
         "sliding_window": 256,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
+    },
+    "llama4": {
+        "model_type": "llama4_text",
+        "head_dim": 64,
+        "attention_chunk_size": 512,
+        "no_rope_layers": [1, 0] * 2,
+        "intermediate_size_mlp": 256,
+        "moe_layers": [],
+        "interleave_moe_layer_step": 0,
+        "num_local_experts": 2,
     },
     "deepseek-v2": {
         "model_type": "deepseek_v2",

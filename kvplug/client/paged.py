@@ -26,6 +26,8 @@ class PagedKV:
 
     By default the group is full attention. With `window`, a hit needs only that many tokens before its end. With
     `recurrent`, block i is the state after `(i + 1) * block_size` tokens, and a hit needs only the last.
+    A `chunked` window starts afresh at each multiple of `window`. With `trim`, a chunk keeps only the blocks of the
+    window before its end, so hits end only where chunks do.
     `replicated` says that all tensor-parallel ranks hold the same bytes. `layers` and `format` go into the keys.
 
     Tensors on the "meta" device give a layout without addresses.
@@ -45,6 +47,8 @@ class PagedKV:
         replicated: bool = False,
         layers: Iterable[int | str] | None = None,
         format: str = "",
+        chunked: bool = False,
+        trim: bool = False,
     ) -> None:
         if isinstance(tensors, Mapping):
             layers = list(tensors) if layers is None else layers
@@ -61,8 +65,8 @@ class PagedKV:
             own_runs, axis_order = runs_of_tensor(f"tensor {index}", tensor)
             runs += own_runs
             contents.append([str(tensor.dtype), tensor.shape[1:], axis_order, len(own_runs)])
-        group = _group(block_size, window, recurrent, replicated, layers, format)
-        self._describe(checked, runs, contents, len(checked[0]) if checked else 0, group)
+        group = _group(block_size, window, recurrent, replicated, layers, format) | {"chunked": bool(chunked)}
+        self._describe(checked, runs, contents, len(checked[0]) if checked else 0, group, trim)
 
     @classmethod
     def from_regions(
@@ -76,6 +80,8 @@ class PagedKV:
         recurrent: bool = False,
         replicated: bool = False,
         layers: Iterable[int | str] | None = None,
+        chunked: bool = False,
+        trim: bool = False,
     ) -> "PagedKV":
         """For memory whose axis 0 does not count blocks. Regions have no shape, so `format` must describe them."""
         block_count = checked_int("block_count", block_count, 1, LayoutError)
@@ -86,16 +92,22 @@ class PagedKV:
             tensors.append(checked_tensor(f"the tensor of region {index}", region.tensor))
             runs.append(run_of_region(f"region {index}", region, block_count))
         contents = [[str(tensor.dtype), run.length] for tensor, run in zip(tensors, runs, strict=True)]
-        group = _group(block_size, window, recurrent, replicated, layers, format)
+        group = _group(block_size, window, recurrent, replicated, layers, format) | {"chunked": bool(chunked)}
         kv = cls.__new__(cls)
-        kv._describe(tensors, runs, contents, block_count, group)  # noqa: SLF001
+        kv._describe(tensors, runs, contents, block_count, group, trim)  # noqa: SLF001
         return kv
 
     def __repr__(self) -> str:
         return f"<PagedKV of {self.block_count} blocks on {self.device}: {self.layout}>"
 
     def _describe(
-        self, tensors: "list[torch.Tensor]", runs: list[Run], contents: object, block_count: int, group: dict[str, Any]
+        self,
+        tensors: "list[torch.Tensor]",
+        runs: list[Run],
+        contents: object,
+        block_count: int,
+        group: dict[str, Any],
+        trim: bool,
     ) -> None:
         if not tensors:
             raise LayoutError("a PagedKV needs at least one tensor")
@@ -108,6 +120,7 @@ class PagedKV:
             block_bytes=sum(run.length for run in runs),
             dtype="+".join(sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors})),
             arrangement=fingerprint([contents, joined]).hex()[:32],
+            trimmed_regions=tuple(run.length for run in self._runs) if trim else (),
             **group,
         )
         if self.device.type == "meta":

@@ -41,11 +41,11 @@ class Session:
         self.scope = (runtime, registration.identity, registration.rank.sizes, registration.chunk_tokens)
         """A hit serves every rank and binding of the engine that looked it up."""
         units = (
-            self.chunk_tokens if group.kind == "recurrent" else group.block_size
+            self.chunk_tokens if group.is_whole_only_at_chunk_ends else group.block_size
             for group in registration.groups.values()
         )
         self.load_unit = math.lcm(*units)
-        """A load ends at a multiple of it: at a block's end, or at a chunk's if there is a state."""
+        """A load ends at a multiple of it: at a block's end, or at a chunk's with a state or a trimmed window."""
         runtime.register(self.owner.number, registration)
 
     def check_open(self) -> None:

@@ -121,7 +121,7 @@ class Transfer(ABC, Generic[T]):
 
     def _restorable_end(self, present: Presence) -> int:
         offset, parts = self._first * self._chunk_tokens, [(self._layouts[g], flags) for g, flags in present.items()]
-        return offset + longest_end(parts, self.start - offset, self._chunk_tokens)
+        return longest_end(parts, self.start, self._chunk_tokens, offset)
 
 
 class Store(Transfer[Stored]):

@@ -1,4 +1,4 @@
-"""Tells a model's weights from others of the same name, without reading them all."""
+"""Tells a model's weights from others of the same name."""
 
 import hashlib
 import itertools
@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvplug.client.file_digests import digests_of
 from kvplug.core.errors import InputError
 from kvplug.core.keys import fingerprint
 
@@ -41,9 +42,15 @@ class WeightFiles:
             raise InputError(f"{path} holds no weights")
         return cls(folder, tuple((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()))
 
-    def fingerprint(self) -> str:
-        """Changes when the weights do. Copies agree unless they have a large file whose time was not preserved."""
+    def fingerprint(self, *, content: bool = False) -> str:
+        """Changes when the weights do. Copies agree unless they have a large file whose time was not preserved.
+
+        With `content` every byte is read, once, and all copies agree.
+        """
         try:
+            if content:
+                names = [name for name, *_ in self.stamps]
+                return fingerprint(["content", names, digests_of([self.folder / name for name in names])]).hex()[:32]
             described = [[name, _describe(self.folder / name, size, time)] for name, size, time, _ in self.stamps]
         except OSError as error:
             raise InputError(f"cannot read the weights in {self.folder}: {error}") from None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Meta
@@ -44,6 +44,8 @@ class _Settings(msgspec.Struct, frozen=True, kw_only=True):
     backing: BackingLimits = BackingLimits()
     chunk_tokens: Annotated[int, Meta(ge=1, le=2**24)] = 256
     revision: str | None = None
+    model_name: Annotated[str, Meta(min_length=1)] | None = None
+    fingerprint: Literal["quick", "content"] = "quick"
     hasher: str = "sha256"
     eviction: Entry = "lru"
     hold_seconds: Annotated[float, Meta(gt=0, le=86400)] = 30.0

@@ -3,7 +3,7 @@
 from kvplug.assembly import check_plugins
 from kvplug.connector.messages import Finished, Job, Report, Step
 from kvplug.connector.scheduler import Scheduler
-from kvplug.connector.startup import Weights, inline_config, revision_of, warn_if_pool_is_small
+from kvplug.connector.startup import Weights, inline_config, revision_of, warn_if_not_shared, warn_if_pool_is_small
 from kvplug.connector.worker import Worker
 
 __all__ = [
@@ -17,5 +17,6 @@ __all__ = [
     "check_plugins",
     "inline_config",
     "revision_of",
+    "warn_if_not_shared",
     "warn_if_pool_is_small",
 ]

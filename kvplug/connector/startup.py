@@ -14,6 +14,8 @@ from kvplug.core.sizes import format_size
 
 log = logging.getLogger("kvplug")
 
+_NAMING_KEYS = ("revision", "model_name", "fingerprint")
+
 
 class Weights(NamedTuple):
     """As `WeightFiles.find` takes them."""
@@ -28,13 +30,13 @@ class Weights(NamedTuple):
 def inline_config(inline: Mapping[str, Any]) -> Config:
     """From an engine's own settings: the config itself, or else the file that `config` or KVPLUG_CONFIG names.
 
-    `revision` may stand beside either.
+    The keys that name the weights may stand beside either.
     """
-    settings = {key: value for key, value in inline.items() if key not in ("config", "revision")}
+    naming = {key: inline[key] for key in _NAMING_KEYS if key in inline}
+    settings = {key: value for key, value in inline.items() if key not in ("config", *_NAMING_KEYS)}
     if settings and "config" in inline:
         raise ConfigError(f"`config` names a file, so these belong in it: {', '.join(sorted(settings))}")
-    config = load_config(settings or inline.get("config"))
-    return load_config(msgspec.structs.replace(config, revision=inline.get("revision", config.revision)))
+    return load_config(msgspec.structs.replace(load_config(settings or inline.get("config")), **naming))
 
 
 def revision_of(config: Config, weights: Iterable[Weights], run: str) -> str:
@@ -42,7 +44,7 @@ def revision_of(config: Config, weights: Iterable[Weights], run: str) -> str:
     if config.revision is not None:
         return config.revision
     try:
-        return "+".join(map(_fingerprint, weights))
+        return "+".join(_fingerprint(each, config.fingerprint == "content") for each in weights)
     except InputError as error:
         log.warning("%s, so no other engine or later run will reuse this KV. Set `revision` to name them.", error)
         return f"run {run}"
@@ -67,7 +69,19 @@ def warn_if_pool_is_small(cache: Cache, kv_bytes: int) -> None:
         )
 
 
-def _fingerprint(weights: Weights) -> str:
+def warn_if_not_shared(cache: Cache, name: str, revision: str) -> None:
+    """Call it once for each engine, when it has registered. Another engine may seem to serve the same model."""
+    try:
+        models = cache.status().models
+    except UnavailableError:
+        return
+    # The latest to register is this engine.
+    if (own := next((m for m in reversed(models) if (m.name, m.revision) == (name, revision)), None)) and own.differs:
+        log.warning("model %s shares no KV with another engine: %s", name, own.differs)
+
+
+def _fingerprint(weights: Weights, content: bool) -> str:
     if not weights.from_files:
         raise InputError(f"the weights of {weights.name!r} are not known to be those in its files")
-    return WeightFiles.find(weights.name, revision=weights.revision, cache_dir=weights.cache_dir).fingerprint()
+    files = WeightFiles.find(weights.name, revision=weights.revision, cache_dir=weights.cache_dir)
+    return files.fingerprint(content=content)

@@ -25,6 +25,10 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     replicated: bool = False
     """Whether every tensor-parallel rank holds the same bytes."""
     layers: tuple[str, ...] = ()
+    chunked: bool = False
+    """Whether the window starts afresh at each multiple of `window`, and does not slide."""
+    trimmed_regions: tuple[int, ...] = ()
+    """Set if a chunk keeps only the blocks of the window before its end. These are a block's bytes in each region."""
 
     def __post_init__(self) -> None:
         checked_int("block_size", self.block_size, 1, LayoutError)
@@ -35,9 +39,21 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
             checked_int("window", self.window, 1, LayoutError)
         elif self.kind not in ("full", "recurrent") or self.window is not None:
             raise LayoutError(f"a group cannot be of kind {self.kind!r} with window={self.window}")
+        if (self.chunked or self.trimmed_regions) and (
+            self.kind != "window" or (self.chunked and self.trimmed_regions)
+        ):
+            raise LayoutError("only a window can be chunked or trimmed, and not both")
+        if self.trimmed_regions and (min(self.trimmed_regions) < 1 or sum(self.trimmed_regions) != self.block_bytes):
+            raise LayoutError("trimmed_regions must add up to block_bytes")
+
+    @property
+    def is_whole_only_at_chunk_ends(self) -> bool:
+        return self.kind == "recurrent" or bool(self.trimmed_regions)
 
     def blocks_per_chunk(self, chunk_tokens: int) -> int:
         """A recurrent group stores only the state at a chunk's end."""
+        if self.trimmed_regions and self.window:
+            return -(-min(self.window, chunk_tokens) // self.block_size)
         return 1 if self.kind == "recurrent" else chunk_tokens // self.block_size
 
     def chunk_bytes(self, chunk_tokens: int) -> int:
@@ -45,14 +61,16 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
 
     def first_needed_token(self, start: int, end: int) -> int:
         """Where a load must begin to take an engine that has the tokens before `start` on to `end`."""
+        if self.chunked and self.window:
+            return max(start, end - end % self.window)
         reach = 1 if self.kind == "recurrent" else self.window or end
         return max(start, end - reach)
 
     def needed_chunks(self, start: int, end: int, chunk_tokens: int) -> range:
         """The chunks that such a load reads."""
-        if end <= start:
+        if (first := self.first_needed_token(start, end)) >= end:
             return range(0)
-        return range(self.first_needed_token(start, end) // chunk_tokens, -(-end // chunk_tokens))
+        return range(first // chunk_tokens, -(-end // chunk_tokens))
 
 
 class Rank(msgspec.Struct, frozen=True, kw_only=True):

@@ -51,6 +51,8 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
     rank: Rank = Rank()
     instance: str = ""
     """Which ranks belong together, when identities do not tell. It is no part of any key."""
+    set_apart: str = ""
+    """Why the engine shares no KV, where only it can know. It is no part of any key either."""
 
     def __post_init__(self) -> None:
         if not self.groups:
@@ -61,8 +63,8 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
             if self.rank.pp_size > 1 and not layout.layers:
                 raise LayoutError(f"group {name!r} must name its `layers`: pipelines can be split in many ways")
 
-    def namespace(self, group: str) -> bytes:
-        layout = self.groups[group]
+    def namespace(self, group: str, *, untrimmed: bool = False) -> bytes:
+        layout = msgspec.structs.replace(self.groups[group], trimmed_regions=()) if untrimmed else self.groups[group]
         rank = msgspec.structs.replace(self.rank, tp=0) if layout.replicated else self.rank
         described = [
             _hashed_fields(self.identity, _IDENTITY_FIELDS),

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvplug.core.calls import Span
 from kvplug.core.errors import ClosedError, InputError, LayoutError
@@ -10,6 +11,13 @@ from kvplug.core.layout import Layout, Rank, groups_difference
 from kvplug.core.namespace import Registration
 
 _MOST_DEPARTED = 64
+
+
+class Untrimmed(NamedTuple):
+    """Where a trimmed shard's chunks lie if they were stored whole, and how many blocks they then have."""
+
+    namespace: bytes
+    blocks: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +31,7 @@ class Shard:
     size: int
     """The room that one of its chunks takes in the pool."""
     deployment: "Deployment" = field(repr=False)
+    untrimmed: Untrimmed | None = None
 
     def keys(self, digests: Iterable[bytes]) -> list[bytes]:
         namespace = self.namespace
@@ -38,6 +47,7 @@ class Deployment:
     references: Counter[Rank] = field(default_factory=Counter)
     shards: list[Shard] = field(default_factory=list)
     """Of all its ranks. The list is replaced, never changed, so a handler may keep it through a pause."""
+    set_apart: str = ""
     chunk_size: int = 0
     """The room that one chunk takes on all those shards together."""
 
@@ -105,6 +115,7 @@ class Registry:
             deployment.ranks[rank] = Registered(deployment, registration, shards)
             _list_shards(deployment)
         self.deployments[key] = deployment
+        deployment.set_apart = registration.set_apart or deployment.set_apart
         deployment.references[rank] += 1
         self._by_owner[owner] = deployment.ranks[rank]
         return deployment.ranks[rank]
@@ -129,7 +140,11 @@ class Registry:
             return shared
         layout = registration.groups[group]
         chunk_bytes = layout.chunk_bytes(registration.chunk_tokens)
-        return Shard(group, layout, namespace, chunk_bytes, self._footprint(chunk_bytes), deployment)
+        untrimmed = None
+        if layout.trimmed_regions:
+            blocks = registration.chunk_tokens // layout.block_size
+            untrimmed = Untrimmed(registration.namespace(group, untrimmed=True), blocks)
+        return Shard(group, layout, namespace, chunk_bytes, self._footprint(chunk_bytes), deployment, untrimmed)
 
 
 def _list_shards(deployment: Deployment) -> None:

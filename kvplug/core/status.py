@@ -41,7 +41,7 @@ class ModelStatus(msgspec.Struct, frozen=True, kw_only=True):
     world_size: int
     references: int
     differs: str = ""
-    """Why it shares no KV with another registration of its name, present or the last to leave."""
+    """Why it shares no KV with another engine that seems to serve the same model, present or the last to leave."""
 
 
 class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):

@@ -33,6 +33,8 @@ class MockGroup:
     window: int | None = None
     recurrent: bool = False
     replicated: bool = False
+    chunked: bool = False
+    trim: bool = False
 
     def allocate(self, blocks: int) -> torch.Tensor:
         """Indexed [layer, block, ...], whatever the order in memory."""
@@ -47,7 +49,8 @@ class MockGroup:
             return range(0)
         if self.recurrent:
             return range(end // self.block_size - 1, end // self.block_size)
-        return range(max(start, end - (self.window or end)) // self.block_size, end // self.block_size)
+        reach = end % self.window if self.chunked and self.window else self.window or end
+        return range(max(start, end - reach) // self.block_size, end // self.block_size)
 
 
 @dataclass
@@ -168,6 +171,8 @@ class MockEngine:
                 window=group.window,
                 recurrent=group.recurrent,
                 replicated=group.replicated,
+                chunked=group.chunked,
+                trim=group.trim,
                 layers=range(rank.pp * group.layers, (rank.pp + 1) * group.layers),
             )
             for group in self.groups

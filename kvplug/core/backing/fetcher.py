@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from kvplug.core.backing import untrimmed
 from kvplug.core.backing.caller import TierCall
 from kvplug.core.backing.search import Search
 from kvplug.core.backing.tier_state import MOST_BATCH_CHUNKS, TierState
@@ -124,9 +125,12 @@ class Fetcher:
         if not places:
             return None
         batch.started_at = time.monotonic()
-        buffers = [index.tier.buffers(location, chunks[key].chunk_bytes) for key, location in places.items()]
+        wanted = [
+            untrimmed.Wanted(key, chunks[key], index.tier.buffers(at, chunks[key].chunk_bytes))
+            for key, at in places.items()
+        ]
         return TierCall(
-            lambda: tier.sealed.read(list(places), buffers),
+            lambda: untrimmed.read(tier.sealed, wanted),
             lambda results: self._finish_read(batch, places, dict(zip(places, results or (), strict=False)), clears),
             trial=tier.read_trial(next(iter(places))),
         )

@@ -7,6 +7,7 @@ from itertools import compress
 from kvplug.core.backing.caller import TierCall
 from kvplug.core.backing.search import Search
 from kvplug.core.backing.tier_state import MOST_BATCH_CHUNKS, TierState
+from kvplug.core.keys import NAMESPACE_BYTES
 from kvplug.core.pool.pool import Pool
 from kvplug.core.status import Cause
 
@@ -68,7 +69,7 @@ class Prober:
         def begin() -> TierCall[list[bool]] | None:
             if is_head and time.monotonic() > start_by:
                 self._turn_away()
-            return None if self.has_stopped else tier.probe_call(keys)
+            return None if self.has_stopped else tier.probe_call(keys, search.whole_namespaces)
 
         flags = await tier.probes.call(begin, len(keys), search.asked_at)
         if flags is None:
@@ -76,7 +77,8 @@ class Prober:
             return False
         for key in compress(keys, flags):
             search.sources[key] = tier.name
-            if tier.is_read_by_workers and not search.pooled:
+            # Workers cannot trim a chunk that was stored whole.
+            if tier.is_read_by_workers and not search.pooled and key[:NAMESPACE_BYTES] not in search.whole_namespaces:
                 search.left_in_tier.add(key)
             else:
                 search.tiers_with_key.setdefault(key, []).append(tier)

@@ -73,6 +73,10 @@ class SealedTier:
             values.append([header.toreadonly(), *payload])
         return dict(zip(keys, map(bool, _one_each(self.tier.write(list(keys), values), keys)), strict=True))
 
+    @staticmethod
+    def new_buffer(size: int) -> memoryview:
+        return _pages(size)
+
     def _scratch(self, size: int) -> memoryview:
         """Each thread keeps its own, since fresh pages cost as much as encoding does."""
         if len(getattr(self._local, "memory", b"")) <= size:

@@ -2,13 +2,14 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
 from kvplug.core.calls import Lookup
 from kvplug.core.pool.index import Index
 from kvplug.core.prompt import Prompt, ShardsByKey
+from kvplug.core.registry import Shard
 from kvplug.core.status import Cause
 from kvplug.core.steps import without_pauses
 from kvplug.core.terms import Terms
@@ -30,7 +31,10 @@ class Search(ABC):
     hint: the reader pins what it relies on.
     """
 
-    def __init__(self, owner: int, ticket: int, seconds: float, pooled: bool, terms: Terms) -> None:
+    def __init__(
+        self, owner: int, ticket: int, seconds: float, pooled: bool, terms: Terms, shards: Iterable[Shard]
+    ) -> None:
+        self.whole_namespaces = {shard.namespace: shard.untrimmed.namespace for shard in shards if shard.untrimmed}
         self.owner, self.terms = owner, terms
         self.ticket = ticket
         """Pins what has been found so far."""
@@ -98,7 +102,7 @@ class PrefixSearch(Search):
     """For a lookup: the longest hit from token `start` on."""
 
     def __init__(self, prompt: Prompt, call: Lookup, ticket: int) -> None:
-        super().__init__(call.owner, ticket, call.seconds, call.pooled, call.terms)
+        super().__init__(call.owner, ticket, call.seconds, call.pooled, call.terms, prompt.shards)
         self._registered, self._digests, self._shards = prompt.registered, prompt.digests, prompt.shards
         self._start = call.start
         self.most_tokens = len(prompt.digests) * prompt.chunk_tokens - prompt.hit_end(call.start, None, ())
@@ -148,7 +152,7 @@ class KeySearch(Search):
     """For `exists` and `get`: these keys, each by itself. Without `fetch`, the tiers are only asked."""
 
     def __init__(self, chunks: ShardsByKey, *, fetch: bool, owner: int, ticket: int, seconds: float) -> None:
-        super().__init__(owner, ticket, seconds, pooled=True, terms=Terms())
+        super().__init__(owner, ticket, seconds, pooled=True, terms=Terms(), shards=set(chunks.values()))
         self._chunks, self._fetch = chunks, fetch
 
     def keys_to_probe(self, index: Index, asked: Container[bytes], most: int, budget: int | None) -> list[bytes]:

@@ -9,6 +9,7 @@ from typing import Literal
 
 import msgspec
 
+from kvplug.core.backing import untrimmed
 from kvplug.core.backing.caller import TierCall, TierCaller
 from kvplug.core.backing.sealed import EncodingError, SealedTier
 from kvplug.core.observe.recorder import Recorder
@@ -63,8 +64,11 @@ class TierState:
         self.reads.try_again()
         return self.probes.is_down or self.reads.is_down
 
-    def probe_call(self, keys: Sequence[bytes]) -> TierCall[list[bool]]:
-        return TierCall(lambda: self.sealed.contains(keys), trial=lambda: self.sealed.contains(keys[:1]))
+    def probe_call(self, keys: Sequence[bytes], whole_namespaces: dict[bytes, bytes]) -> TierCall[list[bool]]:
+        return TierCall(
+            lambda: untrimmed.contains(self.sealed, keys, whole_namespaces),
+            trial=lambda: self.sealed.contains(keys[:1]),
+        )
 
     def read_trial(self, key: bytes) -> Callable[[], object]:
         """It reads into memory of its own, so that it ties up none of the pool if it hangs."""

@@ -214,6 +214,6 @@ def _can_end_a_hit(rows: Sequence[Row]) -> bool:
     for shard in deployment.shards:
         if shard.layout.kind != "full":
             needed = len(shard.layout.needed_chunks(0, len(rows) * chunk_tokens, chunk_tokens))
-            if not all(shard in row.shards for row in rows[-needed:]):
+            if not all(shard in row.shards for row in rows[len(rows) - needed :]):
                 return False
     return True

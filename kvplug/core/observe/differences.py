@@ -1,6 +1,7 @@
-"""The models in a status, each with the reason why it shares no KV with another engine of the same name."""
+"""The models in a status, each with the reason why it shares no KV with another engine that seems to serve it."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
@@ -13,17 +14,19 @@ from kvplug.core.registry import Registry
 from kvplug.core.status import ModelStatus
 from kvplug.core.steps import Steps
 
+_FINGERPRINT = re.compile(r"[0-9a-f]{32}(\+[0-9a-f]{32})*")
+
 
 def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
     deployments, variants, rows, models = list(registry.deployments.values()), _Variants(), [], []
     for deployment in deployments:
         if deployment.ranks:  # it may have left during a pause
-            rows.append((deployment.first, len(deployment.ranks), deployment.references.total()))
+            rows.append((deployment.first, len(deployment.ranks), deployment.references.total(), deployment.set_apart))
             variants.add(rows[-1][0])
         yield None
     for registration in registry.departed.values():
         variants.add(registration)
-    for registration, ranks, references in rows:
+    for registration, ranks, references, set_apart in rows:
         identity = registration.identity
         models.append(
             ModelStatus(
@@ -34,7 +37,7 @@ def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
                 ranks=ranks,
                 world_size=registration.rank.world_size,
                 references=references,
-                differs=variants.why_not_shared(registration),
+                differs=set_apart or variants.why_not_shared(registration) or variants.other_name(registration),
             )
         )
         yield None
@@ -46,6 +49,7 @@ class _Variants:
 
     def __init__(self) -> None:
         self._by_name: dict[Hashable, dict[Hashable, dict[str, Registration]]] = defaultdict(dict)
+        self._by_likeness: dict[Hashable, dict[str, str]] = defaultdict(dict)  # two names at most, with revisions
 
     def add(self, registration: Registration) -> None:
         name, groups, rank = registration.identity.name, registration.groups, registration.rank
@@ -55,6 +59,18 @@ class _Variants:
             # Two, so that one of them is another engine's.
             if len(instances) < 2:
                 instances[registration.instance] = registration
+        for likeness in _likenesses(registration):
+            if len(self._by_likeness[likeness]) < 2:
+                self._by_likeness[likeness][name] = registration.identity.revision
+
+    def other_name(self, here: Registration) -> str:
+        """Empty unless an engine seems to have the same weights under another path."""
+        for likeness in _likenesses(here):
+            for name, revision in self._by_likeness[likeness].items():
+                if name != here.identity.name:
+                    more = "" if revision == here.identity.revision else ' and fingerprint = "content"'
+                    return f"it is named {name!r} there; if the weights are the same, set model_name{more} in both"
+        return ""
 
     def why_not_shared(self, here: Registration) -> str:
         """Compares with the first other engine that it shares no KV with. Empty if there is none."""
@@ -69,6 +85,17 @@ class _Variants:
             yield from (other for name, other in instances.items() if not (here.instance and name == here.instance))
 
 
+def _likenesses(registration: Registration) -> list[Hashable]:
+    """Engines with one of these in common seem to serve one model: they differ in no setting but its path."""
+    identity = registration.identity
+    if not identity.engine or "/" not in identity.name:
+        return []
+    settings = identity.settings.replace(identity.name, "")
+    shape = identity.engine, settings, registration.rank.sizes, tuple(registration.groups.items())
+    is_folder = identity.name.startswith(("/", "."))
+    return [(shape, identity.revision), *[(shape, None)] * is_folder]
+
+
 def _difference(here: Registration, there: Registration) -> str | None:
     def plain(registration: Registration) -> dict[str, Any]:
         identity, sizes = asdict(registration.identity), ("tp_size", "pp_size", "cp_size")
@@ -80,7 +107,8 @@ def _difference(here: Registration, there: Registration) -> str | None:
         }
 
     if difference := fields_difference(plain(here), plain(there)):
-        return difference
+        is_of_files = difference.startswith("revision") and _FINGERPRINT.fullmatch(here.identity.revision)
+        return difference + ('; if the weights are copies, set fingerprint = "content" in both' if is_of_files else "")
     if here.identity.settings != there.identity.settings:
         # Only the path, since an engine's settings may hold secrets.
         return f"{_path('settings', _parsed(here), _parsed(there))} differs"

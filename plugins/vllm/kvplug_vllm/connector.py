@@ -6,7 +6,7 @@ from typing import Any
 
 import kvplug
 from kvplug.connector import Step, inline_config, warn_if_pool_is_small
-from kvplug_vllm import engine, internals, support
+from kvplug_vllm import engine, internals, kinds, support
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.messages import COUNTERS, Hello, Plan, Results, Stats, StayingOff
 from kvplug_vllm.scheduler import SchedulerHalf
@@ -32,7 +32,7 @@ class KVPlugConnector(internals.Connector):
         # Only workers have the model's layers, and so know for certain whether kvplug stays off.
         if role.name == "WORKER" and not self._off_reason:
             support.check_parallelism(vllm_config)
-            support.check_groups(vllm_config, kv_cache_config)
+            kinds.check_groups(vllm_config, kv_cache_config)
         elif self._off_reason and role.name != "WORKER":
             self._stay_off(self._off_reason)
 

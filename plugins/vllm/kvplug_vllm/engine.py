@@ -4,8 +4,9 @@ import logging
 import re
 from typing import Any
 
-from kvplug_vllm.facts import Engine, Group
+from kvplug_vllm.facts import Engine
 from kvplug_vllm.internals import interface
+from kvplug_vllm.kinds import read_groups
 from kvplug_vllm.plugin import TESTED_VERSIONS
 from kvplug_vllm.settings import settings_of, weights_of
 
@@ -13,7 +14,6 @@ with interface():
     import vllm
     from vllm import envs
     from vllm.platforms import current_platform
-    from vllm.v1.core import single_type_kv_cache_manager as managers
 
 log = logging.getLogger("kvplug")
 
@@ -28,7 +28,7 @@ def read_engine(config: Any, kv_config: Any) -> Engine:
             deployment=re.sub(r"(_dp\d+)+$", "", transfer.engine_id),
             weights=weights_of(config),
             settings=settings_of(config),
-            groups=[_group(str(index), group) for index, group in enumerate(kv_config.kv_cache_groups)],
+            groups=read_groups(config, kv_config),
             lookahead=config.num_hash_lookahead_tokens,
             names_media=bool(config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb)),
             loads=transfer.is_kv_consumer,
@@ -50,10 +50,3 @@ def _local_replicas(parallel: Any) -> int:
         return max(int(parallel.data_parallel_size_local), 1)
     # vLLM tells each replica of a dense model that it is alone. Only the number on all hosts is left, in this limit.
     return int(parallel.elastic_ep_max_dp_size)
-
-
-def _group(name: str, group: Any) -> Group:
-    windowed, recurrent = (group.manager_cls is kind for kind in (managers.SlidingWindowManager, managers.MambaManager))
-    replicated = all(spec.tp_replicated if recurrent else spec.max_tp_shards == 1 for spec in group.distinct_specs)
-    window = max(group.sliding_window_reach, 1) if windowed else None
-    return Group(name, group.block_size, window, recurrent, replicated)

@@ -20,10 +20,22 @@ class Adapter(NamedTuple):
 @dataclass(frozen=True)
 class Group:
     name: str
+    """Its index among vLLM's groups."""
     block_size: int
     window: int | None = None
     recurrent: bool = False
     replicated: bool = False
+    chunked: bool = False
+    trim: bool = False
+    is_sparse: bool = False
+    """Whether vLLM has blocks only for the window at the end of each step."""
+
+    @property
+    def longest_chunk(self) -> float:
+        """vLLM keeps a state at few blocks' ends, and frees what leaves a window before a longer chunk is whole."""
+        if self.recurrent or self.is_sparse:
+            return 1
+        return self.window + 1 if self.window else math.inf
 
 
 @dataclass(frozen=True)
@@ -72,11 +84,12 @@ class Engine:
         return stage * blocks * rank.pp_size * self.replicas
 
     def chunk_tokens(self, wanted: int) -> int:
-        """vLLM keeps a state at few blocks' ends, and frees what leaves a window before a longer chunk is whole."""
-        limits = [1 if group.recurrent else group.window + 1 if group.window else math.inf for group in self.groups]
-        unit = self.block_unit
+        unit, limit = self.block_unit, min(group.longest_chunk for group in self.groups)
         rounded = wanted + -wanted % unit
-        return rounded if rounded <= min(limits) else max(int(min(limits)) // unit, 1) * unit
+        longest = rounded if rounded <= limit else max(int(limit) // unit, 1) * unit
+        # A chunk that lay across the start of a chunked window would lose its first blocks before it was whole.
+        starts = math.gcd(*(group.window or 0 for group in self.groups if group.chunked))
+        return next((size for size in range(longest, 0, -unit) if starts % size == 0), unit)
 
 
 @dataclass(frozen=True)

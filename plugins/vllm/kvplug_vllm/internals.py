@@ -84,7 +84,8 @@ def read_memory(
     memory = {}
     with interface():
         modules = config.compilation_config.static_forward_context
-        for group, engine_group in zip(engine.groups, kv_config.kv_cache_groups, strict=True):
+        for group in engine.groups:
+            engine_group = kv_config.kv_cache_groups[int(group.name)]
             by_address: dict[int, str] = {}  # a layer that shares another's KV is listed too
             for layer in engine_group.layer_names:
                 by_address.setdefault(tensors[layer].data_ptr(), layer)
@@ -96,6 +97,8 @@ def read_memory(
                     window=group.window,
                     recurrent=group.recurrent,
                     replicated=group.replicated,
+                    chunked=group.chunked,
+                    trim=group.trim,
                     format=" ".join([_device(), *backends, *_state_order(group.recurrent)]),
                 )
     return memory
@@ -201,7 +204,7 @@ class BlockPool:
     """Keeps the blocks that are being saved from being handed out again."""
 
     def __init__(self, engine: Engine, manager: Any) -> None:
-        self._groups = engine.groups
+        self._groups = {int(group.name): group for group in engine.groups}
         self._held: dict[int, list[Any]] = {}
         self.resets, self.refused_reset = 0, False
         """How often vLLM has emptied its own prefix cache, and whether its latest try failed."""
@@ -230,7 +233,8 @@ class BlockPool:
     def table(self, block_ids: Sequence[list[int]]) -> dict[str, Sequence[int | None]]:
         return {
             group.name: [None if block == self._null else block for block in ids] if self._null in ids else ids
-            for group, ids in zip(self._groups, block_ids, strict=True)
+            for index, ids in enumerate(block_ids)
+            if (group := self._groups.get(index))
         }
 
     def table_of(self, blocks: Any) -> Table:
@@ -244,13 +248,14 @@ class BlockPool:
             group.name: [blocks.get((index, at)) for at in range(group.block_size, end + 1, group.block_size)]
             if group.recurrent
             else table[group.name]
-            for index, group in enumerate(self._groups)
+            for index, group in self._groups.items()
         }, end
 
     def up_to_last_state(self, request: Request, table: Table) -> tuple[Table, int]:
         """The state that vLLM keeps from the last block that decoding filled. It offers that to no connector."""
         states = []
-        for index, (group, manager) in enumerate(zip(self._groups, self._managers, strict=True)):
+        for index, group in self._groups.items():
+            manager = self._managers[index]
             if group.recurrent and manager.keep_decode_resume_state:
                 at = manager._decode_resume_block_idx(request.id, request.settled, request._request.num_prompt_tokens)
                 if at is not None and (blocks := table[group.name][at : at + 1]) and blocks[0] is not None:
@@ -281,7 +286,8 @@ class BlockEvents:
 
     def __init__(self, engine: Engine, manager: Any) -> None:
         with interface():
-            self._groups, self._pool, self._kinds = engine.groups, manager.block_pool, manager.kv_cache_event_metadata
+            self._groups = {int(group.name): group for group in engine.groups}
+            self._pool, self._kinds = manager.block_pool, manager.kv_cache_event_metadata
             self._build, self._extra_keys = self._pool._build_block_stored_event, self._pool.generate_event_extra_keys
 
     @staticmethod
@@ -299,6 +305,8 @@ class BlockEvents:
         hashes = resolve_block_hashes(own.block_hashes, pool.hash_block_size, size)
         if len(hashes) < end // size:
             return None
+        if self._groups[group].trim:  # only these blocks are stored
+            start = end - -(-(self._groups[group].window or 0) // size) * size
         blocks, extra_keys, media = range(start // size, end // size), [], 0
         for block in blocks:
             keys, media = self._extra_keys(own, block * size, (block + 1) * size, media)

@@ -6,11 +6,12 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import kvplug
-from kvplug.connector import Job, Scheduler
+from kvplug.connector import Job, Scheduler, warn_if_not_shared
 from kvplug_vllm.adapters import Adapters
 from kvplug_vllm.events import Announcer
 from kvplug_vllm.facts import Engine
@@ -23,6 +24,10 @@ log = logging.getLogger("kvplug")
 
 _DAY = 86400  # vLLM reports the end of every request, so none needs forgetting
 _NAMING_SECONDS = 5.0
+_SET_APART = (
+    "its connector was reset, so it uses keys of its own until it restarts; if the weights stay the same, reset, sleep "
+    "and pause with reset_connector=False"
+)
 
 
 @dataclass(slots=True)
@@ -44,9 +49,10 @@ class SchedulerHalf:
     def __init__(
         self, engine: Engine, cache: kvplug.Cache, pool: BlockPool, events: BlockEvents | None, hellos: Sequence[Hello]
     ) -> None:
-        first = _agreed(hellos)
+        first = self._first = _agreed(hellos)
         self._engine, self._cache, self._pool = engine, cache, pool
         self._model = first.identity.register(cache, first.layouts, first.rank)
+        warn_if_not_shared(cache, first.identity.name, first.identity.revision)
         self._pace = Pace(engine)
         self._scheduler = Scheduler(self._model, forget_seconds=_DAY, busy_seconds=self._pace.busy_seconds)
         self._announcer, self._announced_resets = Announcer(self._model, events) if events else None, 0
@@ -179,6 +185,11 @@ class SchedulerHalf:
 
     def reset(self) -> None:
         """The weights may have changed, so use keys that no engine has used. Other engines keep their KV."""
+        if not self._tags:
+            log.warning("this engine no longer shares KV with others: %s", _SET_APART)
+            # Only so that `kvplug status` says it too. It ends with the cache.
+            with suppress(kvplug.UnavailableError):
+                self._first.identity.register(self._cache, self._first.layouts, self._first.rank, _SET_APART)
         self._tags = {"reset": secrets.token_hex(16)}
         self._stale_at = self._pool.resets if self._pool.refused_reset else None
         if self._announcer:

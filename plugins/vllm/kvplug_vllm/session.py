@@ -9,6 +9,7 @@ from typing import Any
 import kvplug
 from kvplug.connector import check_plugins, inline_config, revision_of
 from kvplug_vllm.facts import Engine
+from kvplug_vllm.settings import without_paths
 
 log = logging.getLogger("kvplug")
 
@@ -46,10 +47,18 @@ class Identity:
     def of(cls, engine: Engine, cache: kvplug.Cache) -> "Identity":
         revision = revision_of(cache.config, engine.weights, engine.id)
         chunk_tokens = engine.chunk_tokens(cache.config.chunk_tokens)
-        return cls(engine.weights[0].name, revision, engine.settings, chunk_tokens, engine.id)
+        if (name := cache.config.model_name) is None:
+            return cls(engine.weights[0].name, revision, engine.settings, chunk_tokens, engine.id)
+        # A revision that the operator gave may not cover the draft model, so only a fingerprint replaces its path.
+        settings = without_paths(engine.settings, of_draft=cache.config.revision is None)
+        return cls(name, revision, settings, chunk_tokens, engine.id)
 
     def register(
-        self, cache: kvplug.Cache, kv: Mapping[str, kvplug.PagedKV | kvplug.Layout], rank: kvplug.Rank
+        self,
+        cache: kvplug.Cache,
+        kv: Mapping[str, kvplug.PagedKV | kvplug.Layout],
+        rank: kvplug.Rank,
+        set_apart: str = "",
     ) -> kvplug.Model:
         return cache.register(
             self.name,
@@ -60,4 +69,5 @@ class Identity:
             rank=rank,
             chunk_tokens=self.chunk_tokens,
             instance=self.instance,
+            set_apart=set_apart,
         )

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import kvplug
@@ -100,6 +100,28 @@ def settings_of(config: Any) -> dict[str, Any]:
     return dict(json.loads(json.dumps(settings, default=_plain)))
 
 
+def without_paths(settings: Mapping[str, Any], *, of_draft: bool) -> dict[str, Any]:
+    """For an engine whose model has a name of its own. The files' contents are in the revision."""
+    models = [dict(model) for model in settings["models"]]
+    speculative = dict(settings["speculative_config"])
+    _drop_paths(models[0])
+    # A model that drafts for itself has its own path there.
+    if of_draft or speculative.get("model") == settings["models"][0].get("_name_or_path"):
+        speculative.pop("model", None)
+        for model in models[1:]:
+            _drop_paths(model)
+    return {**settings, "models": models, "speculative_config": speculative}
+
+
+def _drop_paths(config: dict[str, Any]) -> None:
+    """transformers notes where it read a config, also in those of a model's parts."""
+    config.pop("_name_or_path", None)
+    for name, part in config.items():
+        if isinstance(part, dict):
+            _drop_paths(copy := dict(part))
+            config[name] = copy
+
+
 def _changed(config: Any) -> Iterator[tuple[str, Any]]:
     for path, default in FIELDS_IF_CHANGED.items():
         section, name = path.split(".")
@@ -108,6 +130,10 @@ def _changed(config: Any) -> Iterator[tuple[str, Any]]:
     for name, default in VARIABLES_IF_CHANGED.items():
         if (value := getattr(envs, name)) != default:
             yield name, value
+    if (shares := (parallel := config.parallel_config).decode_context_parallel_size) > 1:
+        # These say which tokens a rank's block has.
+        draft_shares = config.speculative_config and config.speculative_config.draft_decode_context_parallel_size
+        yield "decode context parallelism", (shares, parallel.cp_kv_cache_interleave_size, draft_shares)
     if config.cache_config.use_replayssm:
         # Both shape the buffers inside a state's opaque page.
         buffers = config.cache_config.replayssm_buffer_len, config.use_flashinfer_replayssm

@@ -9,7 +9,6 @@ from kvplug_vllm.internals import interface
 with interface():
     from vllm import envs
     from vllm.platforms import CpuArchEnum, current_platform
-    from vllm.v1.core import single_type_kv_cache_manager as managers
 
 _MODELS_WITHOUT_REUSE = {
     "HrmTextForCausalLM": "its prompt attends in both directions",
@@ -63,23 +62,10 @@ def check_parallelism(config: Any) -> None:
     with interface():
         if parallel.nnodes_within_dp > 1:
             raise _refusal("one engine across several hosts: its ranks must share one pool")
-        if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-            raise _refusal("context parallelism")
+        if parallel.prefill_context_parallel_size > 1:
+            raise _refusal("prefill context parallelism")
         if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
             raise _refusal("external_launcher: each rank has a scheduler, and their lookups could disagree")
-
-
-def check_groups(config: Any, kv_config: Any) -> None:
-    with interface():
-        for group in kv_config.kv_cache_groups:
-            kind = group.manager_cls
-            if kind not in (managers.FullAttentionManager, managers.SlidingWindowManager, managers.MambaManager):
-                remedy = "; try --disable-hybrid-kv-cache-manager" * (kind is managers.ChunkedLocalAttentionManager)
-                raise _refusal(f"layers that vLLM manages with {kind.__name__}{remedy}")
-            if kind is managers.MambaManager and not config.cache_config.enable_prefix_caching:
-                raise _refusal("recurrent layers without --enable-prefix-caching: vLLM then keeps no state to save")
-            if group.host_resident or not (group.prefix_cacheable and group.enable_kv_transfer):
-                raise _refusal("layers whose KV vLLM keeps in host memory or rebuilds after a hit")
 
 
 def _refusal(what: str) -> kvplug.ConfigError:

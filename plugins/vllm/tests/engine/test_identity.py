@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cache_layout
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
-from vllm.v1.core.single_type_kv_cache_manager import ChunkedLocalAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import RSWAManager
 from vllm_process import MODELS, prompt, transfer
 from vllm_standin import engine_config, recurrent_layers, setting
 
@@ -153,7 +153,7 @@ def test_weights_that_changed_under_the_same_path(standin, tmp_path):
         (setting("parallel_config.nnodes", 2), "across several hosts"),
         (setting("parallel_config.prefill_context_parallel_size", 2), "context parallelism"),
         ({"enable_prefix_caching": False, "more_layers": recurrent_layers(False)}, "without --enable-prefix-caching"),
-        ({"managers": [ChunkedLocalAttentionManager.config(attention_chunk_size=64)]}, "disable-hybrid-kv-cache"),
+        ({"managers": [RSWAManager.config(rswa_window=64)]}, "RSWAManager: the KV of an answer"),
     ],
 )
 def test_refusals(standin, change, reason):
@@ -184,7 +184,7 @@ def test_a_missing_file_or_a_refused_setup_shows_before_compiling(tmp_path, capl
         get_kv_connector_cache_layout(config)
     file.write_text("{}")
     assert get_kv_connector_cache_layout(config) is None
-    config.parallel_config.decode_context_parallel_size = 2
+    config.parallel_config.prefill_context_parallel_size = 2
     with pytest.raises(kvplug.ConfigError, match="context parallelism"):
         get_kv_connector_cache_layout(config)
 
@@ -247,3 +247,25 @@ def test_what_vllms_own_cache_has_is_not_held(standin, cache):
     wait_until(lambda: cache.status().counters.lookups == 2)
     assert cache.status().holds == 0
     engine.run()
+
+
+def test_copies_of_a_model_share_kv_by_name_and_content(standin, cache, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    first, copy, tuned = (shutil.copytree(MODELS / "llama", tmp_path / name) for name in ("first", "copy", "tuned"))
+    weights = load_file(tuned / "model.safetensors")
+    weights["model.layers.0.self_attn.k_proj.weight"][3, 5] += 1
+    save_file(weights, tuned / "model.safetensors")
+    named = {"model_name": "m", "fingerprint": "content"}
+    assert [standin(named, model=str(folder)).ask(prompt(300)) for folder in (first, copy, tuned)] == [0, 256, 0]
+
+    assert [standin(model=str(folder)).ask(prompt(300)) for folder in (first, copy)] == [0, 0]
+    hint = f"it is named '{first}' there; if the weights are the same, set model_name in both"
+    assert hint in caplog.text
+    assert cache.status().models[-1].differs == hint
+
+
+def test_an_engine_that_a_reset_has_set_apart_says_so(standin, cache, caplog):
+    engines = [standin(), standin()]
+    engines[1].scheduler.reset_prefix_cache(reset_connector=True)
+    assert ["reset_connector=False" in model.differs for model in cache.status().models] == [False, True]
+    assert "no longer shares KV" in caplog.text

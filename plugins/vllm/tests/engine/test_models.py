@@ -10,12 +10,14 @@ CASES = {
     "pp2": ("llama", {"pipeline_parallel_size": 2}),
     "window": ("gemma3", {"max_num_batched_tokens": 200}),
     "window-pp2": ("gemma3", {"pipeline_parallel_size": 2}),
+    "chunked": ("llama4", {"max_num_batched_tokens": 200, "disable_hybrid_kv_cache_manager": False}),
     "recurrent": ("qwen3-next", {"enable_prefix_caching": True}),
 }
 
 
 @pytest.mark.parametrize("case", [pytest.param(name, marks=[pytest.mark.ci] * (name == "recurrent")) for name in CASES])
-def test_a_fresh_engine_reuses_a_prompt_and_its_answer(server, cache, case):
+def test_a_fresh_engine_reuses_a_prompt_and_its_answer(server, cache, monkeypatch, case):
+    monkeypatch.setenv("VLLM_ALLOW_CHUNKED_LOCAL_ATTN_WITH_HYBRID_KV_CACHE", "1")
     model, more = CASES[case]
     settings = arguments(model, kv_transfer_config=transfer(server.config), **more)
     first_turn = prompt(1100)

@@ -56,7 +56,7 @@ def engine_config(transfer, drafts=False, **more):
     settings = {"block_size": BLOCK, "max_num_batched_tokens": 256, "enable_prefix_caching": True, **more}
     with mock.patch.object(VllmConfig, "_validate_model_runner"):  # the runner here is the stand-in
         return EngineArgs(
-            **arguments("llama", **settings),
+            **arguments("llama") | settings,
             speculative_config=speculative if drafts else None,
             kv_transfer_config=transfer and KVTransferConfig(**transfer),
         ).create_engine_config()

@@ -1,0 +1,58 @@
+"""Finds a trimmed window's chunks also under the keys that they have when they are stored whole.
+
+So what was stored before a group was trimmed still hits. Only trimmed chunks are written.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from kvplug.core.backing.sealed import SealedTier
+from kvplug.core.envelope import DamagedError
+from kvplug.core.keys import NAMESPACE_BYTES
+from kvplug.core.registry import Shard
+from kvplug.core.tiers import Buffers
+
+
+class Wanted(NamedTuple):
+    key: bytes
+    shard: Shard
+    buffers: Buffers
+
+
+def contains(tier: SealedTier, keys: Sequence[bytes], whole_namespaces: dict[bytes, bytes]) -> list[bool]:
+    """`whole_namespaces` has those of the trimmed shards."""
+    flags = tier.contains(keys)
+    others = {
+        at: whole + key[NAMESPACE_BYTES:]
+        for at, key in enumerate(keys if whole_namespaces else ())
+        if not flags[at] and (whole := whole_namespaces.get(key[:NAMESPACE_BYTES]))
+    }
+    for at, flag in zip(others, tier.contains(list(others.values())) if others else (), strict=True):
+        flags[at] = flag
+    return flags
+
+
+def read(tier: SealedTier, wanted: Sequence[Wanted]) -> list[bool | DamagedError]:
+    results = tier.read([each.key for each in wanted], [each.buffers for each in wanted])
+    for at, (key, shard, buffers) in enumerate(wanted):
+        if results[at] is False and (whole := shard.untrimmed):
+            chunk = tier.new_buffer(whole.blocks * shard.layout.block_bytes)
+            results[at] = tier.read([whole.namespace + key[NAMESPACE_BYTES:]], [[chunk]])[0]
+            if results[at] is True:
+                _fill(buffers, b"".join(_last_blocks(chunk, shard, whole.blocks)))
+    return results
+
+
+def _last_blocks(chunk: memoryview, shard: Shard, blocks: int) -> Iterator[memoryview]:
+    """A chunk's bytes are ordered region by region, and within a region block by block."""
+    kept, end = shard.chunk_bytes // shard.layout.block_bytes, 0
+    for size in shard.layout.trimmed_regions:
+        end += blocks * size
+        yield chunk[end - kept * size : end]
+
+
+def _fill(buffers: Buffers, data: bytes) -> None:
+    start = 0
+    for buffer in buffers:
+        buffer[:] = data[start : start + len(buffer)]
+        start += len(buffer)
