@@ -5,6 +5,7 @@ import itertools
 import mmap
 import os
 import shutil
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -18,6 +19,7 @@ import kvplug
 from kvplug.builtin.lz4 import Lz4
 from kvplug.testing import MockEngine, MockRequest, ServerProcess, wait_until
 from kvplug_storage_disk import DiskTier, Options
+from kvplug_storage_disk.folder import Folder
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
 CHUNKS, CHUNK_BYTES = 16, 32 * 2**20  # 4,096 tokens of Llama-3.1-8B
@@ -96,8 +98,9 @@ def test_codec(against_floor, real_kv, operation):
 @pytest.mark.parametrize("operation", ["write", "read"])
 @pytest.mark.parametrize("direct", [True, False], ids=["direct", "buffered"])
 @pytest.mark.parametrize("prompts", [1, 8], ids=["one prompt", "eight at once"])
-def test_against_plain_files(against_floor, folder, operation, direct, prompts):
-    """Four threads each. Writes are on the disk when the clock stops, and reads begin with nothing cached."""
+@pytest.mark.parametrize("end", ["pool", "engine"])
+def test_against_plain_files(against_floor, folder, operation, direct, prompts, end):
+    """Between the disk and `end`, on four threads each. Writes are synced, and reads begin with nothing cached."""
     kv = torch.randint(2**62, (CHUNKS * 16, CHUNK_BYTES // 16 // 8))
     plain = memoryview(mmap.mmap(-1, kv.nbytes, mmap.MAP_PRIVATE))
     plain[:] = kv.view(torch.uint8).flatten().numpy()
@@ -129,21 +132,24 @@ def test_against_plain_files(against_floor, folder, operation, direct, prompts):
             ]
 
         def write(salt=None):
-            for keys, blocks in each_prompt(salt or next(salts)):
+            # A store of chunks that the pool has copies nothing, and still writes what the disk lacks.
+            for keys, blocks in each_prompt(salt or ("kept" if end == "pool" else next(salts))):
                 model.store(keys, blocks)
             cache.flush()
             os.sync()
             assert not cache.status().tiers[1].details["dropped_writes"]
 
         def read():
-            lookups, loads = [(model.lookup_async(keys), blocks) for keys, blocks in each_prompt("kept")], []
+            lookups, hits, loads = [(model.lookup_async(keys), blocks) for keys, blocks in each_prompt("kept")], [], []
             for lookup, blocks in lookups:
                 with lookup.result() as hit:
-                    loads.append(model.retrieve(hit, blocks))
-            assert sum(load.result().tokens for load in loads) == 4096
+                    hits.append(hit.tokens)
+                    if end == "engine":
+                        loads.append(model.retrieve(hit, blocks))
+            assert sum([load.result().tokens for load in loads] if end == "engine" else hits) == 4096
 
         def forget():
-            cache.clear(tier=None if operation == "write" else "cpu")
+            cache.clear(tier="cpu" if operation == "read" else "disk" if end == "pool" else None)
             for path in [*folder.glob("*.plain"), *folder.rglob("*.kv")]:
                 with path.open() as file:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -155,6 +161,8 @@ def test_against_plain_files(against_floor, folder, operation, direct, prompts):
         against_floor(
             locals()[operation], plain_files, floor_name="plain files", nbytes=kv.nbytes, rounds=9, between=forget
         )
+        disk = cache.status().tiers[1]
+        assert (disk.details["read_chunks"] if operation == "read" else disk.stored_chunks - CHUNKS) == 10 * CHUNKS
 
 
 @pytest.mark.parametrize("chunks", [10_000, 100_000])
@@ -181,3 +189,38 @@ def test_start_among_many_chunks(benchmark, report, folder, chunks):
 
     benchmark.pedantic(start)
     report("a hit after {hit:.2f} s, scanned after {scan:.2f} s, at most {memory:.0f} MiB", **figures)
+
+
+@pytest.mark.parametrize("chunks", [100_000, 1_000_000])
+def test_writes_to_a_full_tier(benchmark, report, folder, chunks):
+    """200 small chunks a second, from the tier's start until its first scan has ended, and 200 more after that."""
+    (files := Folder(folder)).create()
+    for _ in range(chunks):
+        with open(files.chunk(os.urandom(56)), "wb", buffering=0) as file:
+            file.truncate(8192)
+    with closing(DiskTier(Options(folder, 2**40))) as tier:
+        size = wait_until(lambda: tier.usage().used_bytes, 600)
+    figures = {}
+
+    def write(tier):
+        began = time.perf_counter()
+        assert tier.write([os.urandom(56)], [[memoryview(bytes(8192))]]) == [True]
+        milliseconds = 1e3 * (time.perf_counter() - began)
+        time.sleep(0.005)
+        return milliseconds
+
+    def start():
+        began = time.perf_counter()
+        with closing(DiskTier(Options(folder, size))) as tier:
+            during = [write(tier)]
+            figures["first"] = time.perf_counter() - began
+            while not tier._space.scanner.few_victims:
+                during.append(write(tier))
+            figures.update(scan=time.perf_counter() - began, count=len(during), slowest=max(during))
+            figures["after"] = statistics.mean(write(tier) for _ in range(200))
+            figures["ratio"] = statistics.mean(during) / figures["after"]
+            assert tier.usage().used_bytes <= size
+
+    benchmark.pedantic(start)
+    text = "first written after {first:.3f} s; {count} writes during a scan of {scan:.1f} s took {ratio:.1f}x "
+    report(text + "the {after:.2f} ms of later ones, and at most {slowest:.0f} ms", **figures)

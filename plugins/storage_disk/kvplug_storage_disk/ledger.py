@@ -87,7 +87,9 @@ class Ledger:
         return room_for(found.st_size)
 
     def measure_folder(self, shard: int, path: str) -> None:
-        self.shards[shard].folder_bytes = room_for(os.stat(path).st_size)
+        found = os.stat(path)
+        # A large folder on ext4 takes more blocks than its size says.
+        self.shards[shard].folder_bytes = room_for(max(found.st_size, found.st_blocks * 512))
 
     def save(self) -> None:
         data = b"".join(_SHARD.pack(*vars(shard).values()) for shard in self.shards)

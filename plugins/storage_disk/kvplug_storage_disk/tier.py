@@ -5,6 +5,7 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -16,10 +17,13 @@ from kvplug_storage_disk.folder import SHARDS, Folder, stat_of
 from kvplug_storage_disk.free_space import FreeSpace
 from kvplug_storage_disk.keeper import Keeper
 from kvplug_storage_disk.space import Space
+from kvplug_storage_disk.stagger import Stagger
 from kvplug_storage_disk.uses import Uses
 
 _LEAST_BYTES = 128 * 1024
 _LEAST_DIRECT_BYTES = 256 * 1024
+# The checksum of less than this takes too little time to matter.
+_LEAST_STAGGERED_BYTES = 4 * 1024**2
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -50,17 +54,20 @@ class DiskTier(kvplug.BackingTier):
         self._uses = Uses(self._folder, options.size)
         self._space = Space(self._folder, options.size, free, self._uses, scan_wanted.set)
         self._keeper = Keeper(self._folder, self._space, self._uses, scan_wanted, tends=tends)
+        self._reads, self._writes = Stagger(), Stagger()
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         return [stat_of(self._folder.chunk(key)) is not None for key in keys]
 
     def read(self, keys: Sequence[bytes], into: Sequence[kvplug.Buffers]) -> list[int | None]:
-        return [self.read_file(key, partial(self._read, buffers)) for key, buffers in zip(keys, into, strict=True)]
+        with _turn(self._reads, into):
+            return [self.read_file(key, partial(self._read, buffers)) for key, buffers in zip(keys, into, strict=True)]
 
     def write(self, keys: Sequence[bytes], values: Sequence[kvplug.Buffers]) -> list[bool]:
         self._uses.note(keys, unless_known=True)
         files = zip(keys, values, strict=True)
-        return [self.write_file(key, sum(map(len, value)), partial(self._write, value)) for key, value in files]
+        with _turn(self._writes, values):
+            return [self.write_file(key, sum(map(len, value)), partial(self._write, value)) for key, value in files]
 
     def delete(self, keys: Sequence[bytes]) -> None:
         self._space.remove(list(keys))
@@ -138,6 +145,11 @@ class DiskTier(kvplug.BackingTier):
 
     def _is_direct(self, size: int) -> bool:
         return size >= _LEAST_DIRECT_BYTES if self._options.direct is None else self._options.direct
+
+
+def _turn(stagger: Stagger, values: Sequence[kvplug.Buffers]) -> AbstractContextManager[None]:
+    is_large = sum(len(piece) for value in values for piece in value) >= _LEAST_STAGGERED_BYTES
+    return stagger.turn() if is_large else nullcontext()
 
 
 def for_commands(options: Options) -> DiskTier:
