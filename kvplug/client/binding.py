@@ -37,10 +37,13 @@ class Binding:
         return self._begin(Store, keys, self.tables(blocks, end, groups), start, end)
 
     def load(
-        self, keys: PromptKeys, blocks: Blocks, start: int, end: int, hold: Hold | None = None
+        self, keys: PromptKeys, blocks: Blocks, start: int, end: int, hold: Hold | None = None, tail_tokens: int = 0
     ) -> SafeFuture[Loaded]:
         """Loads the tokens [start, end) of a hit. Without `hold`, another process holds that hit."""
-        return self._begin(Retrieve, keys, self.tables(blocks, end), start, end, hold)
+        tables = self.tables(blocks, end)
+        for table in tables.values():
+            table.engine_end = end + tail_tokens if tail_tokens else 0
+        return self._begin(Retrieve, keys, tables, start, end, hold)
 
     def put(self, keys: Keys, blocks: Blocks, group: str) -> SafeFuture[list[bool]]:
         return self._begin(Put, keys, self.tables(blocks, keys.tokens, [group]), 0, keys.tokens)

@@ -3,11 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
 
+from msgspec.structs import replace
+
 from kvplug.client.binding import Binding
 from kvplug.client.blocks import Blocks
 from kvplug.client.exports import BlockLists, Export, HeldBlocks
 from kvplug.client.groups import KV, bound_sources, layouts_of
 from kvplug.client.results import Hit, Loaded, Stored, hold_of
+from kvplug.client.session import Session
 from kvplug.core.errors import InputError, LayoutError, checked_int, checked_seconds, checked_str, suggestion
 from kvplug.core.events import Changes
 from kvplug.core.keys import Key, Keys, Media, Tokens, empty_keys
@@ -52,6 +55,17 @@ class Model:
         if difference := groups_difference(layouts_of(kv), self._registration.groups):
             raise LayoutError(f"this memory does not have the layout that {self.name!r} registered: {difference}")
         return Model(Binding(self._session, bound_sources(kv, self._runtime.copier)))
+
+    def for_tails(self, block_tokens: int) -> "Model":
+        """A second model on the same memory, whose chunks are single blocks. Close it too.
+
+        It keeps what follows a prompt's last whole chunk, as a short prompt whose tags name that chunk.
+        `status` does not list it, and its lookups are not counted.
+        """
+        self._session.check_open()
+        size = checked_int("block_tokens", block_tokens, 1)
+        registration = replace(self._registration, chunk_tokens=size, is_for_tails=True)
+        return Model(Binding(Session(self._runtime, registration), self._binding.sources))
 
     def keys(
         self,

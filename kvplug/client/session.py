@@ -99,9 +99,9 @@ class Session:
             when_done()
         return future or resolved(Hit(keys, start, start, Hold(self.scope)))
 
-    def count_request(self, request: int) -> None:
+    def count_request(self, request: int, tail_tokens: int) -> None:
         with suppress(UnavailableError):
-            self.service.connection().start(calls.CountRequest(self.owner.number, request))
+            self.service.connection().start(calls.CountRequest(self.owner.number, request, tail_tokens))
 
     def exists(self, digests: Sequence[bytes], group: str, as_lookup: bool) -> list[bool]:
         call = calls.Exists(self.owner.number, digests, group, self.service.config.lookup_seconds, as_lookup)

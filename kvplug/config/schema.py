@@ -43,6 +43,7 @@ class _Settings(msgspec.Struct, frozen=True, kw_only=True):
     drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = 8.0
     backing: BackingLimits = BackingLimits()
     chunk_tokens: Annotated[int, Meta(ge=1, le=2**24)] = 256
+    tails: bool = False
     revision: str | None = None
     model_name: Annotated[str, Meta(min_length=1)] | None = None
     fingerprint: Literal["quick", "content"] = "quick"

@@ -39,6 +39,7 @@ class Jobs:
         end: int,
         is_load: bool,
         after: Job | None = None,
+        tail_tokens: int = 0,
     ) -> Job:
         by_group: Mapping[str, Any] = blocks if isinstance(blocks, Mapping) else dict.fromkeys(self._layouts, blocks)
         if not self._layouts.keys() <= by_group.keys():
@@ -49,7 +50,8 @@ class Jobs:
             group: self._ranges(group, as_list("blocks", ids, end), start, end) for group, ids in by_group.items()
         }
         digests = b"".join(keys.digests[: -(-end // self._chunk_tokens)])
-        job = Job(next(self._ids), request, is_load, start, end, digests, ranges, after.id if after else None)
+        earlier = after.id if after else None
+        job = Job(next(self._ids), request, is_load, start, end, digests, ranges, earlier, tail_tokens)
         self._new.append(job)
         if self._tracked:
             self._running[job.id] = (job, [])

@@ -112,10 +112,10 @@ class RequestLookup:
         self._pending = self.hit = None
         self.is_offered = self.is_loading = False
 
-    def count(self) -> None:
+    def count(self, tail_tokens: int = 0) -> None:
         """The engine has what it will take. No lookup may be pending, or its count would wait for ever."""
         if self._number:
-            self._session.count_request(self._number)
+            self._session.count_request(self._number, tail_tokens)
             self._number = 0
 
     def _age(self) -> float:

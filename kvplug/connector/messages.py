@@ -42,6 +42,8 @@ class Job(msgspec.Struct, frozen=True, array_like=True):
     ranges: dict[str, Ranges]
     after: int | None = None
     """A load that this save rests on. A rank on which that was not whole skips the save."""
+    tail_tokens: int = 0
+    """What another load adds after this one's end. A window moves on by as much, so its first blocks are not loaded."""
 
     @property
     def digests(self) -> list[bytes]:

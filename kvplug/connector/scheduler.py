@@ -100,6 +100,10 @@ class Scheduler:
         if state := self._state(request):
             state.keys = state.keys.extend(more)
 
+    def keys(self, request: RequestId) -> Keys | None:
+        """The request's keys so far, if it is known."""
+        return state.keys if (state := self._state(request)) else None
+
     def match(self, request: RequestId, computed: int) -> int | None:
         """How many tokens can be loaded after the `computed` that the engine has. None: not known yet, ask again."""
         state, computed = self._state(request), checked_int("computed", computed, 0)
@@ -122,26 +126,31 @@ class Scheduler:
         state.offer = (computed, hit.end)
         return hit.end - computed
 
-    def claim(self, request: RequestId, blocks: Blocks, tokens: int) -> Job | None:
-        """The engine has allocated `blocks`, and takes `tokens` of the last match: all, some, or 0."""
+    def claim(self, request: RequestId, blocks: Blocks, tokens: int, *, tail_tokens: int = 0) -> Job | None:
+        """The engine has allocated `blocks`, and takes `tokens` of the last match: all, some, or 0.
+
+        `tail_tokens` follow them, and come from the scheduler of a model `for_tails`. They count as a hit here.
+        """
         state, tokens = self._state(request), checked_int("tokens", tokens, 0)
+        tail_tokens = checked_int("tail_tokens", tail_tokens, 0)
         start, offered = state.offer if state else (0, 0)
         if start + tokens > offered:
             raise InputError(f"request {request!r} was offered {offered - start} tokens, not {tokens}")
         if state is None or state.load:
             return None
         if not tokens:
-            self._let_go(state)
+            self._let_go(state, tail_tokens)
             return None
         end = start + tokens
         if self._jobs.loads_can_end_anywhere:
             end += -end % self._block_unit
-        state.load = state.last_jobs[True] = self._jobs.add(request, state.keys, blocks, start, end, is_load=True)
+        state.load = self._jobs.add(request, state.keys, blocks, start, end, is_load=True, tail_tokens=tail_tokens)
+        state.last_jobs[True] = state.load
         state.offer = (0, 0)
         state.loaded_chunks_end = end + -end % self._session.chunk_tokens
         assert state.lookup
         self._line.claim(state.lookup)
-        state.lookup.count()
+        state.lookup.count(tail_tokens)
         return state.load
 
     def loaded(self, request: RequestId) -> None:
@@ -224,11 +233,11 @@ class Scheduler:
         """The last token must be computed, for its logits."""
         return RequestLookup(self._session, keys, checked_int("tokens", tokens, 1) - 1, self._wait_seconds)
 
-    def _let_go(self, state: _Request) -> None:
+    def _let_go(self, state: _Request, tail_tokens: int = 0) -> None:
         """A load that has begun has a lease of its own."""
         if state.lookup:
             self._line.leave(state.lookup)
-            state.lookup.count()
+            state.lookup.count(tail_tokens)
         if state.load:
             self._jobs.cancel(state.load)
         state.load, state.offer = None, (0, 0)

@@ -14,7 +14,7 @@ from kvplug.core.sizes import format_size
 
 log = logging.getLogger("kvplug")
 
-_NAMING_KEYS = ("revision", "model_name", "fingerprint")
+_ENGINE_KEYS = ("revision", "model_name", "fingerprint", "tails")
 
 
 class Weights(NamedTuple):
@@ -30,13 +30,13 @@ class Weights(NamedTuple):
 def inline_config(inline: Mapping[str, Any]) -> Config:
     """From an engine's own settings: the config itself, or else the file that `config` or KVPLUG_CONFIG names.
 
-    The keys that name the weights may stand beside either.
+    The keys that name the weights, and `tails`, may stand beside either.
     """
-    naming = {key: inline[key] for key in _NAMING_KEYS if key in inline}
-    settings = {key: value for key, value in inline.items() if key not in ("config", *_NAMING_KEYS)}
+    own = {key: inline[key] for key in _ENGINE_KEYS if key in inline}
+    settings = {key: value for key, value in inline.items() if key not in ("config", *_ENGINE_KEYS)}
     if settings and "config" in inline:
         raise ConfigError(f"`config` names a file, so these belong in it: {', '.join(sorted(settings))}")
-    return load_config(msgspec.structs.replace(load_config(settings or inline.get("config")), **naming))
+    return load_config(msgspec.structs.replace(load_config(settings or inline.get("config")), **own))
 
 
 def revision_of(config: Config, weights: Iterable[Weights], run: str) -> str:

@@ -43,7 +43,8 @@ class Worker:
         def retrieve(job: Job) -> SafeFuture[Any]:
             binding = binding_of(self.model)
             binding.session.check_start(job.start)
-            return binding.load(JoinedDigests(job.joined_digests), self._blocks(job), job.start, self._load_end(job))
+            digests, end = JoinedDigests(job.joined_digests), self._load_end(job)
+            return binding.load(digests, self._blocks(job), job.start, end, tail_tokens=job.tail_tokens)
 
         for job in step.loads:
             self._start(job, retrieve)

@@ -131,6 +131,8 @@ class CountRequest(OwnerCall, frozen=True):
     """The request will not be looked up again, so its hits and misses can be counted."""
 
     request: Count
+    tail_tokens: Count = 0
+    """What it loads of a tail, after its hit. Lookups of tails are not counted themselves."""
 
 
 class Claim(OwnerCall, frozen=True):

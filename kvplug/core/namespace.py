@@ -49,6 +49,8 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
     chunk_tokens: int
     groups: dict[str, Layout]
     rank: Rank = Rank()
+    is_for_tails: bool = False
+    """It keeps the blocks after a prompt's last whole chunk, for an engine that has a registration of its own."""
     instance: str = ""
     """Which ranks belong together, when identities do not tell. It is no part of any key."""
     set_apart: str = ""

@@ -116,7 +116,10 @@ class Dispatcher:
         # A client asks again if the answer was late.
         if call.owner not in client.engines:
             self._service.call(call)
-            client.engines[call.owner] = (call.registration.identity.name, call.registration.instance)
+            registration = call.registration
+            # Without an instance, it is never asked to offload.
+            instance = "" if registration.is_for_tails else registration.instance
+            client.engines[call.owner] = (registration.identity.name, instance)
         return None
 
     def _run_without_owner(self, client: Client, number: int, call: calls.Call) -> None:

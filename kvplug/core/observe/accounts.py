@@ -79,9 +79,10 @@ class Accounts:
         if len(self.uncounted) > _MOST_UNCOUNTED:
             self.count_request(next(iter(self.uncounted)))
 
-    def count_request(self, request: RequestKey) -> None:
+    def count_request(self, request: RequestKey, tail_tokens: int = 0) -> None:
         if request in self.uncounted:
-            self._add(self.uncounted.pop(request)[0])
+            event, _ = self.uncounted.pop(request)
+            self._add(_with_more_hits(event, Counter({self._pool: tail_tokens}), tail_tokens) if tail_tokens else event)
 
     def remember_losses(self, keys: Sequence[bytes], cause: Cause, pooled_chunks: int) -> None:
         self._losses.update(dict.fromkeys(keys, cause))

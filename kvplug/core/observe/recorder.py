@@ -25,13 +25,14 @@ class Recorder:
     def looked_up(self, record: LookupRecord) -> Steps[None]:
         if record.owner is not None and self.journal.is_followed_by(record.owner):
             yield from self._tell_follower(record.owner, record)
-        yield from self._accounts.count(record)
+        if not record.prompt.registered.registration.is_for_tails:
+            yield from self._accounts.count(record)
 
     def has_seen(self, request: RequestKey | None) -> bool:
         return request in self._accounts.uncounted
 
-    def count_request(self, request: RequestKey) -> None:
-        self._accounts.count_request(request)
+    def count_request(self, request: RequestKey, tail_tokens: int) -> None:
+        self._accounts.count_request(request, tail_tokens)
 
     def stored(self, tier: str, keys: list[bytes]) -> None:
         if keys and (self.events.has_observers or self.journal.has_followers):

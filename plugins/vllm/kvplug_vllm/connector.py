@@ -10,7 +10,8 @@ from kvplug_vllm import engine, internals, kinds, support
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.messages import COUNTERS, Hello, Plan, Results, Stats, StayingOff
 from kvplug_vllm.scheduler import SchedulerHalf
-from kvplug_vllm.session import check_config, open_cache
+from kvplug_vllm.session import Identity, check_config, open_cache
+from kvplug_vllm.tails import SchedulerWithTails, WorkerWithTails
 from kvplug_vllm.worker import WorkerHalf
 
 log = logging.getLogger("kvplug")
@@ -66,13 +67,16 @@ class KVPlugConnector(internals.Connector):
         rank, layouts = internals.own_rank(), {name: group.layout for name, group in kv.items()}
         kv_bytes = self._engine.kv_bytes(layouts, self._kv_cache_config.num_blocks, rank, in_pool=False)
         self._cache = self._cache or open_cache(self._engine, kv_bytes)
-        self._worker = WorkerHalf(self._engine, self._cache, kv, rank)
+        identity = Identity.of(self._engine, self._cache)
+        model = identity.register(self._cache, kv, rank)
+        self._hello = Hello(identity, rank, layouts, min(group.block_count for group in kv.values()))
+        kind = WorkerWithTails if identity.has_tails else WorkerHalf
+        self._worker = kind(self._engine, self._cache, model)
 
     def get_handshake_metadata(self) -> Hello | StayingOff:
         if self._off_reason:
             return StayingOff(self._off_reason)
-        assert self._worker
-        return self._worker.hello
+        return self._hello
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         self._manager = kv_cache_manager
@@ -94,7 +98,8 @@ class KVPlugConnector(internals.Connector):
         self._pool = internals.BlockPool(self._engine, self._manager)
         wants_events = internals.BlockEvents.are_wanted(self._manager)
         events = internals.BlockEvents(self._engine, self._manager) if wants_events else None
-        self._scheduler = SchedulerHalf(self._engine, self._cache, self._pool, events, hellos)
+        kind = SchedulerWithTails if hellos[0].identity.has_tails else SchedulerHalf
+        self._scheduler = kind(self._engine, self._cache, self._pool, events, hellos)
         if not self._engine.recomputes_failed_loads:
             log.warning('A failed load will fail its request. Set "kv_load_failure_policy": "recompute".')
 

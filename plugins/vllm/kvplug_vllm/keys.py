@@ -1,7 +1,8 @@
 """A request's keys. They are kvplug's own: vLLM's block hashes vary with its settings and need not be cryptographic."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -24,13 +25,36 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise kvplug.InputError(f"kv_transfer_params.kvplug takes tags, load and save: {error}") from None
 
 
-def keys_of(model: kvplug.Model, prompt: Prompt, own_tags: Mapping[str, str], lookahead: int) -> kvplug.Keys:
-    """Each chunk's key also covers the `lookahead` tokens after it: the first go in a tag, and the rest move up."""
-    tags = {**own_tags, **{f"request.{name}": value for name, value in Options.of(prompt).tags.items()}}
-    media = list(prompt.media)
-    if lookahead:
-        early = [(item.id, item.start, item.tokens) for item in media if item.start < lookahead]
-        tags["head"] = json.dumps([list(prompt.tokens[:lookahead]), early])
-        spans = [(item.id, max(item.start - lookahead, 0), item.start + item.tokens - lookahead) for item in media]
-        media = [kvplug.Media(name, start, end - start) for name, start, end in spans if end > start]
-    return model.keys(prompt.tokens[lookahead:], salt=prompt.salt, tags=tags, media=media)
+class KeyRecipe(NamedTuple):
+    """What a request's keys cover besides its tokens.
+
+    Each chunk's key also covers the `lookahead` tokens after it: the first go in a tag, and the rest move up.
+    """
+
+    salt: str | None
+    tags: Mapping[str, str]
+    media: Sequence[kvplug.Media]
+    lookahead: int
+
+    @classmethod
+    def of(cls, prompt: Prompt, own_tags: Mapping[str, str], lookahead: int) -> "KeyRecipe":
+        tags = {**own_tags, **{f"request.{name}": value for name, value in Options.of(prompt).tags.items()}}
+        if lookahead:
+            early = [(item.id, item.start, item.tokens) for item in prompt.media if item.start < lookahead]
+            tags["head"] = json.dumps([list(prompt.tokens[:lookahead]), early])
+        return cls(prompt.salt, tags, _media_from(lookahead, prompt.media), lookahead)
+
+    def keys(self, model: kvplug.Model, tokens: Sequence[int]) -> kvplug.Keys:
+        return model.keys(tokens[self.lookahead :], salt=self.salt, tags=self.tags, media=self.media)
+
+    def tail_keys(self, model: kvplug.Model, whole: kvplug.Keys, start: int, tokens: Sequence[int]) -> kvplug.Keys:
+        """Of the `tokens` from `start` on, which is the end of a chunk of `whole`, or 0."""
+        before = whole.digests[start // whole.chunk_tokens - 1].hex() if start else ""
+        tags, media = {**self.tags, "tail after": before}, _media_from(start, self.media)
+        return model.keys(tokens[self.lookahead :], salt=self.salt, tags=tags, media=media)
+
+
+def _media_from(first: int, media: Sequence[kvplug.Media]) -> list[kvplug.Media]:
+    """With their positions counted from the token `first`, and without what lies before it."""
+    spans = [(item.id, max(item.start - first, 0), item.start + item.tokens - first) for item in media]
+    return [kvplug.Media(name, start, end - start) for name, start, end in spans if end > start]

@@ -33,15 +33,17 @@ class Plan(internals.Metadata):
     step: Step
     earlier_saves: tuple[int, ...] = ()
     """Saves of requests that finished before this step. The engine may have slept since."""
+    tails: "Plan | None" = None
 
 
 @dataclass
 class Results(internals.WorkerMetadata):
     report: Report
     errors: int = 0
+    tails: Report = field(default_factory=Report)
 
     def aggregate(self, other: "Results") -> "Results":
-        return Results(self.report + other.report, self.errors + other.errors)
+        return Results(self.report + other.report, self.errors + other.errors, self.tails + other.tails)
 
 
 COUNTERS = {

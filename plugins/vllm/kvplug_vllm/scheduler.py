@@ -16,7 +16,7 @@ from kvplug_vllm.adapters import Adapters
 from kvplug_vllm.events import Announcer
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.internals import BlockEvents, BlockPool, Request, Scheduled, Table
-from kvplug_vllm.keys import Options, keys_of
+from kvplug_vllm.keys import KeyRecipe, Options
 from kvplug_vllm.messages import Hello, Plan, Results
 from kvplug_vllm.pace import Pace
 
@@ -31,12 +31,14 @@ _SET_APART = (
 
 
 @dataclass(slots=True)
-class _Tracked:
+class Tracked:
     request: Request
+    recipe: KeyRecipe
     keyed: int
     """How many of its tokens are in its keys."""
     adapter: int | None
     loads: bool
+    saves: bool
     next_save: int
     """The end of the next chunk: until then a step has nothing to do for it."""
     announcer: Announcer | None
@@ -57,7 +59,7 @@ class SchedulerHalf:
         self._scheduler = Scheduler(self._model, forget_seconds=_DAY, busy_seconds=self._pace.busy_seconds)
         self._announcer, self._announced_resets = Announcer(self._model, events) if events else None, 0
         self._chunk = self._model.chunk_tokens
-        self._requests: dict[str, _Tracked] = {}
+        self._requests: dict[str, Tracked] = {}
         self._refusals: dict[str, str] = {}
         self._tags: dict[str, str] = {}
         self._adapters = Adapters()
@@ -102,7 +104,8 @@ class SchedulerHalf:
         adapter = request.adapter
         try:
             prompt = request.prompt(self._engine)
-            options, keys = Options.of(prompt), keys_of(self._model, prompt, tags, self._engine.lookahead)
+            options, recipe = Options.of(prompt), KeyRecipe.of(prompt, tags, self._engine.lookahead)
+            keys = recipe.keys(self._model, prompt.tokens)
         except kvplug.InputError as error:
             return self._refuse(request, error)
         loads, saves = self._engine.loads and options.load and request.may_load, self._engine.saves and options.save
@@ -112,9 +115,11 @@ class SchedulerHalf:
         # vLLM's hashes leave tags out, so a router would take that KV for any request's.
         if announcer := None if options.tags else self._announcer:
             announcer.learn(request, keys.digests)
-        known = _Tracked(request, request.tokens, adapter and adapter.id, loads, self._chunk, announcer)
-        self._requests[request.id] = known
-        return None
+        known = Tracked(request, recipe, request.tokens, adapter and adapter.id, loads, saves, self._chunk, announcer)
+        return self._track(known, computed)
+
+    def _track(self, known: Tracked, computed: int) -> None:
+        self._requests[known.request.id] = known
 
     def may_load(self, request_id: str) -> bool:
         known = self._requests.get(request_id)
@@ -221,32 +226,38 @@ class SchedulerHalf:
 
     def _record_prefills(self) -> None:
         for tokens, seconds in self._pace.take_prefills():
-            self._scheduler.record_prefill(tokens, seconds)
+            self._record_prefill(tokens, seconds)
 
-    def _save(self, known: _Tracked, table: Table, computed: int) -> Job | None:
+    def _record_prefill(self, tokens: int, seconds: float) -> None:
+        self._scheduler.record_prefill(tokens, seconds)
+
+    def _save(self, known: Tracked, table: Table, computed: int) -> Job | None:
         request = known.request
         if request.tokens <= known.proven_after:
             return None
-        # Past the known tokens lie drafts, and tokens that a step in flight has yet to sample.
-        computed = min(computed, self._extend(known) - self._engine.lookahead)
-        known.next_save = max(computed, 0) // self._chunk * self._chunk + self._chunk
-        if job := self._scheduler.save(request.id, table, max(computed, 0)):
-            self._pool.hold(job.id, (block for ids in job.blocks.values() for block in ids if block is not None))
+        computed = self._with_keys(known, computed)
+        known.next_save = computed // self._chunk * self._chunk + self._chunk
+        if job := self._scheduler.save(request.id, table, computed):
+            self._pool.hold(job.id, blocks_of(job))
             if known.announcer:
                 known.announcer.learn(request, job.digests, job.start // self._chunk)
         return job
 
-    def _extend(self, known: _Tracked) -> int:
+    def _with_keys(self, known: Tracked, computed: int) -> int:
+        """Past the known tokens lie drafts, and tokens that a step in flight has yet to sample."""
+        return max(min(computed, self._extend(known) - self._engine.lookahead), 0)
+
+    def _extend(self, known: Tracked) -> int:
         if known.keyed < known.request.tokens:
             self._scheduler.extend(known.request.id, known.request.tokens_from(known.keyed))
             known.keyed = known.request.tokens
         return known.keyed
 
-    def _preempt(self, known: _Tracked) -> None:
+    def _preempt(self, known: Tracked) -> None:
         known.running, known.next_save = False, self._chunk
         self._scheduler.preempt(known.request.id, self._extend(known))
 
-    def _drop(self, requests: Iterable[_Tracked]) -> None:
+    def _drop(self, requests: Iterable[Tracked]) -> None:
         for known in list(requests):
             del self._requests[known.request.id]
             self._scheduler.finish(known.request.id)
@@ -257,6 +268,10 @@ class SchedulerHalf:
         self._refused += 1
         if self._refused.bit_count() == 1:
             log.warning("request %s is not cached (%d so far): %s", request.id, self._refused, error)
+
+
+def blocks_of(job: Job) -> list[int]:
+    return [block for ids in job.blocks.values() for block in ids if block is not None]
 
 
 def _agreed(hellos: Sequence[Hello]) -> Hello:

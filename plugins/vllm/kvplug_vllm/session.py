@@ -42,16 +42,18 @@ class Identity:
     settings: Mapping[str, Any]
     chunk_tokens: int
     instance: str
+    has_tails: bool = False
 
     @classmethod
     def of(cls, engine: Engine, cache: kvplug.Cache) -> "Identity":
         revision = revision_of(cache.config, engine.weights, engine.id)
         chunk_tokens = engine.chunk_tokens(cache.config.chunk_tokens)
-        if (name := cache.config.model_name) is None:
-            return cls(engine.weights[0].name, revision, engine.settings, chunk_tokens, engine.id)
-        # A revision that the operator gave may not cover the draft model, so only a fingerprint replaces its path.
-        settings = without_paths(engine.settings, of_draft=cache.config.revision is None)
-        return cls(name, revision, settings, chunk_tokens, engine.id)
+        name, settings = cache.config.model_name or engine.weights[0].name, engine.settings
+        if cache.config.model_name:
+            # A revision that the operator gave may not cover the draft model, so only a fingerprint replaces its path.
+            settings = without_paths(settings, of_draft=cache.config.revision is None)
+        has_tails = cache.config.tails and chunk_tokens > engine.block_unit
+        return cls(name, revision, settings, chunk_tokens, engine.id, has_tails)
 
     def register(
         self,

@@ -1,22 +1,14 @@
 """The half in each of vLLM's workers."""
 
-from collections.abc import Mapping
-
 import kvplug
 from kvplug.connector import Finished, Report, Step, Worker
 from kvplug_vllm.facts import Engine
-from kvplug_vllm.messages import Hello, Plan, Results
-from kvplug_vllm.session import Identity
+from kvplug_vllm.messages import Plan, Results
 
 
 class WorkerHalf:
-    def __init__(
-        self, engine: Engine, cache: kvplug.Cache, kv: Mapping[str, kvplug.PagedKV], rank: kvplug.Rank
-    ) -> None:
-        identity = Identity.of(engine, cache)
-        self._cache = cache
-        self._worker = Worker(identity.register(cache, kv, rank))
-        self.hello = Hello(identity, rank, self._worker.model.layouts, min(group.block_count for group in kv.values()))
+    def __init__(self, engine: Engine, cache: kvplug.Cache, model: kvplug.Model) -> None:
+        self._cache, self._worker = cache, Worker(model)
         self._finished: list[Finished] = []
         self._reported_errors = 0
         self._memory_was_dropped = False
