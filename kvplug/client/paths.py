@@ -1,5 +1,6 @@
 """The ways that a transfer's bytes can take. The main one leads through the pool: lease, copy, give the lease back."""
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,6 +20,7 @@ from kvplug.core.tiers import Location, Mover, PinningContext
 _WAIT_FOR_WRITER_SECONDS, _POLL_SECONDS = 3.0, 0.02
 # How long a store that is too long for the pool may keep the engine's blocks, while the backing tiers take it.
 _PASSING_SECONDS = 20.0
+_MOST_UNFINISHED = 256
 
 
 @dataclass(slots=True)
@@ -40,6 +42,7 @@ class Selection:
     """Whether the next transfer may start once this one's copies are about to be queued."""
     task: Task
     asked_at: float
+    engine_waits: threading.Event
     is_too_long: bool = False
     """Set by a store, of which the pool has refused some for that reason."""
 
@@ -87,6 +90,7 @@ class DataPath(ABC):
 class PoolPath(DataPath):
     def __init__(self, connection: Connection, mover: Mover, pinning: PinningContext) -> None:
         self.connection, self.pinning, self._mover = connection, pinning, mover
+        self._unfinished: dict[tuple[int, bytes], None] = {}  # the owner and last digest of passages that stopped short
 
     def prepare(self, device: str) -> None:
         self._mover.prepare(device)
@@ -147,11 +151,33 @@ class PoolPath(DataPath):
 
     def _pass_through(self, selection: Selection) -> int:
         """Sends what the pool lacks to the backing tiers. Gives how many of the leading chunks are cached now."""
-        owner, deadline = selection.owner, time.monotonic() + _PASSING_SECONDS
+        owner, first, prompt = selection.owner, selection.first, selection.prompt
+        # What follows a gap could never be loaded.
+        follows_gap = first and (owner, prompt[first - 1]) in self._unfinished
+        passed, end = (
+            0 if follows_gap else self._write_passages(selection),
+            (owner, prompt[first + selection.count - 1]),
+        )
+        self._unfinished.pop(end, None)
+        if passed < selection.count:
+            self._unfinished[end] = None
+            if len(self._unfinished) > _MOST_UNFINISHED:
+                del self._unfinished[next(iter(self._unfinished))]
+        return passed
+
+    def _write_passages(self, selection: Selection) -> int:
+        owner, deadline, rank = selection.owner, selection.asked_at + _PASSING_SECONDS, selection.registration.rank
         start, clears = 0, None
         while start < selection.count and (left := deadline - time.monotonic()) > 0:
+            if selection.engine_waits.is_set():
+                break
             span = selection.span(start, min(start + calls.MOST_STORED_CHUNKS, selection.count))
-            passage: calls.Passage | None = self.connection.call(calls.ReservePassage(owner, span, not start, left))
+            used = (
+                () if start or rank.tp or rank.pp or rank.cp else selection.prompt[: selection.first + selection.count]
+            )
+            passage: calls.Passage | None = self.connection.call(
+                calls.ReservePassage(owner, span, not start, left, used)
+            )
             if passage is None:
                 break
             clears = passage.clears if clears is None else clears

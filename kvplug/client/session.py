@@ -5,6 +5,7 @@ The caller has checked the arguments. docs/architecture.md follows three request
 
 import math
 import secrets
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
@@ -37,7 +38,7 @@ class Session:
             runtime.faults,
         )
         self.name, self.chunk_tokens = registration.identity.name, registration.chunk_tokens
-        self.owner = Owner(secrets.randbits(63), registration, runtime.service, runtime.faults)
+        self.owner = Owner(secrets.randbits(63), registration, runtime.service, runtime.faults, threading.Event())
         self.scope = (runtime, registration.identity, registration.rank.sizes, registration.chunk_tokens)
         """A hit serves every rank and binding of the engine that looked it up."""
         units = (

@@ -1,5 +1,6 @@
 """What each kind of store and load asks for, and what its outcome means to the caller."""
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -29,6 +30,8 @@ class Owner(NamedTuple):
     registration: Registration
     service: ServiceAccess
     faults: Faults
+    engine_waits: threading.Event
+    """Set while the engine stands still for its stores. They then wait for no backing tier."""
 
 
 class Transfer(ABC, Generic[T]):
@@ -84,6 +87,7 @@ class Transfer(ABC, Generic[T]):
             may_overlap=all(self._sources[group].copier.queues_copies for group in self._blocks),
             task=self.task,
             asked_at=self._asked_at,
+            engine_waits=self._owner.engine_waits,
         )
         moved = self._on_the_data_path(partial(self._move, selection))
         if moved.is_final:

@@ -1,8 +1,15 @@
 """An engine's waiting requests take the pool in turn.
 
-A request is looked up when it arrives. If its whole hit has no room, or its tier no time, it is put off: it holds
+A request is looked up when it arrives. If its whole hit has no room, or cannot arrive in time, it is put off: it holds
 nothing and joins a line, and the engine is told to ask again. The head of the line is looked up again when room comes
 free. A request waits only for this engine's other requests, and when there are none it takes what fits.
+
+A waiting request is in one of these states:
+
+- fetching: its lookup may read from the tiers, and has no answer yet;
+- put off: it is in the line, and holds nothing;
+- holding: it has a hit, which is renewed before it expires. Once the engine has been given it, it is also offered;
+- answered with a miss.
 """
 
 import itertools
@@ -20,15 +27,17 @@ _MOST_FETCHING = 8
 _RETRY_SECONDS = 1.0
 # A load's leases end a moment after its report, so room that has just come free may not be seen yet.
 _RELEASE_SECONDS = 0.02
-_MOST_IN_BACKLOG = 64
+_MOST_COUNTED_AHEAD = 64
 
 
 class Line:
     """Used from the scheduler's thread."""
 
-    def __init__(self, prefill: PrefillRate, busy_seconds: Callable[[], float]) -> None:
-        self._prefill, self._busy_seconds = prefill, busy_seconds
-        self._asked_at: dict[RequestLookup, int] = {}  # all that wait, oldest first, with the tick of their last match
+    def __init__(self, prefill: PrefillRate, busy_seconds: Callable[[], float], hold_seconds: float) -> None:
+        self._prefill, self._busy_seconds, self._hold_seconds = prefill, busy_seconds, hold_seconds
+        self._asked_tick: dict[
+            RequestLookup, int
+        ] = {}  # all that wait, oldest first, with the tick of their last match
         self._put_off: OrderedDict[RequestLookup, None] = OrderedDict()  # the line; they stay in it while they retry
         self._fetching: set[RequestLookup] = set()
         self._holding: dict[RequestLookup, None] = {}
@@ -36,17 +45,17 @@ class Line:
         self._ticks = itertools.count(1)
         self._most_fetching = _MOST_FETCHING
         self._blocked_at: float | None = None
-        self._released_at = 0.0
+        self._released_at = self._renewed_at = 0.0
 
     def arrive(self, lookup: RequestLookup) -> None:
         self.advance()
-        self._asked_at.setdefault(lookup, 0)
+        self._asked_tick.setdefault(lookup, 0)
         self._begin(lookup, self._what_a_newcomer_takes(lookup))
 
     def answer(self, lookup: RequestLookup) -> Hit | None:
         """The hit for what the engine has now. None while that is not known."""
         self.advance()
-        asked_before, self._asked_at[lookup] = self._asked_at.get(lookup, 0), next(self._ticks)
+        asked_before, self._asked_tick[lookup] = self._asked_tick.get(lookup, 0), next(self._ticks)
         is_narrowing = lookup.is_offered and lookup.is_pending
         if lookup in self._put_off and not lookup.is_pending:
             self._make_way_for(lookup, asked_before)
@@ -68,17 +77,25 @@ class Line:
 
     def claim(self, lookup: RequestLookup) -> None:
         lookup.claim()
-        self._asked_at.pop(lookup, None)
+        self._asked_tick.pop(lookup, None)
         self._fetching.discard(lookup)
 
     def leave(self, lookup: RequestLookup) -> None:
         lookup.release()
-        self._asked_at.pop(lookup, None)
+        self._asked_tick.pop(lookup, None)
         self._put_off.pop(lookup, None)
         if lookup in self._holding or lookup in self._fetching:
             self._blocked_at, self._released_at = None, time.monotonic()
         self._holding.pop(lookup, None)
         self._fetching.discard(lookup)
+
+    def renew_holds(self) -> None:
+        """A full engine asks about no waiting request. Once a hold expired, a later request would take its room."""
+        if time.monotonic() > self._renewed_at + self._hold_seconds / 8:
+            self._renewed_at = time.monotonic()
+            for lookup in self._asked_tick:
+                if lookup.expires_soon() and not lookup.is_pending:
+                    self._look_again(lookup)
 
     def advance(self) -> None:
         """Takes the answers that have come, and looks up those whose turn it is."""
@@ -96,7 +113,8 @@ class Line:
             if time.monotonic() < self._blocked_at + pause:
                 return None
             self._blocked_at = None
-        if len(self._fetching) >= self._most_fetching:
+        # One that takes what fits would be cut short by the room that the next one took.
+        if len(self._fetching) >= self._most_fetching or any(not it.terms.can_wait for it in self._fetching):
             return None
         return next((lookup for lookup in self._put_off if not lookup.is_pending), None)
 
@@ -106,7 +124,7 @@ class Line:
     def _what_a_newcomer_takes(self, lookup: RequestLookup) -> Takes:
         """Room goes to the line first. A hit in the pool need not wait for the tiers, and a miss waits for nothing."""
         if self._put_off and self._most_fetching < _MOST_FETCHING:
-            return "no_room"
+            return "already_pinned"
         if self._put_off or len(self._fetching) >= self._most_fetching:
             return "whole_from_pool"
         is_crowded = self._has_others(lookup) or time.monotonic() < self._released_at + _RELEASE_SECONDS
@@ -126,11 +144,11 @@ class Line:
     def _terms(self, lookup: RequestLookup, takes: Takes) -> Terms:
         if not (per_token := self._prefill.seconds_per_token(lookup.end - lookup.computed)):
             return Terms(takes)
-        ahead = itertools.takewhile(lambda other: other is not lookup, self._asked_at)
+        ahead = itertools.takewhile(lambda other: other is not lookup, self._asked_tick)
         # Those that are to load may take twice as long as computing them would.
         tokens = sum(
             max(other.end - max(other.computed, other.hit.end), 0) if other.hit else 2 * (other.end - other.computed)
-            for other in itertools.islice(ahead, _MOST_IN_BACKLOG)
+            for other in itertools.islice(ahead, _MOST_COUNTED_AHEAD)
         )
         return Terms(
             takes, min(per_token, MOST_SECONDS), min(self._busy_seconds() + max(tokens, 0) * per_token, MOST_SECONDS)
@@ -138,20 +156,22 @@ class Line:
 
     def _has_become_urgent(self, lookup: RequestLookup) -> bool:
         """The engine was saturated when the fetch began, and now waits for it."""
-        return lookup.terms.backlog_seconds >= MOST_SECONDS > self._busy_seconds()
+        return lookup.terms.busy_seconds >= MOST_SECONDS > self._busy_seconds()
 
     def _collect(self, lookup: RequestLookup) -> None:
         if (answer := lookup.collect()) is None:
             return
         had_its_turn = lookup in self._fetching
         self._fetching.discard(lookup)
-        if lookup.is_holding and lookup.terms.takes != "no_room":
+        if lookup.is_holding and lookup.terms.takes != "already_pinned":
             self._holding[lookup] = None
         else:
             self._holding.pop(lookup, None)
         if not hold_of(answer).was_put_off:
+            # Success behind a head that is still blocked would let more requests overtake it.
+            was_first = next(iter(self._put_off), lookup) is lookup
             self._put_off.pop(lookup, None)
-            self._most_fetching = min(self._most_fetching + had_its_turn, _MOST_FETCHING)
+            self._most_fetching = min(self._most_fetching + (had_its_turn and was_first), _MOST_FETCHING)
             return
         self._join_line(lookup)
         if had_its_turn:  # one at a time from here, since each try costs the tier its probes
@@ -171,12 +191,12 @@ class Line:
         """
         if not asked_before:
             return
-        if self._asked_at[next(iter(self._put_off))] < asked_before:
+        if self._asked_tick[next(iter(self._put_off))] < asked_before:
             self._put_off.move_to_end(lookup, last=False)
             self._blocked_at = None
         if next(iter(self._put_off)) is not lookup or self._blocked_at is None or self._fetching:
             return
-        if self._holding and all(not it.is_loading and self._asked_at[it] < asked_before for it in self._holding):
+        if self._holding and all(not it.is_loading and self._asked_tick[it] < asked_before for it in self._holding):
             if passed := next((other for other in reversed(self._holding) if not other.is_offered), None):
                 passed.release()
                 del self._holding[passed]

@@ -90,8 +90,13 @@ class RequestLookup:
         size = self._keys.chunk_tokens
         # If the engine has the chunk at which the hit ended, later ones may be cached.
         is_passed = self.hit.end < self.end and self.computed // size > self.hit.end // size
-        # Half, so that a claim which is still on its way finds the hold alive.
-        return is_passed or (self.is_holding and self._age() > self._session.service.config.hold_seconds / 2)
+        return is_passed or (self.expires_soon() and not self.is_awaited)
+
+    def expires_soon(self) -> bool:
+        """After half of its time, so that a claim which is still on its way finds the hold alive."""
+        if not (self.hit and self.is_holding):
+            return False
+        return time.monotonic() > hold_of(self.hit).began_at + self._session.service.config.hold_seconds / 2
 
     def may_have_grown(self) -> bool:
         assert self.hit

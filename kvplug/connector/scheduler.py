@@ -66,7 +66,7 @@ class Scheduler:
         self._requests: OrderedDict[RequestId, _Request] = OrderedDict()  # longest unmentioned first
         self._leased_offers: list[_Request] = []
         self._prefill = PrefillRate()
-        self._line = Line(self._prefill, busy_seconds or (lambda: 0))
+        self._line = Line(self._prefill, busy_seconds or (lambda: 0), self._session.service.config.hold_seconds)
 
     @property
     def has_jobs(self) -> bool:
@@ -89,7 +89,7 @@ class Scheduler:
             self._line.arrive(lookup)
 
     def record_prefill(self, tokens: int, seconds: float) -> None:
-        """The engine computed `tokens` of one prompt in `seconds`. From then on, a much slower tier is passed over."""
+        """The engine computed `tokens` of one prompt in `seconds`. From then on, a much slower tier is skipped."""
         tokens, seconds = checked_int("tokens", tokens, 0), checked_seconds("seconds", seconds)
         # A few tokens take a whole step, and say nothing of the rate.
         if tokens >= self._session.chunk_tokens and self._session.service.config.skip_slow_tiers:
@@ -201,6 +201,7 @@ class Scheduler:
         for request in list(itertools.takewhile(lambda known: self._requests[known].seen_at <= since, self._requests)):
             self.finish(request)
         self._line.advance()
+        self._line.renew_holds()
         return self._jobs.take()
 
     def update(self, report: Report) -> list[Finished]:

@@ -84,9 +84,15 @@ class Worker:
     def wait(self, *, loads: bool = True, saves: bool = True) -> None:
         """For an engine that copies synchronously. `poll` then says how the jobs went."""
         chosen = [running for running in self._running.values() if (loads if running.job.is_load else saves)]
-        for running in chosen:
-            if running.future:
-                running.future.wait()
+        engine_waits = binding_of(self.model).session.owner.engine_waits
+        try:
+            if saves:
+                engine_waits.set()
+            for running in chosen:
+                if running.future:
+                    running.future.wait()
+        finally:
+            engine_waits.clear()
 
     def _start(self, job: Job, begin: Callable[[Job], SafeFuture[Any] | None]) -> None:
         running = self._running[job.id] = _Running(job)

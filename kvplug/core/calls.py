@@ -198,6 +198,8 @@ class ReservePassage(OwnerCall, frozen=True):
     is_first: bool
     """Of its store. It then waits for the writes that are queued."""
     seconds: Seconds
+    prompt: Digests = ()
+    """From the first rank, once for each store: the prompt up to the store's end, to be marked as used."""
 
 
 class WritePassage(OwnerCall, frozen=True):

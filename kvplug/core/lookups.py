@@ -98,7 +98,7 @@ def _fetch_from_backing_tiers(state: State, call: calls.Lookup, prompt: Prompt, 
 
 
 def _budget(pool: Pool, call: calls.Lookup, search: Search | None) -> int | None:
-    return 0 if call.terms.takes == "no_room" else pool.hit_budget(call.owner, search.ticket if search else None)
+    return 0 if call.terms.takes == "already_pinned" else pool.hit_budget(call.owner, search.ticket if search else None)
 
 
 def _hold_the_hit(state: State, call: calls.Lookup, prompt: Prompt, search: Search | None) -> Steps[calls.Found]:

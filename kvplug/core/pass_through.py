@@ -29,6 +29,9 @@ def reserve_passage(state: State, call: calls.ReservePassage) -> Steps[calls.Pas
         return None
     registered = state.registry.get(call.owner)
     registered.check(span)
+    # The pool does not know the chunks that passed before. Without this they would be older than their tails.
+    shards = registered.deployment.shards
+    state.backing.touch([shard.namespace + digest for digest in call.prompt for shard in shards])
     # Also those that the pool has: another rank's passage may have evicted a part of their row before it was written.
     places = sorted((chunk, group) for group, chunks in span.chunks.items() for chunk in chunks)
     by_key = {registered.shards[group].namespace + span.digests[chunk]: (chunk, group) for chunk, group in places}

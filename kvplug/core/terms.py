@@ -7,13 +7,13 @@ import msgspec
 MOST_SECONDS = 86400
 Seconds: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=MOST_SECONDS)]
 
-Takes: TypeAlias = Literal["what_fits", "whole", "whole_from_pool", "no_room"]
+Takes: TypeAlias = Literal["what_fits", "whole", "whole_from_pool", "already_pinned"]
 """What a lookup may take of the pool.
 
 - `what_fits`: the longest hit for which there is room and time.
 - `whole`: the whole hit. If that has no room, or its tier no time, the lookup is put off.
 - `whole_from_pool`: as `whole`, but it is also put off if a backing tier has more.
-- `no_room`: as `whole_from_pool`, and only chunks that others hold already.
+- `already_pinned`: as `whole_from_pool`, and only chunks that others hold already.
 """
 
 
@@ -23,7 +23,7 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     takes: Takes = "what_fits"
     prefill_seconds: Seconds = 0
     """What computing one token takes. With 0, loading is always better."""
-    backlog_seconds: Seconds = 0
+    busy_seconds: Seconds = 0
     """How long the requests before it will keep the engine busy."""
 
     @property
@@ -37,4 +37,4 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
     def is_better_computed(self, tokens: float, load_seconds: float) -> bool:
         """Loading leaves the engine free for others, so it loses only if it takes twice as long and 50 ms longer."""
         compute = tokens * self.prefill_seconds
-        return compute > 0 and load_seconds >= self.backlog_seconds + max(2 * compute, compute + 0.05)
+        return compute > 0 and load_seconds >= self.busy_seconds + max(2 * compute, compute + 0.05)

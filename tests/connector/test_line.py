@@ -1,12 +1,14 @@
-"""Waiting requests take the pool in turn, and a tier that is slower than computing is passed over."""
+"""Waiting requests take the pool in turn, and a tier that is slower than computing is skipped."""
 
 import math
 import random
+import time
 
 import pytest
 from queueing import QueueingEngine
 
 from kvplug.connector import Scheduler
+from kvplug.core.backing.timings import Timings
 from kvplug.testing import MockEngine, MockGroup, MockRequest, wait_until
 
 CHUNK = 4096
@@ -54,6 +56,20 @@ def test_500_waiting_requests_read_each_chunk_about_once(over_tier, tier):
     _, engine = over_tier(requests := prompts([2] * 500), 32)
     assert QueueingEngine(engine).burst(requests) == [16] * 500
     assert len(tier.calls("read")) <= 1100
+
+
+def test_the_first_in_the_queue_keep_their_hits_for_longer_than_a_hold_lasts(over_tier, tier):
+    cache, engine = over_tier(requests := prompts([2] * 6), 8, {"hold_seconds": 1})
+    scheduler = Scheduler(engine.models[0])
+    for number, request in enumerate(requests):
+        scheduler.begin(number, engine.keys(request), len(request.tokens))
+    until = time.monotonic() + 2.5
+    while time.monotonic() < until:  # its slots are full, so the engine asks about none of them
+        scheduler.step()
+        time.sleep(0.01)
+    assert wait_until(lambda: [tokens] if (tokens := scheduler.match(0, 0)) is not None else None) == [16]
+    assert cache.status().counters.expired_holds == 0
+    scheduler.close()
 
 
 def test_a_prompt_longer_than_the_pool_takes_what_fits_when_its_turn_comes(over_tier):
@@ -112,7 +128,7 @@ class TestLoadOrRecompute:
 
         return start
 
-    def test_a_slow_tier_is_passed_over_until_it_is_fast_again(self, start, tier, monkeypatch):
+    def test_a_slow_tier_is_skipped_until_it_is_fast_again(self, start, tier, monkeypatch):
         monkeypatch.setattr("kvplug.core.backing.reader._SAMPLE_EVERY_SECONDS", 0)
         monkeypatch.setattr("kvplug.core.backing.timings._FRESH_SECONDS", 0)
         cache, ask = start()
@@ -133,3 +149,12 @@ class TestLoadOrRecompute:
     def test_it_is_loaded_all_the_same(self, start, options):
         _, ask = start(**options)
         assert ask() == 32
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(0.01, 0.0025), (1.0, 1.0)], ids=["recovered", "still slow"])
+def test_a_call_of_one_size_shows_whether_another_size_is_still_slow(monkeypatch, seconds, expected):
+    monkeypatch.setattr("kvplug.core.backing.timings._FRESH_SECONDS", -1)
+    timings = Timings()
+    timings.add(32, 1.0)
+    timings.add(128, seconds)
+    assert timings.expected_seconds(32) == expected

@@ -1,10 +1,13 @@
 """With more work than a tier or the pool can take, what does get done is of use."""
 
 import time
+from unittest import mock
 
 import pytest
 
 import kvplug
+from kvplug.client.paths import PoolPath
+from kvplug.connector import Scheduler, Worker
 from kvplug.testing import MockEngine, MockGroup, MockRequest, MockTier, assert_idle, wait_until
 
 CHUNK = 4096
@@ -150,7 +153,7 @@ def usable_share(tier, reader, requests):
 @pytest.mark.parametrize("limits", [{}, {"write_queue": 100}], ids=["evicted", "queue full"])
 def test_a_slow_tier_gets_only_what_is_usable_and_each_chunk_is_counted_once(open_over, tier, groups, limits):
     engine = MockEngine(cache := open_over(192, backing=limits), groups=groups, tp_size=8)
-    tier.misbehave(write=0.3)
+    tier.misbehave(write=1.0)
     for request in (requests := [prompt(4, salt) for salt in range(20)]):
         engine.save(request, end=16)
         engine.save(request, start=16)
@@ -218,3 +221,51 @@ def test_a_long_prompt_over_a_failing_tier_keeps_its_head_and_says_so(open_over,
     engine = MockEngine(open_over(16, faults=True, backing={"call_seconds": 0.1}))
     tier.misbehave(write=fault)
     assert engine.save(prompt(40)) == hit_tokens(engine, prompt(40), seconds=0) == 128
+
+
+def test_once_a_long_prompt_has_run_out_of_time_its_later_stores_skip_the_tier(open_over, tier, monkeypatch):
+    engine = MockEngine(cache := open_over(16))
+    with monkeypatch.context() as patch:
+        patch.setattr("kvplug.client.paths._PASSING_SECONDS", 0)
+        assert engine.save(prompt(60), end=240) == 128
+    assert engine.save(prompt(60), start=240) == 0
+    cache.flush()
+    assert len(tier.stored()) == 16
+    assert engine.save(prompt(60), end=240) + engine.save(prompt(60), start=240) == 480
+
+
+def test_an_engine_that_stands_still_for_a_long_store_does_not_wait_for_the_tier(open_over, tier):
+    engine, request = MockEngine(open_over(16, backing={"call_seconds": 60})), prompt(40)
+    scheduler, worker = Scheduler(engine.models[0]), Worker(engine.models[0])
+    tier.misbehave(write="hang")
+    with (
+        engine.blocks_for(request) as blocks,
+        mock.patch("kvplug.core.backing.tiers.BackingTiers.wait_for_backlog") as wait,
+    ):
+        engine.compute(request, blocks)
+        scheduler.begin(1, engine.keys(request), 320, load=False)
+        scheduler.save(1, blocks, 320)
+        store = PoolPath.store
+        with mock.patch.object(
+            PoolPath, "store", lambda path, chosen: chosen.engine_waits.wait(60) and store(path, chosen)
+        ):
+            worker.start_saves(scheduler.step())
+            worker.wait()
+    assert ([item.end for item in worker.poll()], wait.called) == ([128], False)
+
+
+def test_a_shared_head_that_was_dropped_in_a_stall_bars_no_tail_once_it_is_back(open_over, tier):
+    def chat(number):
+        return MockRequest([*range(16), *[1000 + number] * 17])
+
+    engine = MockEngine(cache := open_over(8 * 16), tp_size=8)
+    engine.save(chat(0))
+    cache.flush()
+    tier.misbehave(write="hang")
+    for request in prompt(4, "x"), prompt(4, "y"), chat(1), *(prompt(4, number) for number in range(6)):
+        engine.save(request)
+    tier.misbehave()
+    cache.flush()
+    engine.save(chat(2), start=engine.load(chat(2)))
+    cache.flush()
+    assert MockEngine(open_over(1024), tp_size=8).load(chat(2)) == 32

@@ -33,8 +33,10 @@ class Row:
     shards: set[Shard] = field(default_factory=set)
     """Those that have offered it."""
     place: int = 0
-    """In the line of rows that are ready."""
+    """Among the rows that are ready."""
     first_failed_at: float | None = None
+    was_evicted: bool = False
+    """Whether that is why it was dropped."""
 
     @property
     def name(self) -> RowName:
@@ -49,7 +51,7 @@ class Backlog:
         self.keys = 0
         self._gathering: OrderedDict[RowName, Row] = OrderedDict()  # some ranks have yet to offer them
         self._ready: dict[RowName, Row] = {}
-        self._line: list[tuple[int, int, Row]] = []  # a heap of the ready rows
+        self._heap: list[tuple[int, int, Row]] = []  # of the ready rows
         self._dropped: OrderedDict[RowName, Row] = OrderedDict()
         self._numbers = itertools.count()
 
@@ -83,32 +85,30 @@ class Backlog:
         return next(self._numbers)
 
     def first(self) -> Row | None:
-        return self._line[0][2] if self._line else None
+        return self._heap[0][2] if self._heap else None
 
     def take_first(self) -> Row:
-        row = heapq.heappop(self._line)[2]
+        row = heapq.heappop(self._heap)[2]
         del self._ready[row.name]
         self.keys -= len(row.shards)
         return row
 
     def is_usable(self, row: Row) -> bool:
         """The pool still has all of it, and the row before it was not dropped."""
-        return (row.deployment, row.previous) not in self._dropped and all(
-            self._index.location_of(shard.namespace + row.digest) for shard in row.shards
-        )
+        return (row.deployment, row.previous) not in self._dropped and self._is_in_pool(row)
 
     def put_back(self, row: Row, shards: set[Shard]) -> None:
-        """In its old place."""
+        """Queues these shards of a taken row again, at the place that the row had."""
         if (known := self._ready.get(row.name) or self._gathering.get(row.name)) is None:
             known = self._ready[row.name] = replace(row, shards=set())
-            heapq.heappush(self._line, (row.place, next(self._numbers), known))
+            heapq.heappush(self._heap, (row.place, next(self._numbers), known))
         self.keys += len(shards - known.shards)
         known.shards |= shards
 
     def drop(self, row: Row, keys: int) -> None:
-        """Of a row that has been taken."""
+        """Counts `keys` of a row as dropped, and bars the rows after it. The row must not be queued any more."""
         self._count_dropped(keys)
-        row.changed_at, self._dropped[row.name] = time.monotonic(), row
+        row.changed_at, row.was_evicted, self._dropped[row.name] = time.monotonic(), not self._is_in_pool(row), row
         if len(self._dropped) > _MOST_DROPPED_ROWS:
             self._dropped.popitem(last=False)
 
@@ -120,8 +120,11 @@ class Backlog:
         for rows in (self._gathering, self._ready, self._dropped):
             for row in [row for row in rows.values() if any(s.namespace.startswith(prefix) for s in row.shards)]:
                 del rows[row.name]
-        self._line = sorted(entry for entry in self._line if entry[2].name in self._ready)
+        self._heap = sorted(entry for entry in self._heap if entry[2].name in self._ready)
         self.keys = sum(len(row.shards) for row in self._rows())
+
+    def _is_in_pool(self, row: Row) -> bool:
+        return all(self._index.location_of(shard.namespace + row.digest) for shard in row.shards)
 
     def _rows(self) -> Iterator[Row]:
         return itertools.chain(self._gathering.values(), self._ready.values())
@@ -151,7 +154,7 @@ class Backlog:
     def _make_ready(self, row: Row) -> None:
         self._ready[row.name] = self._gathering.pop(row.name)
         row.place = next(self._numbers)
-        heapq.heappush(self._line, (row.place, row.place, row))
+        heapq.heappush(self._heap, (row.place, row.place, row))
 
     def _drop_evicted_rows(self) -> None:
         """The oldest, so that during a stall they keep out no chunk that the pool does have."""
@@ -166,11 +169,13 @@ class Backlog:
         """A head that keeps hitting in the pool is never stored again, and would bar all its tails from the tier."""
         head: list[Row] = []
         while digest and (row := self._dropped.get((deployment, digest))):
-            if now < row.changed_at + _OFFER_AGAIN_SECONDS:
+            is_back = row.was_evicted and self._is_in_pool(row)  # so another request has fetched or stored it
+            if now < row.changed_at + _OFFER_AGAIN_SECONDS and not is_back:
                 return
-            head.append(self._dropped.pop(row.name))
+            head.append(row)
             digest = row.previous
         for row in reversed(head):
+            del self._dropped[row.name]
             # If the pool has lost it, the engine may have loaded it from this very tier.
             if self.is_usable(row) and (new := self._add(Row(*row.name, row.previous, now), row.shards, alone=True)):
                 self._make_ready(new)

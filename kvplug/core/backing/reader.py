@@ -46,7 +46,7 @@ class Reader:
         """True if the tier had something new."""
         if search.is_put_off or prober.has_stopped:
             return False
-        if self._pass_over_unasked(prober, search):
+        if self._skip_without_probing(prober, search):
             return False
         found = await prober.probe()
         search.has_asked_all = search.has_asked_all or prober is probers[-1]
@@ -75,7 +75,7 @@ class Reader:
             return False
         wanted, new = self._pin_and_batch(search, plan)
         for prober in probers:
-            if cause := self._why_pass_over(prober.tier, search, plan, new):
+            if cause := self._why_skip(prober.tier, search, plan, new):
                 prober.has_stopped = True
                 for key in list(search.tiers_with_key):
                     search.give_up(prober.tier, key, cause)
@@ -98,7 +98,7 @@ class Reader:
         new = {key: shard for key, shard in wanted.items() if key not in self._fetcher.batches}
         return wanted, list(in_batches(new, search.tiers_with_key))
 
-    def _why_pass_over(self, tier: TierState, search: Search, plan: Plan, batches: Sequence[Batch]) -> Cause | None:
+    def _why_skip(self, tier: TierState, search: Search, plan: Plan, batches: Sequence[Batch]) -> Cause | None:
         if not (sizes := [batch.size for batch in batches if batch.tier is tier]):
             return None
         if tier.is_down_for_lookups():
@@ -124,7 +124,7 @@ class Reader:
         plan = search.plan(self._pool.index, int(sum(sizes) * max(seconds, 0) / work), self._fetcher.batches)
         return plan if plan.tokens > 0 else None
 
-    def _pass_over_unasked(self, prober: Prober, search: Search) -> bool:
+    def _skip_without_probing(self, prober: Prober, search: Search) -> bool:
         """If even a hit on the whole prompt would not be loaded, a slow probe is not worth its wait."""
         tier, terms = prober.tier, search.terms
         if not terms.prefill_seconds or tier.is_down_for_lookups() or (tier.is_read_by_workers and not search.pooled):
@@ -142,7 +142,7 @@ class Reader:
         return True
 
     def _sample(self, tier: TierState, chunks: ShardsByKey) -> None:
-        """Nobody reads a tier that is passed over, so only this can show that it has become faster."""
+        """Nobody reads a tier that is skipped, so only this can show that it has become faster."""
         now = time.monotonic()
         if now < self._sampled_at.get(tier, 0) + _SAMPLE_EVERY_SECONDS or tier.reads.running:
             return

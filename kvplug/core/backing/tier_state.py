@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import threading
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +27,7 @@ MOST_BATCH_CHUNKS = 1024
 _MOST_DISTRUSTED = 2**13
 # A tier that is throttled says of some keys that they are absent, and has them all the same.
 _DISTRUST_VANISHED_SECONDS = 10.0
+_WAIT_FOR_TOUCH_SECONDS = 0.05
 _MOST_WAITING_CHORES = 1024
 # Clearing may have to list everything.
 _CLEAR_PATIENCE = 12
@@ -57,9 +59,11 @@ class TierState:
         damaged, until they have been rewritten."""
         self._usage = Usage()
         self._waiting_chores = 0
+        self._touched = threading.Event()  # set once the latest touch has ended
+        self._touched.set()
 
     def is_down_for_lookups(self) -> bool:
-        """If it is, it is tried again in the background."""
+        """Whether probes or reads are failing. Asking also starts a trial in the background, if one is due."""
         self.probes.try_again()
         self.reads.try_again()
         return self.probes.is_down or self.reads.is_down
@@ -85,10 +89,13 @@ class TierState:
         values = {key: (buffers(locations[key], one.chunk_bytes), one.layout.dtype) for key, one in chunks.items()}
         distrusted, began = {key for key in chunks if key in self.distrusted}, time.monotonic()
 
-        cannot_encode = False
+        cannot_encode, touched = False, self._touched
 
         def write() -> dict[bytes, bool]:
             nonlocal cannot_encode
+            # The touch before a write tells a full tier whether the chunk is worth more than what it would evict.
+            if not touched.wait(_WAIT_FOR_TOUCH_SECONDS):
+                touched.set()
             try:
                 return self.sealed.write(values, distrusted)
             except EncodingError:
@@ -129,8 +136,15 @@ class TierState:
         self._chore(lambda: self.plugin.delete([key for key in keys if key in self.distrusted]))
 
     def touch(self, keys: list[bytes]) -> None:
+        def touch() -> None:
+            try:
+                self.plugin.touch(keys)
+            finally:
+                touched.set()
+
         if self.wants_touches:
-            self._chore(lambda: self.plugin.touch(keys))
+            touched = self._touched = threading.Event()
+            self._chore(touch)
 
     def poll(self) -> None:
         def ask() -> list[bytes]:

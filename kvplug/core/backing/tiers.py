@@ -53,9 +53,11 @@ class BackingTiers:
 
     def stored(self, store: PendingStore) -> None:
         """Queues a committed span for every tier, also chunks that were cached already: a tier may have lost them."""
-        if self._touches:
-            self.touch(self._touches.after_store(store))
         registered, span, find = store.registered, store.span, self._pool.index.find
+        # After a gap in a prompt that is longer than the pool, a touch would leave the gap older than this span.
+        is_too_long = span.first * registered.deployment.chunk_size > self._pool.index.tier.capacity
+        if self._touches and not (is_too_long and store.previous != span.previous):
+            self.touch(self._touches.after_store(store))
         offered = [
             (chunk, registered.shards[group])
             for group, chunks in span.chunks.items()

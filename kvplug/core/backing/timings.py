@@ -24,6 +24,11 @@ class Timings:
             recent.popleft()
         recent.append((now, seconds, size))
         self._typical[size.bit_length()] = median_low(sample[1:] for sample in recent)
+        # A size that seems slow is not tried again, so this call must be able to show that the tier has recovered.
+        for alike, (its_seconds, its_size) in list(self._typical.items()):
+            is_stale = self._recent[alike][-1][0] < now - _FRESH_SECONDS
+            if is_stale and its_seconds > 2 * seconds * max(its_size / max(size, 1), 1):
+                del self._typical[alike], self._recent[alike]
 
     def expected_seconds(self, size: int) -> float:
         """0 if no call has been measured."""

@@ -170,6 +170,7 @@ class Space:
                     return freed, False
                 freed += ledger.unlink(shard_of(key), self._folder.chunk(key))
                 self.evicted.append(key)
+                self._uses.forget(key)
             victims.popleft()
             if len(victims) == self.scanner.few_victims:
                 self._ask_for_scan()

@@ -32,6 +32,12 @@ class Uses:
             if head_first:
                 self._note(head_first)
 
+    def forget(self, key: bytes) -> None:
+        """The chunk was evicted. If it is written again, that is a new use."""
+        with self._lock:
+            self._recent.pop(key, None)
+            self._unsaved.discard(key)
+
     def latest(self, key: bytes) -> int:
         """The last use by this process, or 0 if it remembers none."""
         return self._recent.get(key, 0)

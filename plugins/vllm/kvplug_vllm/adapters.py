@@ -10,6 +10,8 @@ from kvplug_vllm.facts import Adapter
 
 # A request whose name is not there at once loses a step. Looking at a few local files takes far less than this.
 _QUICK_SECONDS = 0.01
+NAMING_SECONDS = 5.0
+"""A request that has no name by then runs uncached."""
 
 
 class Adapters:
@@ -20,6 +22,7 @@ class Adapters:
         self._by_name: dict[tuple[str, str], tuple[str | None, int]] = {}
         self._asked: SimpleQueue[tuple[Adapter, int, Future[str]] | None] = SimpleQueue()
         self._is_quick = True
+        self._reading: tuple[str, float] | None = None  # a path, and since when
         # An executor's thread would keep the process from exiting while a read hangs.
         self._thread = threading.Thread(target=self._work, name="kvplug adapters", daemon=True)
 
@@ -31,6 +34,9 @@ class Adapters:
         if self._thread.ident is None:
             self._thread.start()
         future: Future[str] = Future()
+        if (reading := self._reading) and time.monotonic() > reading[1] + NAMING_SECONDS:
+            future.set_exception(TimeoutError(f"{reading[0]} has not answered for over {NAMING_SECONDS} s"))
+            return future
         self._asked.put((adapter, resets, future))
         if self._is_quick and wait([future], _QUICK_SECONDS).not_done:
             self._is_quick = False
@@ -41,12 +47,12 @@ class Adapters:
 
     def _work(self) -> None:
         for adapter, resets, future in iter(self._asked.get, None):
-            began = time.monotonic()
+            self._reading = adapter.path, (began := time.monotonic())
             try:
                 future.set_result(self._name(adapter, resets))
             except Exception as error:  # noqa: BLE001 (it goes to the request)
                 future.set_exception(error)
-            self._is_quick = time.monotonic() - began < _QUICK_SECONDS / 10
+            self._reading, self._is_quick = None, time.monotonic() - began < _QUICK_SECONDS / 10
 
     def _name(self, adapter: Adapter, resets: int) -> str:
         place = adapter.name, adapter.path

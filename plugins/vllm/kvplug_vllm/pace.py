@@ -1,4 +1,4 @@
-"""How fast vLLM computes a prompt and how busy it is, so that a tier which is slower can be passed over."""
+"""How fast vLLM computes a prompt and how busy it is, so that a tier which is slower can be skipped."""
 
 import math
 import time

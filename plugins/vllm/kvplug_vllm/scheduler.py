@@ -12,7 +12,7 @@ from typing import Any
 
 import kvplug
 from kvplug.connector import Job, Scheduler, warn_if_not_shared
-from kvplug_vllm.adapters import Adapters
+from kvplug_vllm.adapters import NAMING_SECONDS, Adapters
 from kvplug_vllm.events import Announcer
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.internals import BlockEvents, BlockPool, Request, Scheduled, Table
@@ -23,7 +23,6 @@ from kvplug_vllm.pace import Pace
 log = logging.getLogger("kvplug")
 
 _DAY = 86400  # vLLM reports the end of every request, so none needs forgetting
-_NAMING_SECONDS = 5.0
 _SET_APART = (
     "its connector was reset, so it uses keys of its own until it restarts; if the weights stay the same, reset, sleep "
     "and pause with reset_connector=False"
@@ -78,7 +77,7 @@ class SchedulerHalf:
         self._pace.arrive(request)
         if request.adapter:
             name = self._adapters.name(request.adapter, self._pool.resets)
-            self._unnamed[request.id] = request, name, time.monotonic() + _NAMING_SECONDS
+            self._unnamed[request.id] = request, name, time.monotonic() + NAMING_SECONDS
             self._look_up_named_requests()
         else:
             self._look_up(request, self._tags)
@@ -90,7 +89,7 @@ class SchedulerHalf:
             if not name.done() and time.monotonic() < deadline:
                 return
             del self._unnamed[request.id]
-            error = name.exception() if name.done() else TimeoutError(f"no answer within {_NAMING_SECONDS} s")
+            error = name.exception() if name.done() else TimeoutError(f"no answer within {NAMING_SECONDS} s")
             if error is None:
                 self._look_up(request, {**self._tags, "lora": name.result()})
                 continue

@@ -234,9 +234,13 @@ def test_a_loras_files_are_not_read_on_the_schedulers_thread(standin, tmp_path, 
     assert engine.ask(prompt(300), **adapter) == 256
 
     may_go_on.clear()
-    monkeypatch.setattr("kvplug_vllm.scheduler._NAMING_SECONDS", 0.05)
+    monkeypatch.setattr("kvplug_vllm.scheduler.NAMING_SECONDS", 0.05)
     assert engine.ask(prompt(300), **adapter) == 0
     assert "cannot read its LoRA's files" in engine.replies["r3"]["kvplug"]["not_cached"]
+    # While that read hangs, later requests do not queue behind it.
+    monkeypatch.setattr("kvplug_vllm.adapters.NAMING_SECONDS", 0)
+    assert engine.ask(prompt(300), **lora(tmp_path / "b", 2, 2.0)) == 0
+    assert f"{tmp_path / 'a'} has not answered" in engine.replies["r4"]["kvplug"]["not_cached"]
     may_go_on.set()
 
 
