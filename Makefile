@@ -9,7 +9,7 @@ CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba; command -v
 export PATH := $(abspath $(BIN)):$(PATH)
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-engines test-gpu test-cufile test-packages test-pythons test-sanitizers soak bench-peers servers dist bench bench-engines lint install
+.PHONY: demo test test-engines test-releases test-gpu test-cufile test-packages test-pythons test-sanitizers soak bench-peers servers dist bench bench-engines lint install
 
 demo: install
 	$(BIN)/kvplug demo $(ARGS)
@@ -19,6 +19,9 @@ test: install
 
 test-engines:
 	engines/run $(ARGS)
+
+test-releases:
+	ENGINES="$(notdir $(patsubst %/setup.sh,%,$(wildcard engines/*/setup.sh)))" engines/run $(ARGS)
 
 # It installs nothing, since such a machine has its own torch and may have no network.
 test-gpu:
