@@ -37,4 +37,4 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "An engine on {{ $labels.instance }} lacks ranks, so all its lookups miss."
+          summary: "An engine on {{ $labels.instance }} lacks some of the ranks that belong on this host, so its lookups miss."

@@ -55,9 +55,9 @@ def _tables(status: Status) -> tuple[Table, Table]:
         )
     models = Table("Model", "Revision", "Engine", "Chunk tokens", "Ranks")
     for model in status.models:
-        models.add_row(
-            model.name, model.revision, model.engine, str(model.chunk_tokens), f"{model.ranks} of {model.world_size}"
-        )
+        elsewhere = f", {model.ranks_elsewhere} on other hosts" if model.ranks_elsewhere else ""
+        ranks = f"{model.ranks} of {model.world_size}{elsewhere}"
+        models.add_row(model.name, model.revision, model.engine, str(model.chunk_tokens), ranks)
 
     return tiers, models
 

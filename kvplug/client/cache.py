@@ -65,6 +65,7 @@ class Cache:
         chunk_tokens: int | None = None,
         align_tokens: int = 1,
         instance: str = "",
+        local_ranks: int | None = None,
     ) -> Model:
         """Register one rank of a model. Only registrations that agree in everything but `instance` share KV.
 
@@ -73,6 +74,7 @@ class Cache:
         attention backend, quantisation, RoPE overrides, a draft model.
         `chunk_tokens`, or else the config's, is rounded up to a multiple of `align_tokens` and of every block size.
         `instance` names one running engine: for `offload`, and to keep apart engines that differ in layout.
+        `local_ranks` is how many of its ranks are on this host, so that the others are not reported missing.
         """
         runtime = self._runtime
         runtime.check_open()
@@ -94,6 +96,7 @@ class Cache:
             groups=groups,
             rank=rank or Rank(),
             instance=_text("instance", instance),
+            local_ranks=None if local_ranks is None else checked_int("local_ranks", local_ranks, 1),
         )
         sources = bound_sources(kv, runtime.copier)
         for source in sources.values():

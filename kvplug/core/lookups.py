@@ -66,7 +66,8 @@ def exists(state: State, call: calls.Exists) -> Steps[list[bool]]:
     found = list(map(bool, prompt.present[shard]))
     if call.as_lookup:
         end = [*found, False].index(False) * prompt.chunk_tokens
-        yield from state.recorder.looked_up(LookupRecord(None, prompt, 0, end, time.monotonic() - began, search))
+        record = LookupRecord(None, prompt, 0, end, time.monotonic() - began, search, needs_all_ranks=False)
+        yield from state.recorder.looked_up(record)
     return found
 
 

@@ -51,6 +51,8 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
     rank: Rank = Rank()
     instance: str = ""
     """Which ranks belong together, when identities do not tell. It is no part of any key."""
+    local_ranks: int | None = None
+    """How many of the engine's ranks use this service, if the others are on other hosts. In no key."""
 
     def __post_init__(self) -> None:
         if not self.groups:

@@ -42,6 +42,8 @@ class ModelStatus(msgspec.Struct, frozen=True, kw_only=True):
     references: int
     differs: str = ""
     """Why it shares no KV with another registration of its name, present or the last to leave."""
+    ranks_elsewhere: int = 0
+    """How many of its ranks are on other hosts, and so will never register here."""
 
 
 class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):

@@ -103,11 +103,12 @@ def _of_tiers(status: kvplug.Status) -> Iterator[Metric]:
 
 
 def _of_service(status: kvplug.Status) -> Iterator[Metric]:
+    missing_ranks = sum(model.world_size - model.ranks_elsewhere - model.ranks for model in status.models)
     for name, text, value in (
         ("clients", "Open caches", status.clients),
         ("holds", "Live holds", status.holds),
         ("leases", "Live leases", status.leases),
-        ("missing_ranks", "Ranks yet to register", sum(model.world_size - model.ranks for model in status.models)),
+        ("missing_ranks", "Ranks yet to register", missing_ranks),
         ("expired_holds_total", "Holds that nobody claimed or released", status.counters.expired_holds),
         (
             "dropped_events_total",

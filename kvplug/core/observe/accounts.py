@@ -36,6 +36,8 @@ class LookupRecord:
     request: RequestKey | None = None
     """Given if the request may be looked up again. It is then counted later, once, with its longest hit."""
     was_put_off: bool = False
+    needs_all_ranks: bool = True
+    """False if a rank asked about its own chunks only."""
 
 
 class Accounts:
@@ -119,11 +121,12 @@ class Accounts:
     def _misses(self, record: LookupRecord) -> Steps[dict[Cause, int]]:
         misses: Counter[Cause] = Counter()
         prompt, end = record.prompt, len(record.prompt.digests) * record.prompt.chunk_tokens
-        if not prompt.registered.has_all_ranks:
+        lacks_ranks = record.needs_all_ranks and not prompt.registered.has_all_ranks
+        if lacks_ranks:
             misses["rank_missing"] = max(end - record.end, 0)
         # A chunk that is there takes the cause of the gap before it. With no gap, the hit was cut short.
         cause: Cause = "no_room"
-        for part in _parts(prompt, record.end, end) if prompt.registered.has_all_ranks else ():
+        for part in () if lacks_ranks else _parts(prompt, record.end, end):
             places = zip(*(prompt.locations[shard][part] for shard in prompt.shards), strict=True)
             for digest, found, tokens in zip(
                 prompt.digests[part], places, _tokens(prompt, part, record.end, end), strict=True

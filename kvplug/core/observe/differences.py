@@ -24,7 +24,7 @@ def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
     for registration in registry.departed.values():
         variants.add(registration)
     for registration, ranks, references in rows:
-        identity = registration.identity
+        identity, world_size = registration.identity, registration.rank.world_size
         models.append(
             ModelStatus(
                 name=identity.name,
@@ -32,9 +32,10 @@ def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
                 engine=identity.engine,
                 chunk_tokens=registration.chunk_tokens,
                 ranks=ranks,
-                world_size=registration.rank.world_size,
+                world_size=world_size,
                 references=references,
                 differs=variants.why_not_shared(registration),
+                ranks_elsewhere=max(world_size - max(registration.local_ranks or world_size, ranks), 0),
             )
         )
         yield None

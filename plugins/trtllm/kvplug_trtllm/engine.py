@@ -22,6 +22,7 @@ class Engine:
         self.ranks: int = self._get("tensor_parallel_size") or 1
         self.block_size: int = self._get("kv_cache_config.tokens_per_block")
         self.has_manager_v2 = False
+        self.asks_for_manager_v2 = self._get("kv_cache_config.use_kv_cache_manager_v2") is True
         self.chunks_prefill = bool(self._get("enable_chunked_prefill"))
         self.reuses_parts = self._get("kv_cache_config.enable_partial_reuse") is not False
         self.weights = Weights(self.name, self._get("revision"), from_files=self._reads_own_files())

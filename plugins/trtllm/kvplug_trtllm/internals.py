@@ -27,6 +27,7 @@ def _connector_module() -> Any:
 _connector = _connector_module()
 SchedulerBase: Any = _connector.KvCacheConnectorScheduler
 WorkerBase: Any = _connector.KvCacheConnectorWorker
+TAKES_FAILED_LOADS = hasattr(WorkerBase, "take_failed_load_requests")
 
 
 def own_rank() -> int:

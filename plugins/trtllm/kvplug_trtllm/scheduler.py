@@ -60,7 +60,8 @@ class Scheduler(internals.SchedulerBase):
         except kvplug.InputError as error:
             self._note_refusal(number, str(error))
             return 0, False
-        self._core.begin(number, keys, len(tokens))
+        # A second try could fail like the first, and restart the request for ever.
+        self._core.begin(number, keys, len(tokens), load=not getattr(request, "py_connector_load_failed", False))
         offered = self._core.match(number, num_computed_tokens) or 0
         self._requests[number] = _Tracked(len(tokens), (num_computed_tokens, offered))
         return offered, False
@@ -90,7 +91,7 @@ class Scheduler(internals.SchedulerBase):
         while self._requests and now - next(iter(self._requests.values())).seen_at > _FORGET_SECONDS:
             self._drop(next(iter(self._requests)))
         step, dropped, self._dropped = self._core.step(), tuple(self._dropped), []
-        # A load that fails ends the engine, so no save needs to remember its load.
+        # A load that fails restarts its request or ends the engine, so no save needs to remember its load.
         jobs = tuple(msgspec.structs.replace(job, after=None) for job in step.jobs)
         return Plan(connector.Step(jobs, step.cancelled), dropped)
 
@@ -102,6 +103,10 @@ class Scheduler(internals.SchedulerBase):
             return True
         self._drop(request.request_id)
         return False
+
+    def request_reset(self, request: Any) -> None:
+        """The request has lost its blocks, and will be looked up again. Only the newest releases say so."""
+        self._drop(request.request_id)
 
     @cached_property
     def _worker(self) -> Worker:

@@ -4,7 +4,7 @@ import logging
 import secrets
 import socket
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -38,6 +38,12 @@ class Worker(internals.WorkerBase):
         self.is_off = False
         """If so, it has no cache and no model, and the scheduler gives it no jobs."""
         self.on_loaded: Callable[[int | str], None] = lambda _: None
+        # The engine reads this before it has a cache manager, and will not start if that turns out to be V1.
+        # It cannot restart a request on several ranks.
+        self.reports_failed_loads = (
+            internals.TAKES_FAILED_LOADS and self.engine.asks_for_manager_v2 and self.engine.ranks == 1
+        )
+        self._failed_loads: set[int | str] = set()
         self._config = kvplug.load_config()
         self._planned: list[connector.Job] = []
         self._computed: dict[int | str, list[connector.Job]] = {}
@@ -75,6 +81,17 @@ class Worker(internals.WorkerBase):
             internals.on_all_ranks(lambda: self._load(loads, stream))
             for job in loads:
                 self.on_loaded(job.request)
+
+    def take_failed_load_requests(self) -> set[int | str]:
+        """Asked after each `start_load_kv`. The engine frees these requests' blocks, and computes them anew."""
+        failed, self._failed_loads = self._failed_loads, set()
+        return failed
+
+    def drop_bound_saves(self, request_ids: Iterable[int]) -> int:
+        """The engine will not compute these requests in this pass. Returns the number of saves dropped."""
+        dropped, before = set(request_ids), len(self._planned)
+        self._planned = [job for job in self._planned if job.request not in dropped]
+        return before - len(self._planned)
 
     def wait_for_save(self, stream: Any) -> None:
         """The engine does not get here if the forward pass fails."""
@@ -153,7 +170,10 @@ class Worker(internals.WorkerBase):
         with self._on(stream):
             self._core.start_loads(connector.Step(tuple(loads)))
         self._core.wait(saves=False)
-        if lost := [item.job.request for item in self._core.poll() if item.job.is_load and not item.complete]:
+        lost = [item.job.request for item in self._core.poll() if item.job.is_load and not item.complete]
+        if self.reports_failed_loads:
+            self._failed_loads.update(lost)
+        elif lost:
             # Here and not in the forward pass, after which the engine would go on, with junk in its own prefix cache.
             raise kvplug.UnavailableError(
                 f"kvplug promised KV to requests {lost} and lost it, and TensorRT-LLM cannot be told to compute it"

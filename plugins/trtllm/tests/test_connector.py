@@ -276,6 +276,47 @@ def test_an_offer_survives_a_clear(start):
     assert request.loaded == 256
 
 
+MANAGER_V2 = {"use_kv_cache_manager_v2": True}
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_request_whose_load_is_lost_is_computed_and_the_others_go_on(model, monkeypatch, overlap):
+    with ServerProcess({"tiers": [{"type": "cpu", "size": "1MiB"}], "chunk_tokens": 64}) as server:
+        monkeypatch.setenv("KVPLUG_CONFIG", str(server.config_file))
+        with closing(Driver(arguments(model, MANAGER_V2), Variation("G4", True, overlap=overlap))) as engine:
+            engine.run(Request(PROMPT[:200]))
+            lost, other = engine.add(Request(PROMPT)), engine.add(Request(PROMPT[::-1]))
+            engine.step(after_lookups=lambda: server.stop(signal.SIGKILL))
+            engine.run()
+    assert [(each.failed_loads, each.loaded, each.sampled) for each in (lost, other)] == [(1, 0, 4), (0, 0, 4)]
+    assert len(engine.free) == 128
+
+
+def test_a_restarted_request_is_not_loaded_again_and_is_saved_from_its_new_blocks(start, monkeypatch):
+    engine = start(Variation("G4", True), kv=MANAGER_V2)
+    engine.run(Request(PROMPT[:200]))
+    request = engine.add(Request(PROMPT))
+    with monkeypatch.context() as patch:
+        patch.setattr(transfers.Retrieve, "run", lambda *_: 1 / 0)
+        engine.step()
+    engine.free.reverse()
+    engine.run()
+    assert (request.failed_loads, request.loaded, engine.run(Request(PROMPT))) == (1, 0, [256])
+
+
+@pytest.mark.parametrize(
+    ("variation", "settings"),
+    [
+        (Variation("G3", True), {"kv": MANAGER_V2}),
+        (Variation("G4", False), {"kv": {"use_kv_cache_manager_v2": "auto"}}),
+        (Variation("G4", True), {"kv": MANAGER_V2, "tensor_parallel_size": 2}),
+    ],
+    ids=["an older release", "a manager that is not known yet", "two ranks"],
+)
+def test_failed_loads_are_not_reported_where_the_engine_cannot_take_them(start, variation, settings):
+    assert start(variation, **settings).worker.reports_failed_loads is False
+
+
 @pytest.mark.parametrize("latent", [False, True])
 def test_two_ranks_in_separate_processes_until_the_server_dies_after_an_offer(model, monkeypatch, latent):
     if latent:

@@ -44,6 +44,7 @@ class Request:
     def __post_init__(self):
         self.tokens = list(self.tokens)
         self.prompt_length, self.sampled, self.loaded = len(self.tokens), 0, 0
+        self.failed_loads = 0
         self.reset()
 
     def reset(self):
@@ -83,6 +84,8 @@ class Driver:
             made = threads.submit(worker, llm_args), None if self.ranks.rank else threads.submit(scheduler, llm_args)
         self._frees_early = not self.varied.manager_v2 or llm_args.kv_cache_config.enable_partial_reuse
         self.worker, self.scheduler = (future and future.result() for future in made)
+        self._takes_failed_loads = self.varied.generation == "G4" and self.worker.reports_failed_loads is True
+        assert self.varied.manager_v2 or not self._takes_failed_loads, "only cache manager V2 restarts requests"
         self.worker.register_forward_pass_callable()
         self._size, self._shard = block_size, 0 if latent else self.ranks.rank
         heads = 1 if latent else HEADS // llm_args.tensor_parallel_size
@@ -132,6 +135,9 @@ class Driver:
             metadata = self._on_leader(lambda: self.scheduler.build_connector_meta(output))
             self.worker.bind_connector_meta(pickle.loads(pickle.dumps(metadata)))
             self.worker.start_load_kv(STREAM)
+            for number in self.worker.take_failed_load_requests() if self._takes_failed_loads else ():
+                batch.remove(self.requests[number])
+                self._restart(self.requests[number])
         sampled = []
         if batch:
             in_pass()
@@ -144,6 +150,13 @@ class Driver:
                 if request.sampled == request.outputs and request not in dict(self._unsampled):
                     self._finish(request)
         self._poll()
+
+    def _restart(self, request):
+        assert len(self.ranks.allgather(None)) == 1, "a rank cannot restart a request by itself"
+        request.failed_loads += 1
+        self.worker.drop_bound_saves([request.id])
+        self.scheduler.request_reset(self._shown(request))
+        self.replay(request)
 
     def _register(self, tensor):
         if not self.varied.manager_v2:
@@ -163,8 +176,10 @@ class Driver:
 
     def _shown(self, request, from_python=True):
         """A new object each time. Cache manager V1 looks up with the C++ one, which lacks the py_ attributes."""
-        salt = {"G1": {}, "G2": {"cache_salt_id": None}, "G3": {"cache_salt": None}}[self.varied.generation]
+        salt = {"G1": {}, "G2": {"cache_salt_id": None}}.get(self.varied.generation, {"cache_salt": None})
         fields = {name: value for name, value in request.fields.items() if from_python or not name.startswith("py_")}
+        if request.failed_loads:
+            fields["py_connector_load_failed"] = True
         tokens = {"get_tokens": lambda _: list(request.tokens), "get_num_tokens": lambda _: len(request.tokens)}
         return Fields(**{"request_id": request.id, "lora_task_id": None, **tokens, **salt, **fields})
 

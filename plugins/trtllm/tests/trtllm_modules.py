@@ -1,10 +1,11 @@
-"""A stand-in for the `tensorrt_llm` package, as three of its generations lay it out."""
+"""A stand-in for the `tensorrt_llm` package, as four of its generations lay it out."""
 
 import sys
 import types
 from abc import ABC, abstractmethod
 
-PLACES = {"G1": "kv_cache_connector", "G2": "connectors.kv_cache_connector", "G3": "connectors.kv_cache_connector"}
+PLACES = {"G1": "kv_cache_connector", **dict.fromkeys(("G2", "G3", "G4"), "connectors.kv_cache_connector")}
+"""G3 adds cache manager V2, and G4 takes reports of failed loads."""
 
 
 def _abstract(names):
@@ -58,6 +59,8 @@ def install(generation, ranks):
     if generation != "G1":
         scheduler["wait_for_initialization"] = lambda self: None
     worker = _abstract("register_kv_caches start_load_kv wait_for_layer_load save_kv_layer wait_for_save get_finished")
+    if generation == "G4":
+        worker |= {"reports_failed_loads": False, "take_failed_load_requests": lambda self: set()}
     module.KvCacheConnectorScheduler = type("KvCacheConnectorScheduler", (_Base,), scheduler)
     module.KvCacheConnectorWorker = type("KvCacheConnectorWorker", (_Worker,), worker)
     module.mpi_rank, module.mpi_allgather = lambda: ranks.rank, ranks.allgather
