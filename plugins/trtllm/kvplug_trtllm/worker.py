@@ -70,6 +70,7 @@ class Worker(internals.WorkerBase):
         )
 
     def start_load_kv(self, stream: Any) -> None:
+        self._check_failures_were_taken()
         plan: Plan | None = self.get_connector_meta()
         self.bind_connector_meta(None)  # the engine may call this again with no new plan
         self._planned = plan.step.saves if plan else []
@@ -87,6 +88,10 @@ class Worker(internals.WorkerBase):
         failed, self._failed_loads = self._failed_loads, set()
         return failed
 
+    def take_failed_async_load_requests(self) -> set[int]:
+        """No load is asynchronous."""
+        return set()
+
     def drop_bound_saves(self, request_ids: Iterable[int]) -> int:
         """The engine will not compute these requests in this pass. Returns the number of saves dropped."""
         dropped, before = set(request_ids), len(self._planned)
@@ -95,6 +100,7 @@ class Worker(internals.WorkerBase):
 
     def wait_for_save(self, stream: Any) -> None:
         """The engine does not get here if the forward pass fails."""
+        self._check_failures_were_taken()
         planned, self._planned = self._planned, []
         if self.engine.has_manager_v2:
             for job in planned:
@@ -152,15 +158,19 @@ class Worker(internals.WorkerBase):
             self.cache = kvplug.Cache(self._config, private_server=name, engine_kv_bytes=rank_bytes * engine.ranks)
             if internals.own_rank() == 0:
                 connector.warn_if_pool_is_small(self.cache, rank_bytes * (1 if engine.is_latent else engine.ranks))
+            model_name = self._config.model_name or engine.name
+            revision = connector.revision_of(self._config, [engine.weights], runs[0])
             self.model = self.cache.register(
-                engine.name,
-                revision=connector.revision_of(self._config, [engine.weights], runs[0]),
+                model_name,
+                revision=revision,
                 kv=kv,
                 engine="trtllm",
                 settings={**engine.settings, "tensorrt_llm": internals.VERSION},
                 rank=kvplug.Rank(tp=internals.own_rank(), tp_size=engine.ranks),
                 instance=runs[0],
             )
+            if internals.own_rank() == 0:
+                connector.warn_if_not_shared(self.cache, model_name, revision)
 
         internals.on_all_ranks(register)
         self._core, self._is_on_gpu = connector.Worker(self.model), tensors[0].is_cuda
@@ -175,9 +185,18 @@ class Worker(internals.WorkerBase):
             self._failed_loads.update(lost)
         elif lost:
             # Here and not in the forward pass, after which the engine would go on, with junk in its own prefix cache.
-            raise kvplug.UnavailableError(
-                f"kvplug promised KV to requests {lost} and lost it, and TensorRT-LLM cannot be told to compute it"
-            )
+            raise _lost_loads(lost)
+
+    def _check_failures_were_taken(self) -> None:
+        """A release that has the interface and does not use it would otherwise answer from junk."""
+        if self._failed_loads:
+            raise _lost_loads(self._failed_loads)
 
     def _on(self, stream: Any) -> AbstractContextManager[object]:
         return torch.cuda.stream(stream) if self._is_on_gpu else nullcontext()
+
+
+def _lost_loads(requests: Iterable[int | str]) -> kvplug.UnavailableError:
+    return kvplug.UnavailableError(
+        f"kvplug promised KV to requests {list(requests)} and lost it, and TensorRT-LLM cannot be told to compute it"
+    )

@@ -4,6 +4,7 @@ import itertools
 import json
 import multiprocessing
 import re
+import shutil
 import signal
 import sys
 import time
@@ -186,6 +187,26 @@ def test_another_engine_misses(start, model, change):
     assert start(**other.get(change, {})).run(Request(PROMPT, hidden=change)) == [0]
 
 
+def test_copies_share_kv_under_a_model_name_and_the_log_says_when_they_do_not(
+    shared_server, start, model, tmp_path, monkeypatch, caplog
+):
+    copy, tuned = (shutil.copytree(model, tmp_path / name, copy_function=shutil.copy) for name in ("copy", "tuned"))
+    (tuned / "model.safetensors").write_bytes(b"weighty")
+
+    def loaded(folder):
+        with closing(Driver(arguments(folder))) as engine:
+            return engine.run(Request(PROMPT, hidden="tuned" * (folder == tuned)))[0]
+
+    assert [loaded(model), loaded(copy)] == [0, 0]
+    assert len(re.findall("/copy shares no KV with another engine.*set model_name", caplog.text)) == 1
+
+    named = {**shared_server.config, "model_name": "org/model", "fingerprint": "content"}
+    (file := tmp_path / "named.json").write_text(json.dumps(named))
+    monkeypatch.setenv("KVPLUG_CONFIG", str(file))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert [loaded(folder) for folder in (model, copy, tuned)] == [0, 256, 0]
+
+
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
@@ -194,6 +215,8 @@ def test_another_engine_misses(start, model, change):
         ({"max_beam_width": 4}, "max_beam_width"),
         ({"enable_attention_dp": True}, "attention_dp"),
         ({"speculative_config": object()}, "speculative"),
+        ({"sparse_attention_config": object()}, "sparse_attention"),
+        ({"model_kwargs": {"index_topk": 2048}}, "an index of its own"),
         ({"scheduler_config": SimpleNamespace(capacity_scheduler_policy="MAX_UTILIZATION")}, "policy"),
         ({"cache_transceiver_config": SimpleNamespace(backend="UCX")}, "transceiver"),
         ({"model_kwargs": {"layer_types": ["linear_attention"]}}, "recurrent"),
@@ -297,11 +320,23 @@ def test_a_restarted_request_is_not_loaded_again_and_is_saved_from_its_new_block
     engine.run(Request(PROMPT[:200]))
     request = engine.add(Request(PROMPT))
     with monkeypatch.context() as patch:
-        patch.setattr(transfers.Retrieve, "run", lambda *_: 1 / 0)
+        patch.setattr(transfers.Copy, "run", lambda *_: 1 / 0)
         engine.step()
     engine.free.reverse()
     engine.run()
     assert (request.failed_loads, request.loaded, engine.run(Request(PROMPT))) == (1, 0, [256])
+
+
+def test_a_report_that_the_engine_does_not_take_ends_it(start, monkeypatch):
+    engine = start(Variation("G4", True), kv=MANAGER_V2)
+    engine.run(Request(PROMPT[:200]))
+    monkeypatch.setattr(transfers.Copy, "run", lambda *_: 1 / 0)
+    monkeypatch.setattr(engine, "_takes_failed_loads", False)
+    monkeypatch.setattr(engine, "_forward", lambda *_: engine.worker.wait_for_save(None))
+    engine.add(Request(PROMPT))
+    for _ in "the pass", "the next step":
+        with pytest.raises(kvplug.UnavailableError, match="lost it"):
+            engine.step()
 
 
 @pytest.mark.parametrize(
