@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import kvplug
+from kvplug.connector import warn_if_not_shared
 from kvplug_transformers import identity
 from kvplug_transformers.call import Call
 from kvplug_transformers.tensors import CACHE_ARGUMENT, CacheShape, as_blocks, first_row
@@ -28,10 +29,13 @@ class _Registered:
 class CachedGenerator:
     """Runs a causal language model's `generate`, reusing the KV of any prefix that `cache` has seen.
 
-    The weights are hashed, unless `revision` vouches for them. Safe from several threads.
+    The weights are hashed, unless `revision` vouches for them. `model_name`, or else the config's, replaces the model's
+    path in the keys. Safe from several threads.
     """
 
-    def __init__(self, model: Any, cache: kvplug.Cache, *, revision: str | None = None) -> None:
+    def __init__(
+        self, model: Any, cache: kvplug.Cache, *, revision: str | None = None, model_name: str | None = None
+    ) -> None:
         if not isinstance(model, torch.nn.Module) or not hasattr(model, "generate"):
             raise kvplug.InputError(f"model must be a transformers model that generates, not {type(model).__name__}")
         if not isinstance(cache, kvplug.Cache):
@@ -46,7 +50,9 @@ class CachedGenerator:
         self._registrations: list[_Registered] = []
         self._stamp: object = identity.weights_stamp(model)
         self._revision = revision
+        self._given_name = model_name or cache.config.model_name
         self._current()
+        warn_if_not_shared(cache, self._name(), self._revision or "")
 
     @property
     def reused_tokens(self) -> int:
@@ -91,7 +97,8 @@ class CachedGenerator:
 
     def _current(self) -> _Registered:
         with self._lock:
-            stamp, settings = identity.weights_stamp(self.model), identity.settings(self.model)
+            stamp = identity.weights_stamp(self.model)
+            settings = identity.settings(self.model, without_paths=self._given_name is not None)
             if stamp != self._stamp:
                 self._stamp, self._revision = stamp, None
                 while self._registrations:
@@ -103,13 +110,16 @@ class CachedGenerator:
             self._registrations.append(self._register(settings))
             return self._registrations[-1]
 
+    def _name(self) -> str:
+        return str(self._given_name or self.model.config.name_or_path or self.model.config.model_type)
+
     def _register(self, settings: dict[str, Any]) -> _Registered:
         shape = CacheShape(self.model)
         if self._revision is None:
             self._revision = identity.weights_digest(self.model)
         block_size = self._cache.config.chunk_tokens
         model = self._cache.register(
-            self.model.config.name_or_path or self.model.config.model_type,
+            self._name(),
             revision=self._revision,
             kv=as_blocks(shape.empty_tensors(block_size), block_size),
             engine="transformers",

@@ -32,9 +32,11 @@ def weights_stamp(model: torch.nn.Module) -> object:
     return places, torch.cat(samples).cpu().numpy().tobytes()
 
 
-def settings(model: Any) -> dict[str, Any]:
+def settings(model: Any, *, without_paths: bool = False) -> dict[str, Any]:
     config = model.config.to_dict()
     config.pop("_name_or_path", None)
+    if without_paths:
+        config = _without_paths(config)
     on_cpu = model.device.type == "cpu"
     return {
         "config": json.dumps(_with_text_keys(config), sort_keys=True, default=str),
@@ -58,6 +60,13 @@ def _tensor_digest(item: tuple[str, torch.Tensor]) -> bytes:
     digest = hashlib.sha256(repr((name, tensor.dtype, tuple(tensor.shape))).encode())
     digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.digest()
+
+
+def _without_paths(value: Any) -> Any:
+    """transformers may note where it read a config in those of the model's parts too."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_paths(item) for key, item in value.items() if key != "_name_or_path"}
 
 
 def _with_text_keys(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Real transformers models with tiny random weights."""
 
 import copy
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -40,6 +41,14 @@ FAMILIES = {
     },
 }
 PROMPT = torch.randint(1, 128, (1, 40), generator=torch.Generator().manual_seed(0))
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0] * 4,
+    "long_factor": [2.0] * 4,
+    "factor": 2.0,
+    "original_max_position_embeddings": 1024,
+}
 SCORED = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
 
 
@@ -130,6 +139,25 @@ def test_other_weights_or_settings_under_the_same_name_miss(cache):
     assert reused(CachedGenerator(tiny(), cache)) == 32
 
 
+@pytest.mark.parametrize("named_in", ["the config", "the call"])
+def test_copies_share_kv_under_a_model_name_and_the_log_says_when_they_do_not(cache, tmp_path, caplog, named_in):
+    model = tiny()
+    model.save_pretrained(first := tmp_path / "first")
+    second = shutil.copytree(first, tmp_path / "second", copy_function=shutil.copy)
+    model.model.layers[0].self_attn.k_proj.weight.data[5, 7] += 1
+    model.save_pretrained(tuned := tmp_path / "tuned")
+    models = [transformers.AutoModelForCausalLM.from_pretrained(folder) for folder in (first, second, tuned)]
+    assert [reused(CachedGenerator(model, cache)) for model in models[:2]] == [0, 0]
+    assert caplog.text.count("set model_name in both") == 1
+
+    for model in models:
+        model.config.part = transformers.PretrainedConfig(name_or_path=model.config.name_or_path)
+    name = {"model_name": "org/model"}
+    in_config, in_call = (name, {}) if named_in == "the config" else ({}, name)
+    with kvplug.Cache({"chunk_tokens": 16, "tiers": [{"type": "cpu", "size": "8MiB"}], **in_config}) as named:
+        assert [reused(CachedGenerator(model, named, **in_call)) for model in models] == [0, 32, 0]
+
+
 @pytest.mark.parametrize("revision", [None, "v1"])
 def test_weights_changed_in_place_miss(cache, revision):
     generator = CachedGenerator(tiny(), cache, revision=revision)
@@ -203,6 +231,7 @@ def test_threads_share_a_generator(cache):
         ),
         (lambda: tiny("mamba"), "not plain attention"),
         (lambda: tiny(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}), "RoPE"),
+        (lambda: tiny(rope_parameters=LONG_ROPE), "longrope"),
         (lambda: tiny("gemma3_text", use_bidirectional_attention=True), "later tokens"),
         (
             lambda: transformers.T5ForConditionalGeneration(transformers.T5Config(num_layers=1, d_model=8)).eval(),

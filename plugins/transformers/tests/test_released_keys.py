@@ -57,7 +57,7 @@ def derive(cache, monkeypatch):
             device=torch.device(device),
             named_modules=lambda: [("q_proj", AdapterLayer())] * adapter,
         )
-        monkeypatch.setattr(identity, "settings", lambda _: settings(described))
+        monkeypatch.setattr(identity, "settings", lambda _, **options: settings(described, **options))
         monkeypatch.setattr(identity, "transformers", SimpleNamespace(__version__="5.27.0"))
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
         generator = CachedGenerator(model, cache, revision="v1")
