@@ -1,20 +1,41 @@
-"""Lets SGLang start where it turns its own radix cache off. It would refuse that beside kvplug's flags."""
+"""Hooks in SGLang's launcher, which run before any weights load, and whether kvplug is used or not."""
 
 import logging
+import secrets
 from typing import Any
 
 log = logging.getLogger("kvplug")
 
 STAYING_OFF = "kvplug stays off, and will load and save nothing: %s"
+RUN_ATTRIBUTE = "_kvplug_run"
 
 
 def add_hooks() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    # The first step is the one that refuses. The second comes later, and turns the cache off for more models.
+    # Beside kvplug's flags, the first step would refuse a radix cache that SGLang itself has turned off.
+    # The second comes later, and turns the cache off for more models.
     steps = "sglang.srt.arg_groups"
     HookRegistry.register(f"{steps}.kv_cache_hook.handle_cache_compatibility", _before, HookType.AROUND)
     HookRegistry.register(f"{steps}.model_hook.handle_model_capability_adjustments", _after, HookType.AROUND)
+    HookRegistry.register(f"{steps}.validation_hook.check_server_args", _on_launch, HookType.AROUND)
+
+
+def _on_launch(step: Any, server_args: Any) -> None:
+    step(server_args)
+    # Ray's actors get the arguments from the launcher, but not its environment.
+    setattr(server_args, RUN_ATTRIBUTE, secrets.token_hex(16))
+    if server_args.hicache_storage_backend != "dynamic":
+        return
+    import kvplug
+
+    try:
+        from kvplug_sglang.internals import check_launch
+    except kvplug.PluginError:
+        if __package__ in (server_args.hicache_storage_backend_extra_config or ""):
+            raise
+        return  # another backend, or one that a file names: kvplug's would raise this again
+    check_launch(server_args)
 
 
 def _before(step: Any, server_args: Any) -> None:

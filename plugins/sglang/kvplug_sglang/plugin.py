@@ -7,7 +7,7 @@ import kvplug
 
 PLUGIN_API = 1
 
-TESTED_VERSIONS = ("1.0",)
+TESTED_VERSIONS = ("0.5.23", "1.0.1")
 
 BACKEND = {"backend_name": "kvplug", "module_path": "kvplug_sglang", "class_name": "KVPlugStorage", "interface_v1": 1}
 """SGLang's own keys in the backend's extra config."""

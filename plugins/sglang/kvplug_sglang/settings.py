@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import kvplug
@@ -38,6 +38,7 @@ ARGUMENTS_IF_CHANGED = (
     "enable_precise_embedding_interpolation",
     "enable_token_space_processor",
     "image_processor_backend",
+    "disable_fast_image_processor",
     # Approximations, and quantisation beyond the checkpoint's
     "enable_decoder_swa_bounded_replay",
     "enable_encoder_swa_bounded_replay",
@@ -147,25 +148,31 @@ def weights_of(given: Mapping[str, Any], attached_at_launch: bool) -> list[Weigh
     return weights + [Weights(path) for name in FILE_ARGUMENTS if (path := given[name])]
 
 
-def settings_of(given: Mapping[str, Any], launched: Any, envs: Any, version: str) -> dict[str, Any]:
-    """`given` are the arguments as SGLang has resolved them, and `launched` as the user gave them."""
-    settings = {name: given[name] for name in ARGUMENTS}
+def settings_of(
+    given: Mapping[str, Any], launched: Any, envs: Any, version: str, optional: Iterable[str]
+) -> dict[str, Any]:
+    """`given` are the arguments as SGLang has resolved them, and `launched` as the user gave them.
+
+    Raises `KeyError` or `AttributeError` if SGLang lacks a setting that is not `optional`.
+    """
+    absent = {name for name in optional if name not in given and not hasattr(envs, name)}
+    settings = {name: given[name] for name in ARGUMENTS if name not in absent}
     settings |= {"stages": os.environ.get("SGLANG_PP_LAYER_PARTITION"), "sglang": version}
-    settings.update(_changed(given, launched, envs))
+    settings.update(_changed(given, launched, envs, absent))
     return dict(json.loads(json.dumps(settings, default=str)))
 
 
-def _changed(given: Mapping[str, Any], launched: Any, envs: Any) -> Iterator[tuple[str, Any]]:
+def _changed(given: Mapping[str, Any], launched: Any, envs: Any, absent: Container[str]) -> Iterator[tuple[str, Any]]:
     defaults = type(launched)(model_path=launched.model_path)
     for name in ARGUMENTS_IF_CHANGED:
-        if getattr(launched, name) != getattr(defaults, name):
+        if name not in absent and getattr(launched, name) != getattr(defaults, name):
             yield name, given[name]
     # Where it can, SGLang turns this on by default. Other arguments make it choose False.
     if given["enable_decoder_swa_bounded_replay"] is False:
         yield "enable_decoder_swa_bounded_replay", False
     for name in VARIABLES_IF_CHANGED:
-        variable = getattr(envs, name)
-        if variable.is_set() and variable.get() != variable._resolve_default():  # noqa: SLF001
+        variable = None if name in absent else getattr(envs, name)
+        if variable is not None and variable.is_set() and variable.get() != variable._resolve_default():  # noqa: SLF001
             yield name, variable.get()
     if given["load_format"] in _FORMATS_OF_OTHER_OWN_FILES and _has_plain_safetensors(given):
         yield "load_format", given["load_format"]

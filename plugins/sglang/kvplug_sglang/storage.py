@@ -1,21 +1,32 @@
 """The HiCache storage backend. SGLang makes one for each rank, and calls it from three threads at once."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
 import kvplug
-from kvplug.connector import inline_config, revision_of, warn_if_pool_is_small
-from kvplug_sglang import hits, internals, pools
+from kvplug.connector import inline_config, revision_of, warn_if_not_shared, warn_if_pool_is_small
+from kvplug_sglang import hits, internals, pools, releases
+from kvplug_sglang.decode import DecodeLookups
 from kvplug_sglang.launch import STAYING_OFF
 from kvplug_sglang.plugin import BACKEND
 
 log = logging.getLogger("kvplug")
 
+T = TypeVar("T")
+
 _MAIN = "kv"
 _LEAST_ADVISED_PAGE_SIZE = 16
+# SGLang removes the others from the extra config, but not where a decode worker saves its answers.
+_SGLANGS_KEYS = (
+    *BACKEND,
+    "prefetch_threshold",
+    "prefetch_timeout_base",
+    "prefetch_timeout_per_ki_token",
+    "hicache_storage_pass_prefix_keys",
+)
 
 
 class KVPlugStorage(internals.Storage):
@@ -26,9 +37,12 @@ class KVPlugStorage(internals.Storage):
         if not extra.get("interface_v1"):
             raise kvplug.ConfigError('kvplug needs "interface_v1": 1 in the extra config; see `kvplug launch-args`')
         self._storage, self._engine = storage_config, internals.read_engine()
-        self._config = inline_config({key: value for key, value in extra.items() if key not in BACKEND})
+        self._config = inline_config({key: value for key, value in extra.items() if key not in _SGLANGS_KEYS})
+        self._name = self._config.model_name or self._engine.path
+        self._is_replicated = releases.is_replicated(storage_config)
+        self._decode_lookups = DecodeLookups() if self._engine.is_decode_worker else None
         # The one rank that would write for all cannot reach the other hosts' pools.
-        self.requires_rank_local_backup = self._engine.spans_hosts
+        self.requires_rank_local_backup = self._engine.placement.spans_hosts
         self._models: dict[str, kvplug.Model] = {}
         self._waiting: dict[str, tuple[Any, kvplug.PagedKV]] = {}
         """Pools that came before the cache was opened."""
@@ -37,8 +51,12 @@ class KVPlugStorage(internals.Storage):
         self._off_reason = internals.why_off()
         if self._off_reason:
             log.warning(STAYING_OFF, self._off_reason)
-        else:
-            self._revision = revision_of(self._config, self._engine.weights, self._engine.run)
+            return
+        internals.check_model()
+        placement = self._engine.placement
+        if self._is_replicated and placement.spans_hosts and storage_config.tp_size > placement.ranks_per_stage:
+            releases.check_replicated_kv_across_hosts()
+        self._revision = revision_of(self._config, self._engine.weights, self._engine.run)
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
@@ -55,34 +73,26 @@ class KVPlugStorage(internals.Storage):
         """The cache is opened only now, since a private server's pool is sized for the KV of all of SGLang's pools."""
         if self._off_reason or self._cache:
             return
-        ranks, all_ranks_bytes, bytes_in_pool = self._engine.local_ranks, 0, 0
+        ranks, all_ranks_bytes, bytes_in_pool = self._engine.placement.ranks, 0, 0
         for pool, kv in self._waiting.values():
             rank_bytes = round(kv.layout.block_bytes * kv.block_count * pools.device_share(pool, self.mem_pool_host))
             all_ranks_bytes += rank_bytes * ranks
             bytes_in_pool += rank_bytes * (max(ranks // self._storage.tp_size, 1) if kv.layout.replicated else ranks)
         name = f"sglang {self._engine.run}"
         self._cache = kvplug.Cache(self._config, private_server=name, engine_kv_bytes=all_ranks_bytes)
-        storage = self._storage
-        if not (storage.tp_rank or storage.pp_rank or storage.attn_cp_rank or storage.dp_rank):
-            warn_if_pool_is_small(self._cache, bytes_in_pool)
         for name, (_, kv) in self._waiting.items():
             self._register(self._cache, name, kv)
         self._waiting.clear()
+        storage = self._storage
+        if not (storage.tp_rank or storage.pp_rank or storage.attn_cp_rank or storage.dp_rank):
+            warn_if_pool_is_small(self._cache, bytes_in_pool)
+            warn_if_not_shared(self._cache, self._name, self._revision)
 
     def batch_exists(self, keys: list[str], extra_info: object = None) -> int:
-        return hits.leading(self._present(_MAIN, keys)) if _MAIN in self._models else 0
+        return self._look_up(lambda: self._leading_pages(keys), 0)
 
     def batch_exists_v2(self, keys: list[str], pool_transfers: Any = None, extra_info: object = None) -> Any:
-        transfers = pool_transfers or ()
-        is_logical = _MAIN not in self._models and any(map(hits.limits_hit, transfers))
-        pages = len(keys) if is_logical else self.batch_exists(keys)
-        ends, found = set(range(1, pages + 1)), {_MAIN: pages}
-        for transfer in transfers:
-            its_ends = hits.pool_ends(transfer, self._present(transfer.name, keys[:pages]))
-            found[transfer.name] = max(its_ends, default=0)
-            if hits.limits_hit(transfer):
-                ends.intersection_update(its_ends)
-        return internals.Result(max(ends, default=0), found, sorted(ends))
+        return self._look_up(lambda: self._hit_in_pools(keys, pool_transfers or ()), internals.Result(0, {}, []))
 
     def batch_get_v1(self, keys: list[str], host_indices: torch.Tensor, extra_info: object = None) -> list[bool]:
         return self._move(_MAIN, keys, host_indices, storing=False)
@@ -101,9 +111,11 @@ class KVPlugStorage(internals.Storage):
 
     def clear(self) -> None:
         if self._cache:
-            self._cache.clear(model=self._engine.name)
+            self._cache.clear(model=self._name)
 
     def close(self) -> None:
+        if self._decode_lookups:
+            self._decode_lookups.close()
         if self._cache:
             self._cache.close()
 
@@ -115,12 +127,15 @@ class KVPlugStorage(internals.Storage):
     def _add(self, name: str, pool: Any) -> None:
         if self._off_reason or pools.is_logical(pool):
             return
-        storage, main = self._storage, self.mem_pool_host
+        is_multi_head_draft = internals.is_multi_head_draft(name, pool)
+        if is_multi_head_draft and self._is_replicated and self._storage.tp_size > 1:
+            releases.check_multi_head_draft_beside_replicated_kv()
         kv = pools.paged(
             pool,
-            internals.slots_per_key(pool),
-            replicated=storage.is_rank_replicated and not internals.is_per_rank(name, pool),
-            layers=[str(getattr(main, end, "")) for end in ("start_layer", "end_layer")],
+            releases.slots_per_key(pool),
+            # These two differ by rank even where the main pool does not.
+            replicated=self._is_replicated and not (name == "mamba" or is_multi_head_draft),
+            layers=[str(getattr(self.mem_pool_host, end, "")) for end in ("start_layer", "end_layer")],
         )
         if self._cache:
             self._register(self._cache, name, kv)
@@ -129,13 +144,17 @@ class KVPlugStorage(internals.Storage):
 
     def _register(self, cache: kvplug.Cache, name: str, kv: kvplug.PagedKV) -> None:
         """Each pool is a model of its own, since SGLang may add one while it runs."""
-        storage, main = self._storage, self.mem_pool_host
+        storage, main, placement = self._storage, self.mem_pool_host, self._engine.placement
+        # SGLang's name for the format begins with the served name, which by default is the model's path.
+        page_format = storage.model_name
+        if self._config.model_name is not None:
+            page_format = (page_format or "").removeprefix(self._engine.served_name)
         self._models[name] = cache.register(
-            self._engine.name,
+            self._name,
             revision=self._revision,
             kv={name: kv},
             engine="sglang",
-            settings={**self._engine.settings, "pool": name, "format": storage.model_name, "page": main.page_size},
+            settings={**self._engine.settings, "pool": name, "format": page_format, "page": main.page_size},
             rank=kvplug.Rank(
                 tp=storage.tp_rank,
                 tp_size=storage.tp_size,
@@ -146,12 +165,31 @@ class KVPlugStorage(internals.Storage):
             ),
             chunk_tokens=1,
             instance=self._engine.run,
+            # With data-parallel attention, several of a host's processes register as the same rank.
+            local_ranks=placement.stages * min(placement.ranks_per_stage, storage.tp_size * storage.attn_cp_size),
         )
 
     def _keys(self, model: kvplug.Model, keys: Sequence[str]) -> kvplug.Keys:
         """Once the weights have changed, they are keys that no other engine has."""
         state = internals.weights_state()
         return model.opaque_keys(keys, salt=state and f"{self._engine.run} {state}")
+
+    def _look_up(self, lookup: Callable[[], T], miss: T) -> T:
+        return self._decode_lookups.run(lookup, miss) if self._decode_lookups else lookup()
+
+    def _leading_pages(self, keys: Sequence[str]) -> int:
+        return hits.leading(self._present(_MAIN, keys)) if _MAIN in self._models else 0
+
+    def _hit_in_pools(self, keys: Sequence[str], transfers: Sequence[Any]) -> Any:
+        is_logical = _MAIN not in self._models and any(map(hits.limits_hit, transfers))
+        pages = len(keys) if is_logical else self._leading_pages(keys)
+        ends, found = set(range(1, pages + 1)), {_MAIN: pages}
+        for transfer in transfers:
+            its_ends = hits.pool_ends(transfer, self._present(transfer.name, keys[:pages]))
+            found[transfer.name] = max(its_ends, default=0)
+            if hits.limits_hit(transfer):
+                ends.intersection_update(its_ends)
+        return internals.Result(max(ends, default=0), found, sorted(ends))
 
     def _present(self, name: str, keys: Sequence[str]) -> list[bool]:
         if self._cache is None:

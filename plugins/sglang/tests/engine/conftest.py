@@ -1,10 +1,12 @@
 import sys
 from contextlib import ExitStack
+from contextlib import closing as closed
 from pathlib import Path
 
 import pytest
 
 import kvplug
+import kvplug_sglang
 from kvplug.testing import ServerProcess
 
 sys.path.insert(0, str(Path(__file__).parent))
@@ -26,3 +28,21 @@ def server(closing, tmp_path):
 @pytest.fixture
 def cache(server, closing):
     return closing(kvplug.Cache(server.config))
+
+
+@pytest.fixture
+def backend(server, closing):
+    from sglang_pools import attach
+
+    return lambda pools, config=None, **more: closing(
+        closed(attach({**server.config, **(config or {})}, pools, **more))
+    )
+
+
+@pytest.fixture(scope="session")
+def hooks():
+    """kvplug's plugin, as SGLang's launcher loads it."""
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    kvplug_sglang.register()
+    HookRegistry.apply_hooks()

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+from types import SimpleNamespace
 
 import hicache_cpu_shim
 import torch
@@ -12,7 +13,7 @@ from sglang.srt.mem_cache import device_pool_info as info
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
 from sglang.srt.mem_cache.pool_host import dsa, mamba, mha, mla
 from sglang.srt.server_args import ServerArgs
-from sglang_process import MODELS
+from sglang_process import IS_OLD, MODELS
 
 from kvplug_sglang import KVPlugStorage
 from kvplug_sglang.plugin import BACKEND
@@ -72,7 +73,21 @@ def mamba_pool(layout, extra=False):
     return mamba.MambaPoolHost(described, 2, 0, device_capacity=8, pin_memory=False, layout=layout)
 
 
+def _old_indexer_pool(layout):
+    """In 0.5.23 it is built from a device pool, of which this has the fields that it reads."""
+    shape = {"page_size": 16, "index_page_size": 16, "index_head_dim": 128, "quant_block_size": 128}
+    layers = {"start_layer": 0, "end_layer": 2, "layer_num": 2, "skip_topk_layers": [False] * 2}
+    rows = [torch.zeros(2, 16 * 132, dtype=torch.uint8)] * 2
+    device = SimpleNamespace(
+        index_k_with_scale_buffer=rows, store_dtype=torch.bfloat16, device="cpu", layer_shard_enabled=False
+    )
+    vars(device).update(shape, **layers)
+    return dsa.DSAIndexerPoolHost(dsa.make_dsa_indexer_pool_decl(device), mla_pool(layout), pin_memory=False)
+
+
 def indexer_pool(layout):
+    if IS_OLD:
+        return _old_indexer_pool(layout)
     kind = info.IndexKeyLayout.PAGED_FP8_KEYS_WITH_SCALES
     rows = (torch.zeros(2, kind.page_bytes(16), dtype=torch.uint8),) * 2
     return dsa.DSAIndexerPoolHost(
@@ -91,12 +106,12 @@ def indexer_pool(layout):
 def storage_config(extra, **more):
     ranks = {"tp_rank": 0, "tp_size": 1, "pp_rank": 0, "pp_size": 1, "attn_cp_rank": 0, "attn_cp_size": 1}
     flags = {"is_mla_model": False, "enable_storage_metrics": False, "is_page_first_layout": False}
-    return HiCacheStorageConfig(**{**ranks, **flags, **more}, model_name="model", extra_config=extra)
+    return HiCacheStorageConfig(**{**ranks, **flags, "model_name": "model", **more}, extra_config=extra)
 
 
-def attach(config, pools, **more):
-    """As SGLang's controller does, in an engine of its own."""
-    os.environ["SGLANG_RUN_ID"] = secrets.token_hex(8)
+def attach(config, pools, run=None, **more):
+    """As SGLang's controller does, in an engine of its own unless `run` names one."""
+    os.environ["SGLANG_RUN_ID"] = run or secrets.token_hex(8)
     backend = KVPlugStorage(storage_config({**BACKEND, **config}, **more), {})
     backend.register_mem_pool_host(pools["kv"])
     for name, pool in pools.items():

@@ -17,6 +17,8 @@ from kvplug.testing import wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = Path(os.environ["KVPLUG_TEST_MODELS"])
+RELEASE = os.environ["KVPLUG_TEST_ENGINE"]
+IS_OLD = RELEASE == "sglang-0.5.23"
 WITHIN = Path(__file__).parents[4] / "engines/within"
 ON_A_CPU = """
     --host 127.0.0.1 --admin-api-key test
@@ -44,15 +46,21 @@ def prompt(length, seed=0):
     return random.Random(seed).choices(range(10, 1024), k=length)
 
 
+def long_rope(limit):
+    """Overrides for the tiny Llama's config."""
+    factors = {"short_factor": [1.0] * 32, "long_factor": [4.0] * 32, "original_max_position_embeddings": limit}
+    return json.dumps({"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, "factor": 4.0, **factors}})
+
+
 class SGLang:
-    def __init__(self, config, model, *flags, env=None):
+    def __init__(self, config, model, *flags, env=None, without=None):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self._url, self._log = f"http://127.0.0.1:{port}", tempfile.TemporaryFile("w+")  # noqa: SIM115
         printed = subprocess.check_output(["kvplug", "launch-args", "sglang", "--config", config], text=True)
-        command = [WITHIN, "sglang", "python", "-m", "sglang.launch_server", "--model-path", model, "--port", str(port)]
+        command = [WITHIN, RELEASE, "python", "-m", "sglang.launch_server", "--model-path", model, "--port", str(port)]
         self._process = subprocess.Popen(
-            [*command, *shlex.split(printed), *ON_A_CPU.split(), *flags],
+            [*command, *(flag for flag in shlex.split(printed) if flag != without), *ON_A_CPU.split(), *flags],
             env={**os.environ, **(env or {})},
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -75,6 +83,9 @@ class SGLang:
     def forget(self):
         """Empty SGLang's own caches, once it has finished its writes."""
         self.http("/flush_cache?timeout=60", {})
+
+    def exit_status(self):
+        return self._process.wait(400)
 
     def log(self):
         return os.pread(self._log.fileno(), 1 << 24, 0).decode()

@@ -1,6 +1,5 @@
 """Every kind of host pool and layout, also those whose copies to the device need a GPU."""
 
-from contextlib import closing as closed
 from functools import partial
 
 import pytest
@@ -9,6 +8,7 @@ from sglang.srt import runtime_context
 from sglang.srt.mem_cache.hicache_storage import PoolHitPolicy, PoolTransfer
 from sglang.srt.mem_cache.memory_pool_host import LogicalHostPool
 from sglang_pools import attach, indexer_pool, mamba_pool, mha_pool, mla_pool, publish_arguments, slots, storage_config
+from sglang_process import IS_OLD
 
 import kvplug
 from kvplug_sglang import KVPlugStorage
@@ -33,11 +33,6 @@ POOLS = {
 @pytest.fixture(autouse=True)
 def arguments():
     publish_arguments()
-
-
-@pytest.fixture
-def backend(server, closing):
-    return lambda pools, **more: closing(closed(attach(server.config, pools, **more)))
 
 
 def randomised(pool):
@@ -104,15 +99,42 @@ def test_a_main_pool_that_holds_no_bytes_and_a_pool_that_comes_late(backend):
 
 def test_ranks_share_only_what_they_have_in_common(backend):
     def rank(**place):
-        pools = {"kv": mla_pool("page_first"), "mamba": mamba_pool("page_first"), "draft": mha_pool("page_first")}
+        pools = {"kv": mla_pool("page_first"), "mamba": mamba_pool("page_first")}
+        pools |= {} if IS_OLD else {"draft": mha_pool("page_first")}
         return backend(pools, **{"tp_size": 2, "pp_size": 2, "is_mla_model": True, **place})
 
     writer = rank()
     for name in writer.registered_pools:
         write(writer, name, [0])
-    transfers = [PoolTransfer("mamba"), PoolTransfer("draft")]
+    transfers = [PoolTransfer(name) for name in writer.registered_pools if name != "kv"]
+    own = len(transfers)
     found = [rank(**place).batch_exists_v2(KEYS, transfers) for place in ({}, {"tp_rank": 1}, {"pp_rank": 1})]
-    assert [list(each.extra_pool_hit_pages.values()) for each in found] == [[1, 1, 1], [1, 0, 0], [0, 0, 0]]
+    expected = [[1] + [1] * own, [1] + [0] * own, [0] + [0] * own]
+    assert [list(each.extra_pool_hit_pages.values()) for each in found] == expected
+
+
+def test_a_hybrid_hit_has_every_part_of_its_own_prompts_state(backend):
+    """SGLang issue 39830: a hit left another request's side state in the slot."""
+
+    def engine():
+        states = randomised(mamba_pool("page_first_direct", extra=True))
+        return backend({"kv": mha_pool("page_first_direct"), "mamba": states}), states
+
+    def parts(states, slot):
+        tensors = states.temporal_buffer, *states.conv_buffer, *states.slot_state_buffers
+        return [tensor[slot].view(torch.uint8).tolist() for tensor in tensors]
+
+    (writer, source), (reader, target) = engine(), engine()
+    prompts = [[*KEYS[:2], f"{name} 2", f"{name} 3"] for name in ("first", "second")]
+    for slot, keys in enumerate(prompts):
+        assert all(writer.batch_set_v1(keys, slots(writer.mem_pool_host, range(4))))
+        assert writer.batch_set_v2([PoolTransfer("mamba", slots(source, [slot]), keys=[keys[2]])]) == {"mamba": [True]}
+    state = PoolTransfer("mamba", keys=["?"], hit_policy=PoolHitPolicy.TRAILING_PAGES)
+    # Attention has four pages of each, and two of a third prompt, but only a page with a state can end a hit.
+    assert [reader.batch_exists_v2(keys, [state]).kv_hit_pages for keys in (*prompts, KEYS)] == [3, 3, 0]
+    for slot, keys in enumerate(prompts):
+        assert reader.batch_get_v2([PoolTransfer("mamba", slots(target, [5]), keys=[keys[2]])]) == {"mamba": [True]}
+        assert (len(parts(target, 5)), parts(target, 5)) == (3, parts(source, slot))
 
 
 def test_an_adapters_files_and_the_arguments_are_in_the_key(backend, tmp_path):

@@ -1,4 +1,4 @@
-"""The keys that the first release derives. If one changes, users lose their chunks: mend the code.
+"""The keys that kvplug first derived on each SGLang. If one changes, users lose their chunks: mend the code.
 
 Whatever differs between machines and enters a key is replaced here: paths, the default attention backend, and the
 version of SGLang.
@@ -15,13 +15,14 @@ import sglang
 from sglang.srt import runtime_context
 from sglang.srt.mem_cache.hicache_storage import PoolTransfer
 from sglang_pools import attach, indexer_pool, mamba_pool, mha_pool, mla_pool, publish_arguments
-from sglang_process import MODELS
+from sglang_process import IS_OLD, MODELS
 
 import kvplug
 
 pytestmark = pytest.mark.ci
 
-RELEASED = json.loads(Path(__file__).with_name("released_keys.json").read_text())
+VERSION, FILE = ("0.5.23", "released_keys-0.5.23.json") if IS_OLD else ("1.0.1", "released_keys.json")
+RELEASED = json.loads(Path(__file__).with_name(FILE).read_text())
 MHA, MLA = partial(mha_pool, "page_first"), partial(mla_pool, "page_first")
 CASES = {
     **{
@@ -50,6 +51,8 @@ CASES = {
     "safetensors": {"arguments": {"load_format": "safetensors"}},
     "named revision": {"config": {"revision": "v1"}},
 }
+if IS_OLD:  # which is refused a draft there
+    del CASES["replicated with a state and a draft, rank 5 of 8"]["pools"]["draft"]
 
 
 @pytest.fixture
@@ -59,7 +62,7 @@ def derive(server, tmp_path, monkeypatch):
     for folder in "model", "draft", "adapter":
         Path(folder).mkdir()
         Path(folder, "model.safetensors").write_text(folder)
-    monkeypatch.setattr(sglang, "__version__", "1.0.1")
+    monkeypatch.setattr(sglang, "__version__", VERSION)
     asked = []
     monkeypatch.setattr(kvplug.Model, "exists", lambda model, keys, **_: asked.extend(model.chunk_keys(keys)) or [True])
 

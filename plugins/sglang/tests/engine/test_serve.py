@@ -4,13 +4,17 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from sglang_process import MODELS, SMOL, SGLang, prompt
+from safetensors.torch import load_file, save_file
+from sglang_process import MODELS, SMOL, SGLang, long_rope, prompt
 
 import kvplug
+from kvplug.core.keys import NAMESPACE_BYTES
 from kvplug.testing import MockTier, ServerProcess, assert_idle, wait_until
+from kvplug_sglang.plugin import BACKEND
 
 TWO_RANKS = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
 # SGLang's CPU code runs DeepSeek with no other RoPE.
@@ -154,3 +158,86 @@ def test_with_no_server_the_ranks_share_a_pool_and_a_window_has_its_own_pages(tm
         engine.forget()
         engine.http("/hicache/storage-backend/clear", {})
         assert engine.ask(FIRST).cached == 0
+
+
+def test_copies_share_and_other_weights_under_one_served_name_do_not(server, tmp_path):
+    """The second half follows SGLang issue 24758."""
+    first, second, tuned = (tmp_path / name for name in ("first", "second", "tuned"))
+    for folder in first, second, tuned:
+        subprocess.run(["cp", "-r", MODELS / "llama", folder], check=True)
+    weights = load_file(first / "model.safetensors")
+    weights["model.layers.0.self_attn.v_proj.weight"][5, 7] += 10
+    save_file(weights, tuned / "model.safetensors", {"format": "pt"})
+    (named := tmp_path / "named.json").write_text(
+        json.dumps({**server.config, "model_name": "org/model", "fingerprint": "content"})
+    )
+
+    def ask(config, folder, *flags):
+        with SGLang(config, folder, *flags, env={"XDG_CACHE_HOME": str(tmp_path)}) as engine:
+            answer = engine.ask(FIRST)
+            engine.forget()
+            return answer
+
+    cold, copied, changed = (ask(named, folder) for folder in (first, second, tuned))
+    assert (cold.cached, copied.cached, copied.equals(cold)) == (0, 576, True)
+    assert (changed.cached, changed.equals(cold)) == (0, False)
+    before, after = (ask(server.config_file, folder, "--served-model-name", "same") for folder in (first, tuned))
+    assert (before.cached, after.cached, after.equals(changed)) == (0, 0, True)
+
+
+def test_another_kv_dtype_misses(server):
+    """SGLang issue 33268."""
+
+    def ask(dtype):
+        with SGLang(server.config_file, MODELS / "llama", "--dtype", "bfloat16", "--kv-cache-dtype", dtype) as engine:
+            answer = engine.ask(FIRST)
+            engine.forget()
+            return answer.cached
+
+    assert [ask(dtype) for dtype in ("bfloat16", "fp8_e4m3", "fp8_e5m2", "fp8_e4m3")] == [0, 0, 0, 576]
+
+
+def test_ranks_that_find_different_prefixes_in_a_slow_tier_finish_a_full_queue(tmp_path):
+    """SGLang issue 30760: tensor parallelism, the `timeout` policy, and more requests than fit in a batch."""
+    tier, prompts = MockTier(tmp_path), [prompt(600, seed) for seed in range(12)]
+    flags = "--tp-size", "2", "--hicache-storage-prefetch-policy", "timeout"
+    with ServerProcess({"tiers": [tier.config]}) as server:
+        with SGLang(server.config_file, MODELS / "llama", *flags, env=TWO_RANKS) as engine:
+            cold = [engine.ask(tokens) for tokens in prompts]
+            engine.forget()
+        assert server.stop() == 0
+        # In the order of their writing: one rank loses a late page of every second prompt.
+        written = list(dict.fromkeys(tier.calls("write")))
+        assert len(written) == 12 * 2 * 9
+        one_rank = [key for key in written if key[:NAMESPACE_BYTES] == written[0][:NAMESPACE_BYTES]]
+        for key in one_rank[6::18]:
+            tier.file(key).unlink()
+        server.start()
+        with (
+            SGLang(server.config_file, MODELS / "llama", *flags, env=TWO_RANKS) as engine,
+            ThreadPoolExecutor(12) as threads,
+        ):
+            assert [engine.ask(tokens).cached for tokens in prompts[:2]] == [6 * 64, 576]
+            tier.misbehave(read=0.4, contains=0.1)
+            answers = list(threads.map(engine.ask, prompts))
+            assert [answer.equals(each) for answer, each in zip(answers, cold, strict=True)] == [True] * 12
+            assert any(answer.cached for answer in answers)
+
+
+def test_long_rope_is_refused_before_the_weights_load(server):
+    with SGLang(server.config_file, MODELS / "llama", "--json-model-override-args", long_rope(1024)) as engine:
+        assert engine.exit_status() != 0
+        assert ("kvplug cannot serve LongRoPE" in engine.log(), "Load weight" in engine.log()) == (True, False)
+
+
+def test_a_decode_worker_with_sglangs_own_keys_saves_its_answers(server, cache):
+    """SGLang's `fake` transfer stands in for the prefill worker, so the KV's values mean nothing."""
+    extra = {**BACKEND, "config": str(server.config_file), "prefetch_threshold": 64, "prefetch_timeout_base": 5}
+    flags = "--disaggregation-mode decode --disaggregation-transfer-backend fake --hicache-host-memory-mode cache"
+    flags += " --disaggregation-decode-enable-offload-kvcache --hicache-storage-backend-extra-config"
+    with SGLang(
+        server.config_file, MODELS / "llama", *flags.split(), json.dumps(extra), without="--enable-hierarchical-cache"
+    ) as engine:
+        sampling = {"max_new_tokens": 140, "ignore_eos": True}
+        engine.http("/generate", {"input_ids": FIRST[:64], "sampling_params": sampling, "bootstrap_room": 1})
+        wait_until(lambda: cache.status().tiers[0].chunks == 2)

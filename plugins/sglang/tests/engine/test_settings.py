@@ -10,12 +10,16 @@ from sglang.srt import runtime_context
 from sglang.srt.environ import EnvField, envs
 from sglang.srt.server_args import ServerArgs, prepare_server_args
 from sglang_pools import attach, mha_pool, publish_arguments, slots
-from sglang_process import MODELS
+from sglang_process import IS_OLD, MODELS
 
 import kvplug
-from kvplug_sglang import settings
+from kvplug_sglang import releases, settings
 
 pytestmark = pytest.mark.ci
+
+
+def listed(file):
+    return re.sub("#.*", "", Path(__file__).with_name(file).read_text()).split()
 
 
 def test_every_setting_is_classified():
@@ -23,14 +27,20 @@ def test_every_setting_is_classified():
     present = {*ServerArgs(model_path="model").resolved_dict(), *variables}
     classified = [*settings.ARGUMENTS, *settings.FILE_ARGUMENTS, *settings.ARGUMENTS_IF_CHANGED]
     classified += settings.VARIABLES_IF_CHANGED
-    classified += re.sub("#.*", "", Path(__file__).with_name("not_in_keys.txt").read_text()).split()
+    classified += listed("not_in_keys.txt")
+    if IS_OLD:
+        only_old = listed("not_in_keys-0.5.23.txt")
+        classified = [name for name in classified if name in present] + only_old
+    else:
+        classified = [name for name in classified if name not in releases.optional_settings()]
     assert not sorted(present - set(classified)), "SGLang has new settings; see the head of not_in_keys.txt"
     assert sorted(classified) == sorted(present), "these are gone from SGLang, or are listed twice"
 
 
 def test_the_command_line_has_the_defaults_that_keys_leave_out():
     parsed, made = prepare_server_args(["--model-path", "model"]), ServerArgs(model_path="model")
-    assert [name for name in settings.ARGUMENTS_IF_CHANGED if getattr(parsed, name) != getattr(made, name)] == []
+    names = [name for name in settings.ARGUMENTS_IF_CHANGED if hasattr(made, name)]
+    assert [name for name in names if getattr(parsed, name) != getattr(made, name)] == []
 
 
 @pytest.fixture
@@ -58,6 +68,12 @@ def test_a_setting_that_is_not_the_default_is_in_the_key(hits, monkeypatch):
     assert hits() == 1
     monkeypatch.setenv("SGLANG_USE_HND_KVCACHE", "1")
     assert [hits(), hits()] == [0, 1]
+
+
+def test_kv_dtypes_of_one_width_share_nothing(hits):
+    """SGLang issue 33268. Both FP8 types lie in a pool of bytes, and 0.5.23 does not tell a backend which it is."""
+    dtypes = "auto", "bfloat16", "fp8_e4m3", "fp8_e5m2", "fp8_e4m3"
+    assert [hits({"kv_cache_dtype": dtype}) for dtype in dtypes] == [0, 0, 0, 0, 1]
 
 
 def test_a_restored_checkpoint_counts_as_weights(hits, tmp_path):

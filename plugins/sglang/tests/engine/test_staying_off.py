@@ -8,21 +8,13 @@ from sglang.srt import runtime_context
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.configs.model_config import ModelImpl
 from sglang.srt.mem_cache.hicache_storage import PoolTransfer
-from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang_pools import attach, mha_pool, publish_arguments, resolved_arguments, slots
 
-import kvplug_sglang
 from kvplug_sglang import launch
 
-pytestmark = pytest.mark.ci
+pytestmark = [pytest.mark.ci, pytest.mark.usefixtures("hooks")]
 
 DETERMINISTIC = {"enable_deterministic_inference": True, "attention_backend": "flashinfer"}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def hooks():
-    kvplug_sglang.register()
-    HookRegistry.apply_hooks()
 
 
 def storage_of(arguments):
