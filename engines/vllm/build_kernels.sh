@@ -36,7 +36,7 @@ cat >Makefile <<'EOF'
 SOURCES = cpu_attn torch_bindings utils block_table input_batch sampling_kernels \
           topk_topp_sampler activation layernorm pos_encoding cpu_isa mla_decode \
           mamba_cpu spec_decode_utils fp8_quant cpu_fused_moe \
-          dynamic_4bit_int_moe_cpu sgl-kernels/fla
+          dynamic_4bit_int_moe_cpu sgl-kernels/fla $(basename $(wildcard topk_topp_exact.cpp))
 FLAGS = -std=gnu++20 -O2 -fPIC -fopenmp -w \
         -mf16c -mfma -mavx2 \
         -DNDEBUG -DVLLM_CPU_EXTENSION -DVLLM_NUMA_DISABLED -DVLLM_STANDALONE_CPU_MRV2 \

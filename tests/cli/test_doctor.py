@@ -90,7 +90,7 @@ def test_an_untested_engine(doctor, monkeypatch):
     monkeypatch.setattr(checks, "version", lambda name, real=checks.version: versions.get(name) or real(name))
     assert doctor() == {}
     versions["vllm"] = "0.350.0"
-    only(doctor(), "engine vllm", "warning", "0.350.0", "Install version 0.35")
+    only(doctor(), "engine vllm", "warning", "0.350.0", "Install version 0.32 or", "0.36")
 
 
 def test_an_extension_that_copies_nothing(doctor, monkeypatch):

@@ -6,7 +6,7 @@ from typing import Any
 
 import kvplug
 from kvplug.connector import Step, inline_config, warn_if_pool_is_small
-from kvplug_vllm import engine, internals, kinds, support
+from kvplug_vllm import engine, internals, kinds, releases, support
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.messages import COUNTERS, Hello, Plan, Results, Stats, StayingOff
 from kvplug_vllm.scheduler import SchedulerHalf
@@ -31,7 +31,7 @@ class KVPlugConnector(internals.Connector):
         self._off_reason = support.why_off(vllm_config, kv_cache_config)
         # Only workers have the model's layers, and so know for certain whether kvplug stays off.
         if role.name == "WORKER" and not self._off_reason:
-            support.check_parallelism(vllm_config)
+            support.check_setup(vllm_config)
             kinds.check_groups(vllm_config, kv_cache_config)
         elif self._off_reason and role.name != "WORKER":
             self._stay_off(self._off_reason)
@@ -40,7 +40,7 @@ class KVPlugConnector(internals.Connector):
         if self._cache:
             self._cache.close()
 
-    # Start-up. vLLM makes a connector only after it has loaded, compiled and warmed up the model, so the two class
+    # Start-up. vLLM makes a connector only after it has loaded, compiled and warmed up the model, so the class
     # methods that it calls earlier check what they can.
 
     @classmethod
@@ -50,13 +50,25 @@ class KVPlugConnector(internals.Connector):
         return super().kv_cache_access(kv_transfer_config)
 
     @classmethod
+    def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
+        """Called while vLLM reads its arguments too, but only if full CUDA graphs are on."""
+        if not releases.has("kv_cache_access"):
+            check_config(extra_config)
+        return False
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        return True
+
+    @classmethod
     def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
         """Called once the weights are loaded. Any layout will do."""
         inline_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
         if not support.why_off(vllm_config):
-            support.check_parallelism(vllm_config)
+            support.check_setup(vllm_config)
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        releases.check_neighbours(self)
         self._tensors = kv_caches
 
     def on_kv_cache_ready(self) -> None:
@@ -71,6 +83,8 @@ class KVPlugConnector(internals.Connector):
     def get_handshake_metadata(self) -> Hello | StayingOff:
         if self._off_reason:
             return StayingOff(self._off_reason)
+        if not releases.has("on_kv_cache_ready") and not self._worker:
+            self.on_kv_cache_ready()
         assert self._worker
         return self._worker.hello
 
@@ -162,17 +176,18 @@ class KVPlugConnector(internals.Connector):
 
     # A worker. vLLM runs steps to warm up before the cache is ready.
 
-    def handle_preemptions(self, kv_connector_metadata: Plan) -> None:
+    def bind_connector_metadata(self, connector_metadata: Plan) -> None:
         """vLLM calls this in every step, after it has queued the zeroing and copying of blocks and before the forward
         pass. So a load that starts here waits for those, and overlaps the pass, which uses none of its blocks.
+
+        `handle_preemptions` would not do: some releases call it before the zeroing.
         """
+        super().bind_connector_metadata(connector_metadata)
         if self._worker:
-            self._worker.begin_step(kv_connector_metadata)
+            self._worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """For a caller that leaves `handle_preemptions` out. vLLM usually calls this after the forward pass."""
-        if self._worker:
-            self._worker.begin_step(self._get_connector_metadata())
+        """vLLM usually calls this after the forward pass. Loads have started by then."""
 
     def wait_for_save(self) -> None:
         if self._worker:

@@ -4,6 +4,7 @@ import logging
 import re
 from typing import Any
 
+from kvplug_vllm import releases
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.internals import interface
 from kvplug_vllm.kinds import read_groups
@@ -29,7 +30,7 @@ def read_engine(config: Any, kv_config: Any) -> Engine:
             weights=weights_of(config),
             settings=settings_of(config),
             groups=read_groups(config, kv_config),
-            lookahead=config.num_hash_lookahead_tokens,
+            lookahead=releases.lookahead(config),
             names_media=bool(config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb)),
             loads=transfer.is_kv_consumer,
             saves=transfer.is_kv_producer,

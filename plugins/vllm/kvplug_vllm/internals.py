@@ -12,6 +12,7 @@ import vllm
 from msgspec.structs import replace
 
 import kvplug
+from kvplug_vllm import releases
 from kvplug_vllm.facts import Adapter, Engine, Prompt
 from kvplug_vllm.plugin import TESTED_VERSIONS
 
@@ -53,11 +54,11 @@ with interface():
 
     # What only a request would reach, so that its absence too is an error at start-up.
     _ = (
-        EngineRequest.skip_reading_external_kv,
+        releases.has("skip_reading_external_kv") and EngineRequest.skip_reading_external_kv,
         KVConnectorBlockState.get_block_ids,
         SchedulerOutput.has_sync_kv_loads,
         SchedulerOutput.preempted_req_ids,
-        managers.MambaManager._decode_resume_block_idx,
+        releases.has("keep_decode_resume_state") and managers.MambaManager._decode_resume_block_idx,
     )
 
 
@@ -65,7 +66,7 @@ def check_hooks(connector: type) -> None:
     """A hook that vLLM has dropped would never be called."""
     with interface():
         for name in vars(connector):
-            if not name.startswith("_"):
+            if not name.startswith("_") and releases.has(name):
                 getattr(Connector, name)
 
 
@@ -83,9 +84,9 @@ def read_memory(
     """The groups of which this pipeline stage has layers."""
     memory = {}
     with interface():
-        modules = config.compilation_config.static_forward_context
+        modules, engine_groups = config.compilation_config.static_forward_context, releases.groups(kv_config)
         for group in engine.groups:
-            engine_group = kv_config.kv_cache_groups[int(group.name)]
+            engine_group = engine_groups[int(group.name)]
             by_address: dict[int, str] = {}  # a layer that shares another's KV is listed too
             for layer in engine_group.layer_names:
                 by_address.setdefault(tensors[layer].data_ptr(), layer)
@@ -152,7 +153,7 @@ class Request:
     def __init__(self, request: Any) -> None:
         self._request = request
         self.id = id_of(request)
-        self.may_load = not request.skip_reading_external_kv
+        self.may_load = releases.may_load(request)
         lora = request.lora_request
         self.adapter = Adapter(lora.lora_int_id, lora.lora_name, lora.lora_path) if lora else None
 
@@ -210,7 +211,7 @@ class BlockPool:
         """How often vLLM has emptied its own prefix cache, and whether its latest try failed."""
         with interface():
             self._pool, self._managers = manager.block_pool, manager.coordinator.single_type_managers
-            self._cached_tokens = manager.get_num_cached_tokens
+            self._cached_tokens = releases.cached_tokens(manager)
             self._null = self._pool.null_block.block_id
             self._reset, self._pool.reset_prefix_cache = self._pool.reset_prefix_cache, self._reset_around_saves
 
@@ -256,7 +257,7 @@ class BlockPool:
         states = []
         for index, group in self._groups.items():
             manager = self._managers[index]
-            if group.recurrent and manager.keep_decode_resume_state:
+            if group.recurrent and releases.has("keep_decode_resume_state") and manager.keep_decode_resume_state:
                 at = manager._decode_resume_block_idx(request.id, request.settled, request._request.num_prompt_tokens)
                 if at is not None and (blocks := table[group.name][at : at + 1]) and blocks[0] is not None:
                     states.append((index, blocks[0], (at + 1) * group.block_size))
@@ -288,7 +289,7 @@ class BlockEvents:
         with interface():
             self._groups = {int(group.name): group for group in engine.groups}
             self._pool, self._kinds = manager.block_pool, manager.kv_cache_event_metadata
-            self._build, self._extra_keys = self._pool._build_block_stored_event, self._pool.generate_event_extra_keys
+            self._build, self._extra_keys = releases.event_builders(self._pool, self._pool._build_block_stored_event)
 
     @staticmethod
     def are_wanted(manager: Any) -> bool:
@@ -320,9 +321,6 @@ class BlockEvents:
             block_size=size,
             kv_cache_group_id=group,
             extra_keys_list=extra_keys,
-            lookahead_token_ids=[pool.get_lookahead_token_ids(own, (block + 1) * size) for block in blocks]
-            if pool.num_hash_lookahead_tokens
-            else None,
         )
         event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window = self._kinds[group]
         return replace(event, token_ids=array("I", event.token_ids), session_id=None)
@@ -343,7 +341,7 @@ class Scheduled:
     def __init__(self, output: Any, pool: BlockPool) -> None:
         self._pool, self._blocks = pool, output.kv_connector_block_state
         self.tokens: Mapping[str, int] = output.num_scheduled_tokens
-        self.admitted: list[str] = [request.req_id for request in output.scheduled_new_reqs]
+        self.admitted = releases.admitted(output)
         self.preempted: Iterable[str] = output.preempted_req_ids or ()
         self.has_sync_loads: bool = output.has_sync_kv_loads
         self.with_states: set[str] = self._blocks.boundary_state_offloads.keys() & self._blocks.req_ids

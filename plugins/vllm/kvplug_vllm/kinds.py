@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import kvplug
+from kvplug_vllm import releases
 from kvplug_vllm.facts import Group
 from kvplug_vllm.internals import interface
 
@@ -24,6 +25,8 @@ REFUSED = {
     "CrossAttentionManager": "its KV follows from an encoder's input, not from a prefix",
     "RSWAManager": "the KV of an answer depends on where its prompt ended",
     "HiSparseSourceManager": _IN_HOST_MEMORY,
+    "HiSparseHostManager": _IN_HOST_MEMORY,
+    "HiSparseDeviceManager": _IN_HOST_MEMORY,
     "HiSparseHotManager": _IN_HOST_MEMORY,
     "HiSparseResidentManager": _IN_HOST_MEMORY,
 }
@@ -31,7 +34,7 @@ REFUSED = {
 
 def check_groups(config: Any, kv_config: Any) -> None:
     with interface():
-        for group in kv_config.kv_cache_groups:
+        for group in releases.groups(kv_config):
             name = group.manager_cls.__name__
             if name not in SERVED:
                 reason = REFUSED.get(name, "it is new, and kvplug does not know what a hit needs of it")
@@ -40,7 +43,7 @@ def check_groups(config: Any, kv_config: Any) -> None:
                 raise _refusal("recurrent layers without --enable-prefix-caching: vLLM then keeps no state to save")
             if group.prefix_cacheable and (group.host_resident or not group.enable_kv_transfer):
                 raise _refusal("layers whose KV vLLM keeps in host memory, or gives to no connector")
-        if not any(group.prefix_cacheable for group in kv_config.kv_cache_groups):
+        if not any(group.prefix_cacheable for group in releases.groups(kv_config)):
             raise _refusal("a model of which vLLM's own prefix cache keeps nothing")
 
 
@@ -48,7 +51,7 @@ def read_groups(config: Any, kv_config: Any) -> list[Group]:
     """Only those that a hit needs. vLLM starts a ring afresh after a hit, and recomputes a window that it replays."""
     shares = config.parallel_config.decode_context_parallel_size
     groups = [
-        _group(index, group, shares) for index, group in enumerate(kv_config.kv_cache_groups) if group.prefix_cacheable
+        _group(index, group, shares) for index, group in enumerate(releases.groups(kv_config)) if group.prefix_cacheable
     ]
     # A chunk is at least this long, and then ends wherever a hit can.
     unit = math.lcm(*(group.block_size for group in groups))

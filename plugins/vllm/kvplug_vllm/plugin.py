@@ -7,7 +7,7 @@ import kvplug
 
 PLUGIN_API = 1
 
-TESTED_VERSIONS = ("0.35",)
+TESTED_VERSIONS = ("0.32", "0.33", "0.34", "0.35", "0.36")
 
 
 def _launch_args(config: Path | None) -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import kvplug
 from kvplug.connector import Weights
+from kvplug_vllm import releases
 from kvplug_vllm.internals import interface
 
 with interface():
@@ -29,11 +30,16 @@ MEDIA = "mm_processor_kwargs media_io_kwargs video_pruning_rate video_pruning_me
 FIELDS_IF_CHANGED: dict[str, Any] = {
     "model_config.model_class_overrides": {},
     "attention_config.use_non_causal": False,
+    "cache_config.sliding_window_cache_dtype": None,
     "lora_config.enable_embedding_modules": False,
     "lora_config.enable_mixed_moe_lora_format": False,
     "lora_config.enable_moe_shared_loras": False,
     "speculative_config.code_revision": None,
     "speculative_config.speculator_options": None,
+    "speculative_config.use_heterogeneous_vocab": False,
+    # With these, vLLM's own cache may give a request a draft's KV that was computed for another next token.
+    "speculative_config.disable_eagle_block_drop": False,
+    "speculative_config.disable_lookahead_block_hashes": False,
 }
 VARIABLES_IF_CHANGED = {
     # Another order of the bytes in a block
@@ -44,6 +50,8 @@ VARIABLES_IF_CHANGED = {
     "VLLM_FP8_MOE_REQUANT_ACT": "a8w4",
     "VLLM_HUMMING_INPUT_QUANT_CONFIG": None,
     "VLLM_HUMMING_ONLINE_QUANT_CONFIG": None,
+    "VLLM_MARLIN_INPUT_DTYPE": None,
+    "VLLM_ROCM_AITER_MEGA_MOE_FUSE_SHARED_EXPERTS": False,
     "VLLM_ROCM_MUSE_MOE_ONLINE_QUANT": "",
     "VLLM_ROCM_QUICK_REDUCE_QUANTIZATION": "NONE",
     "VLLM_ROCM_USE_AITER_FP4BMM": False,
@@ -78,15 +86,16 @@ def weights_of(config: Any) -> list[Weights]:
 
 
 def settings_of(config: Any) -> dict[str, Any]:
-    def chosen(part: Any, names: str) -> dict[str, Any]:
-        return {name: getattr(part, name) for name in names.split()} if part else {}
+    def chosen(parent: Any, section: str, names: str) -> dict[str, Any]:
+        part = getattr(parent, section)
+        return {name: getattr(part, name) for name in names.split() if part and releases.has(f"{section}.{name}")}
 
     model = config.model_config
-    settings: dict[str, Any] = {part: chosen(getattr(config, part), names) for part, names in ALWAYS.items()}
+    settings: dict[str, Any] = {part: chosen(config, part, names) for part, names in ALWAYS.items()}
     settings |= {
         "vllm": vllm.__version__,
         "batch_invariant": envs.VLLM_BATCH_INVARIANT,
-        "media": chosen(model.multimodal_config, MEDIA),
+        "media": chosen(model, "multimodal_config", MEDIA),
         # With overrides, such as RoPE's. Its dict may have keys of several types, which cannot be sorted.
         "models": [json.loads(json.dumps(each.hf_config.to_dict(), default=_plain)) for each, _ in _models(config)],
     }
@@ -125,18 +134,19 @@ def _drop_paths(config: dict[str, Any]) -> None:
 def _changed(config: Any) -> Iterator[tuple[str, Any]]:
     for path, default in FIELDS_IF_CHANGED.items():
         section, name = path.split(".")
-        if (part := getattr(config, section)) and getattr(part, name) != default:
+        if releases.has(path) and (part := getattr(config, section)) and getattr(part, name) != default:
             yield path, getattr(part, name)
     for name, default in VARIABLES_IF_CHANGED.items():
-        if (value := getattr(envs, name)) != default:
+        if releases.has(name) and (value := getattr(envs, name)) != default:
             yield name, value
     if (shares := (parallel := config.parallel_config).decode_context_parallel_size) > 1:
         # These say which tokens a rank's block has.
-        draft_shares = config.speculative_config and config.speculative_config.draft_decode_context_parallel_size
+        draft = releases.has("speculative_config.draft_decode_context_parallel_size") and config.speculative_config
+        draft_shares = draft.draft_decode_context_parallel_size if draft else None
         yield "decode context parallelism", (shares, parallel.cp_kv_cache_interleave_size, draft_shares)
     if config.cache_config.use_replayssm:
         # Both shape the buffers inside a state's opaque page.
-        buffers = config.cache_config.replayssm_buffer_len, config.use_flashinfer_replayssm
+        buffers = config.cache_config.replayssm_buffer_len, config.mamba_config.backend.name == "FLASHINFER"
         if buffers != (16, False):
             yield "replay buffers", buffers
     additional = config.additional_config

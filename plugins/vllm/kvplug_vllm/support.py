@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import kvplug
+from kvplug_vllm import releases
 from kvplug_vllm.internals import interface
 
 with interface():
@@ -25,7 +26,10 @@ def why_off(config: Any, kv_config: Any = None) -> str | None:
     with interface():
         if kv_config is not None and not kv_config.kv_cache_groups:
             return "this engine has no KV cache"
-        return next(_reasons(config), None)
+        reason = next(_reasons(config), None)
+        if not reason and kv_config is not None and releases.attends_both_ways(kv_config):
+            return "some of this model's layers attend in both directions"
+        return reason
 
 
 def _reasons(config: Any) -> Iterator[str]:
@@ -57,9 +61,10 @@ def _has_reference_mla(config: Any) -> bool:
     return bool(current_platform.is_cpu() and config.model_config.use_mla and not continues_prefixes)
 
 
-def check_parallelism(config: Any) -> None:
+def check_setup(config: Any) -> None:
     parallel = config.parallel_config
     with interface():
+        releases.check_sleep(config)
         if parallel.nnodes_within_dp > 1:
             raise _refusal("one engine across several hosts: its ranks must share one pool")
         if parallel.prefill_context_parallel_size > 1:

@@ -7,10 +7,13 @@ import pytest
 import kvplug
 from kvplug.client import transfers
 from kvplug.testing import ServerProcess
+from kvplug_vllm.releases import RELEASE
 
 # The engines' own processes import these helpers too.
 sys.path.insert(0, str(Path(__file__).parent))
 pytest.register_assert_rewrite("vllm_process", "vllm_standin")
+# vLLM's version is in every key, and the first release of kvplug ran on 0.35 only.
+collect_ignore = ["test_released_keys.py"] if RELEASE != 35 else []
 
 
 @pytest.fixture

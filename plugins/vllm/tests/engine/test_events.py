@@ -41,7 +41,7 @@ class Router:
         parents = [event.parent_block_hash, *event.block_hashes]
         self.block_size = size = event.block_size
         for at, each in enumerate(event.block_hashes):
-            own = [rows and rows[at] for rows in (event.extra_keys, event.lookahead_token_ids)]
+            own = [rows and rows[at] for rows in (event.extra_keys, getattr(event, "lookahead_token_ids", None))]
             facts = (parents[at], event.token_ids[at * size :][:size], *own, event.kv_cache_spec_kind, event.lora_name)
             # vLLM's own events skip some blocks of a window, so their fields do not line up.
             if event.kv_cache_spec_kind != "sliding_window":

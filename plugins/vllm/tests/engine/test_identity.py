@@ -14,11 +14,14 @@ from vllm.distributed.kv_transfer.kv_connector.utils import get_kv_connector_cac
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.single_type_kv_cache_manager import RSWAManager
+from vllm.v1.worker.utils import allocate_kv_cache
 from vllm_process import MODELS, prompt, transfer
+from vllm_releases import only_from
 from vllm_standin import engine_config, recurrent_layers, setting
 
 import kvplug
 from kvplug.testing import wait_until
+from kvplug_vllm import releases
 
 pytestmark = pytest.mark.ci
 
@@ -153,7 +156,7 @@ def test_weights_that_changed_under_the_same_path(standin, tmp_path):
         (setting("parallel_config.nnodes", 2), "across several hosts"),
         (setting("parallel_config.prefill_context_parallel_size", 2), "context parallelism"),
         ({"enable_prefix_caching": False, "more_layers": recurrent_layers(False)}, "without --enable-prefix-caching"),
-        ({"managers": [RSWAManager.config(rswa_window=64)]}, "RSWAManager: the KV of an answer"),
+        ({"full_layers": 0, "managers": [RSWAManager.config(rswa_window=64)]}, "RSWAManager: the KV of an answer"),
     ],
 )
 def test_refusals(standin, change, reason):
@@ -161,6 +164,7 @@ def test_refusals(standin, change, reason):
         standin(**change)
 
 
+@only_from(34, "only an engine with full CUDA graphs asks the connector anything so early")
 @pytest.mark.parametrize(
     ("extra", "reason"),
     [
@@ -179,7 +183,7 @@ def test_a_typo_shows_while_vllm_reads_its_arguments(extra, reason):
 
 def test_a_missing_file_or_a_refused_setup_shows_before_compiling(tmp_path, caplog):
     config = engine_config(transfer({"config": str(file := tmp_path / "kv.json")}))
-    assert "unless its workers can read it" in caplog.text
+    assert "unless its workers can read it" in caplog.text or not releases.has("kv_cache_access")
     with pytest.raises(kvplug.ConfigError, match="cannot read"):
         get_kv_connector_cache_layout(config)
     file.write_text("{}")
@@ -190,10 +194,11 @@ def test_a_missing_file_or_a_refused_setup_shows_before_compiling(tmp_path, capl
 
 
 def test_an_unknown_layout_is_refused(standin):
-    engine = standin()
-    engine.tensors = {name: torch.stack([tensor, tensor]) for name, tensor in engine.tensors.items()}
+    def doubled(*args):
+        return {name: torch.stack([tensor, tensor]) for name, tensor in allocate_kv_cache(*args).items()}
+
     with pytest.raises(kvplug.LayoutError, match=r"model\.layers\.0\.attn has the shape"):
-        engine.start_worker()
+        standin(allocate=doubled)
 
 
 def test_warnings(standin, monkeypatch, caplog):
@@ -202,14 +207,14 @@ def test_warnings(standin, monkeypatch, caplog):
         assert not [record for record in caplog.records if record.name == "kvplug"]
         monkeypatch.setattr(vllm, "__version__", "0.350.0")
         standin(connector={"kv_load_failure_policy": "fail"})
-    assert "tested with vLLM 0.35, not 0.350.0" in caplog.text
+    assert "0.35, 0.36, not 0.350.0" in caplog.text
     assert "kv_load_failure_policy" in caplog.text
 
 
 def test_a_missing_interface_is_one_error_and_harms_no_engine_that_does_not_use_kvplug():
     code = """
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1
-del KVConnectorBase_V1.on_kv_cache_ready
+del KVConnectorBase_V1.on_new_request
 import kvplug_vllm
 kvplug_vllm.register(), kvplug_vllm.register()
 print("registered")
@@ -218,7 +223,7 @@ kvplug_vllm.KVPlugConnector
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "registered" in result.stdout
     assert "lacks an interface that kvplug-vllm needs" in result.stderr.splitlines()[-1]
-    assert "on_kv_cache_ready" in result.stderr.splitlines()[-1]
+    assert "on_new_request" in result.stderr.splitlines()[-1]
 
 
 def test_a_loras_files_are_not_read_on_the_schedulers_thread(standin, tmp_path, monkeypatch):

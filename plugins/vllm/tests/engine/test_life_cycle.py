@@ -9,11 +9,13 @@ import pytest
 import torch
 from vllm.v1.request import RequestStatus
 from vllm_process import prompt, transfer
+from vllm_releases import only_from
 from vllm_standin import StandIn, continuation
 
 from kvplug.client.blocks import BlockTable
 from kvplug.client.copiers import Copy
 from kvplug.testing import assert_idle, wait_until
+from kvplug_vllm.releases import RELEASE
 
 pytestmark = pytest.mark.ci
 
@@ -120,10 +122,10 @@ def test_a_request_is_aborted_in_every_state(standin, cache, copies):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_crowd_with_preemption_aborts_and_a_server_restart(standin, server, cache, copies, mode):
-    engine, chance = (
-        standin({"chunk_tokens": 64}, blocks=70 if "window" in mode else 50, **MODES[mode]),
-        random.Random(1),
-    )
+    # Before 0.34, vLLM's own cache can give a draft model a block whose last slot was computed for another next token.
+    own_cache = {"enable_prefix_caching": RELEASE >= 34 or "drafts" not in mode}
+    engine = standin({"chunk_tokens": 64}, blocks=70 if "window" in mode else 50, **own_cache, **MODES[mode])
+    chance = random.Random(1)
     copies.before_store = lambda: time.sleep(chance.random() * 0.004)
     requests, aborted = [], set()
     for number in range(60):
@@ -132,8 +134,8 @@ def test_a_crowd_with_preemption_aborts_and_a_server_restart(standin, server, ca
         for _ in range(chance.randrange(40)):
             if engine.scheduler.has_requests():
                 engine.step()
-        if chance.random() < 0.2 and not (victim := chance.choice(requests[-6:])).is_finished():
-            engine.abort(victim)
+        if chance.random() < 0.2 and (unfinished := [each for each in requests if not each.is_finished()]):
+            engine.abort(victim := chance.choice(unfinished))
             aborted.add(victim)
         if number == 25:
             server.stop(signal.SIGKILL)
@@ -184,6 +186,7 @@ def test_a_reset_that_preempts_lets_the_request_load_its_own_kv(standin, cache):
     assert engine.cached[request.request_id] == 512
 
 
+@only_from(33, "a connector is not told of sleep")
 @pytest.mark.parametrize("sleeps", [False, True])
 @pytest.mark.parametrize("gpu", [False, True])
 def test_sleep_waits_for_saves_and_drops_those_not_begun(standin, copies, sleeps, gpu):
@@ -202,6 +205,7 @@ def test_sleep_waits_for_saves_and_drops_those_not_begun(standin, copies, sleeps
     assert engine.ask([*request.all_token_ids, 1]) == (256 if sleeps else 512)
 
 
+@only_from(33, "a connector is not told of sleep")
 def test_a_save_that_waits_for_the_next_step_is_made_before_sleep(standin):
     engine = standin(gpu=True)
     request = engine.add(prompt(257), 1)
@@ -228,10 +232,8 @@ def test_on_a_gpu_saves_start_with_the_next_step(standin, cache, monkeypatch, gp
     assert (cache.status().tiers[0].chunks, engine.used_blocks) == (1, 0)
 
 
-@pytest.mark.parametrize("early", [True, False])
-def test_a_load_runs_once_and_beside_the_forward_pass_if_vllm_allows(standin, copies, early):
+def test_a_load_runs_once_and_beside_the_forward_pass(standin, copies):
     engine, loads, seen = standin(gpu=True), [], []
-    engine.calls_handle_preemptions = early
     engine.ask(prompt(300))
     copies.before_load = lambda: loads.append("load")
 
@@ -241,9 +243,10 @@ def test_a_load_runs_once_and_beside_the_forward_pass_if_vllm_allows(standin, co
             seen.append(len(loads))
 
     engine.in_forward = in_forward
-    assert (engine.ask(prompt(300)), len(loads), seen) == (256, 1, [int(early)])
+    assert (engine.ask(prompt(300)), len(loads), seen) == (256, 1, [1])
 
 
+@only_from(35, "two children with a handshake are refused")
 def test_inside_multiconnector_the_first_that_has_a_prefix_loads_it(server, cache, closing):
     children = [transfer({**server.config, "revision": name}) for name in ("a", "b")]
     both = transfer({"connectors": children}, kv_connector="MultiConnector")

@@ -13,7 +13,7 @@ from vllm.config import VllmConfig
 from vllm_process import MODELS, prompt
 from vllm_standin import engine_config, recurrent_layers, setting
 
-from kvplug_vllm import settings
+from kvplug_vllm import releases, settings
 
 pytestmark = pytest.mark.ci
 
@@ -43,19 +43,23 @@ def test_every_setting_is_classified():
 
     always = {**settings.ALWAYS, "multimodal_config": settings.MEDIA}
     classified = [f"{section}.{name}" for section, names in always.items() for name in names.split()]
-    classified += [*settings.FIELDS_IF_CHANGED, *settings.VARIABLES_IF_CHANGED, *not_in_keys()]
+    keyed = [*classified, *settings.FIELDS_IF_CHANGED, *settings.VARIABLES_IF_CHANGED]
+    classified = [*keyed, *not_in_keys()]
     assert not sorted(present - set(classified)), "vLLM has new settings; see the head of not_in_keys.txt"
-    assert sorted(classified) == sorted(present), "these are gone from vLLM, or are listed twice"
+    assert len(classified) == len(set(classified)), "some are listed twice"
+    assert not [name for name in keyed if releases.has(name) != (name in present)], "releases.py is wrong about these"
 
 
 def test_the_defaults_that_keys_leave_out_are_vllms():
     with mock.patch.dict(os.environ, clear=True):
-        assert {name: getattr(envs, name) for name in settings.VARIABLES_IF_CHANGED} == settings.VARIABLES_IF_CHANGED
+        defaults = {name: value for name, value in settings.VARIABLES_IF_CHANGED.items() if releases.has(name)}
+        defaults["VLLM_ROCM_USE_AITER_FP4BMM"] |= releases.RELEASE == 32  # so there it is in most keys
+        assert {name: getattr(envs, name) for name in defaults} == defaults
     config = engine_config(None, drafts=True, enable_lora=True)
     for path, default in settings.FIELDS_IF_CHANGED.items():
         section, name = path.split(".")
-        assert getattr(getattr(config, section), name) == default, path
-    assert (config.cache_config.replayssm_buffer_len, config.use_flashinfer_replayssm) == (16, False)
+        assert not releases.has(path) or getattr(getattr(config, section), name) == default, path
+    assert (config.cache_config.replayssm_buffer_len, config.mamba_config.backend.name == "FLASHINFER") == (16, False)
 
 
 def first_hits(standin, *engines):

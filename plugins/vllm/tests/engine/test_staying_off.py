@@ -14,6 +14,7 @@ from vllm_process import Offline, arguments, prompt, transfer
 from vllm_standin import engine_config, recurrent_layers, setting
 
 from kvplug_vllm import support
+from kvplug_vllm.releases import RELEASE
 
 pytestmark = pytest.mark.ci
 
@@ -26,6 +27,10 @@ PLACES = {
     "model_executor/models/config.py": 4,
     "platforms/cpu.py": 1,  # MLA
 }
+if RELEASE < 35:  # HRM-Text's layers say that they attend both ways, and two of the models are yet to come
+    PLACES |= {"v1/engine/core.py": 1, "model_executor/models/config.py": 2 if RELEASE == 34 else 1}
+if RELEASE > 35:  # an engine with no KV cache; a Nemotron that sets is_causal to false
+    PLACES |= {"config/vllm.py": 2, "model_executor/models/config.py": 5}
 
 
 def test_vllm_turns_its_cache_off_nowhere_else():

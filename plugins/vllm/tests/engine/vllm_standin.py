@@ -14,25 +14,24 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import vllm_releases
 from vllm import EngineArgs, SamplingParams
-from vllm.config import KVTransferConfig, VllmConfig
+from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
 from vllm.platforms import current_platform
-from vllm.utils.hashing import sha256
-from vllm.v1.core import kv_cache_planning as planning
-from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager, SlidingWindowManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayerConfig, KVCacheLayout, MambaSpec
-from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, MambaSpec
+from vllm.v1.outputs import DraftTokenIds, KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm_process import MODELS, arguments
 
 import kvplug
+from kvplug_vllm import releases
 
 BLOCK = 16
 DRAFTS = 3
@@ -54,7 +53,7 @@ def continuation(tokens, count):
 def engine_config(transfer, drafts=False, **more):
     speculative = {"method": "eagle", "model": str(MODELS / "llama"), "num_speculative_tokens": DRAFTS}
     settings = {"block_size": BLOCK, "max_num_batched_tokens": 256, "enable_prefix_caching": True, **more}
-    with mock.patch.object(VllmConfig, "_validate_model_runner"):  # the runner here is the stand-in
+    with vllm_releases.any_model_runner():
         return EngineArgs(
             **arguments("llama") | settings,
             speculative_config=speculative if drafts else None,
@@ -86,8 +85,6 @@ class _Running:
 
 
 class StandIn:
-    calls_handle_preemptions = True
-
     def __init__(
         self, transfer, *, blocks=400, window=None, drafts=False, overlap=False, layout="LBNHC", kernel_block=BLOCK,
         dtype=torch.float16, managers=(), edit=lambda config: None, more_layers=(), allocate=allocate_kv_cache,
@@ -103,38 +100,41 @@ class StandIn:
         spec = AttentionSpec(block_size=BLOCK, num_kv_heads=2, head_size=8, dtype=dtype)
         policies = [FullAttentionManager.config()] * (full_layers + drafts) + list(managers)
         policies += [SlidingWindowManager.config(sliding_window=window)] * (2 + drafts) if window else []
-        kinds = [*(KVCacheLayerConfig(policy, spec) for policy in policies), *more_layers]
+        kinds = [*(vllm_releases.layer_config(policy, spec) for policy in policies), *more_layers]
         layers = {f"model.layers.{n}.attn": kind for n, kind in enumerate(kinds)}
         self._draft_layer = "model.layers.2.attn" if drafts else None
-        groups = planning.get_global_kv_cache_groups(config, [layers])
-        (kv_config,) = planning.get_kv_cache_configs(config, [layers], [1 << 30], groups)
-        config.cache_config.num_gpu_blocks, self._groups = blocks, kv_config.kv_cache_groups
+        scheduler_kv_config, kv_config = vllm_releases.plan(config, layers, 1 << 30)
+        self._groups = groups = releases.groups(kv_config)
+        config.cache_config.num_gpu_blocks = blocks
         self.tensors = allocate(kv_config, torch.device("cpu"), KVCacheLayout[layout], [kernel_block] * len(groups))
         self._kernel_block, self._rank = kernel_block, rank or kvplug.Rank()
-        self._on_gpu, self.in_forward = gpu, lambda metadata: None
+        self._on_gpu = gpu
+        self.in_zeroing = self.in_forward = lambda metadata: None
 
         self.worker = transfer and KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, kv_config)
         edit_scheduler(config)
         kind = AsyncScheduler if overlap else Scheduler
-        self.scheduler = kind(config, kv_config, StructuredOutputManager(config), block_size=BLOCK, collect_stats=True)
+        self.scheduler = kind(
+            config, scheduler_kv_config, StructuredOutputManager(config), BLOCK, **vllm_releases.COLLECT_STATS
+        )
         if transfer:
             self.start_worker()
-        init_none_hash(sha256)
-        self._hasher = get_request_block_hasher(BLOCK, sha256, config.num_hash_lookahead_tokens)
+        self._hasher = vllm_releases.block_hasher(config, BLOCK)
         self._running, self._in_flight, self._ids = {}, deque(), itertools.count()
         self._overlap, self._drafts, self._random = overlap, drafts, random.Random(0)
         self.cached, self.replies, self.stats = {}, {}, []
 
     def start_worker(self):
-        self.worker.register_kv_caches(self.tensors)
+        with mock.patch("vllm.distributed.kv_transfer.kv_transfer_state._KV_CONNECTOR_AGENT", self.worker):
+            self.worker.register_kv_caches(self.tensors)
         tp = SimpleNamespace(rank_in_group=self._rank.tp, world_size=self._rank.tp_size)
         pp = SimpleNamespace(rank_in_group=self._rank.pp, world_size=self._rank.pp_size)
         with mock.patch.multiple("vllm.distributed.parallel_state", _TP=tp, _PP=pp), ExitStack() as stack:
             if self._on_gpu:  # as far as the connector can tell
                 gpu = {"is_cpu": lambda: False, "get_device_capability": lambda: (9, 0)}
                 stack.enter_context(mock.patch.multiple(current_platform, **gpu))
-            self.worker.on_kv_cache_ready()
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): self.worker.get_handshake_metadata()})
+            hello = vllm_releases.make_ready(self.worker)
+        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): hello})
 
     def add(self, tokens, count=4, params=None, sampling=None, **more):
         extra = {"kv_transfer_params": params} if params else None
@@ -187,30 +187,28 @@ class StandIn:
 
     def execute(self, output):
         metadata = pickle.loads(pickle.dumps(output.kv_connector_metadata))
-        if self.worker and self.calls_handle_preemptions:
+        if self.worker:
             self.worker.handle_preemptions(metadata)
+            self.in_zeroing(metadata)
+            self.worker.bind_connector_metadata(metadata)
         self.in_forward(metadata)
-        for new in output.scheduled_new_reqs:
-            running = _Running(
-                chain(new.prefill_token_ids), new.num_computed_tokens, [list(ids) for ids in new.block_ids]
-            )
-            self._running[new.req_id], self.cached[new.req_id] = running, new.num_computed_tokens
         known = output.scheduled_cached_reqs
         for request_id, more in zip(known.req_ids, known.new_block_ids, strict=True):
             for table, ids in zip(self._running[request_id].tables, more or (), strict=False):
                 table += ids
+        admitted = vllm_releases.admitted(self.scheduler, output)
+        for request_id, tokens, computed, tables in admitted:
+            self._running[request_id] = _Running(chain(tokens), computed, [list(ids) for ids in tables])
+            self.cached[request_id] = computed
         ids = list(output.num_scheduled_tokens)
         sampled = [self._forward(output, request_id) for request_id in ids]
-        for new in output.scheduled_new_reqs:
-            self._verify(self._running[new.req_id], new.num_computed_tokens)
-        return ModelRunnerOutput(
-            req_ids=ids, sampled_token_ids=sampled, kv_connector_output=self.run_hooks(output, metadata)
-        )
+        for request_id, _, computed, _ in admitted:
+            self._verify(self._running[request_id], computed)
+        return vllm_releases.runner_output(ids, sampled, self.run_hooks(output))
 
-    def run_hooks(self, output, metadata):
+    def run_hooks(self, output):
         if not (worker := self.worker):
             return None
-        worker.bind_connector_metadata(metadata)
         worker.start_load_kv(None)
         worker.wait_for_save()
         results = worker.get_transfer_results(output.finished_req_ids)
