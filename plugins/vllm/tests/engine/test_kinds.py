@@ -8,10 +8,12 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import AttentionSpec, MLAAttentionSpec
 from vllm_planner import GENERATED, Rig, deepseek_v4
 from vllm_process import prompt
+from vllm_releases import only_from
 
 import kvplug
 from kvplug.testing import MockTier, ServerProcess
 from kvplug_vllm import kinds
+from kvplug_vllm.releases import RELEASE
 
 pytestmark = pytest.mark.ci
 
@@ -28,6 +30,8 @@ def stack(*layers):
 
 
 def drafter(window):
+    if RELEASE < 35:  # it has no manager of its own
+        return managers.SlidingWindowManager.layer_config(PLAIN, sliding_window=window)
     return managers.DFlashSlidingWindowManager.layer_config(PLAIN, sliding_window=window, num_speculative_tokens=3)
 
 
@@ -49,9 +53,10 @@ def test_every_manager_is_served_or_refused():
         for kind in descendants(managers.SingleTypeKVCacheManager)
         if kind.__module__.startswith("vllm.") and not (kind.__name__.startswith("_") or inspect.isabstract(kind))
     }
-    assert names == kinds.SERVED.keys() | kinds.REFUSED.keys(), "read what a hit needs of it, and add it to kinds.py"
+    assert names <= kinds.SERVED.keys() | kinds.REFUSED.keys(), "read what a hit needs of it, and add it to kinds.py"
 
 
+@only_from(35, "a layer does not name its manager")
 def test_a_manager_that_is_not_known_is_refused_even_if_its_parent_is_served(rig):
     class NewManager(managers.FullAttentionManager):
         pass
@@ -65,7 +70,7 @@ def test_a_manager_that_is_not_known_is_refused_even_if_its_parent_is_served(rig
     [
         (stack(full(LATENT), managers.CircularBufferManager.layer_config(RING)), 64, [1024, 1024, 1280]),
         (deepseek_v4(replay=True), 256, [1024 - 128, 1024 - 128, 1280 - 128]),
-        (stack(full(PLAIN), drafter(512)), 64, [1088, 1088, 1344]),
+        (stack(full(PLAIN), drafter(512)), 64, [1088, 1088, 1344] if RELEASE >= 35 else [1024, 1024, 1280]),
         (stack(full(PLAIN), chunked(512)), 64, [1024, 1024, 1280]),
         (stack(full(PLAIN), chunked(576)), 64, [960, 960, 1344]),
         (stack(managers.SinkFullAttentionManager.layer_config(PLAIN, sink_len=64)), 64, [1024, 1024, 1280]),

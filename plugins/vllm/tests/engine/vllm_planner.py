@@ -5,21 +5,22 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import vllm_releases
 from vllm import SamplingParams
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorRole
-from vllm.utils.hashing import sha256
-from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils as utils
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import KVCacheLayout, MLAAttentionSpec
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm_process import transfer
 from vllm_standin import engine_config
+
+from kvplug_vllm import releases
 
 GENERATED = 7
 
@@ -30,14 +31,13 @@ class Rig:
         config.scheduler_config.disable_hybrid_kv_cache_manager = False
         config.parallel_config.decode_context_parallel_size = context_shares
         config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks_override = "BLHNC", blocks
-        groups = planning.get_global_kv_cache_groups(config, [layers])
-        (kv,) = planning.get_kv_cache_configs(config, [layers], [1 << 36], groups)
+        scheduler_kv, kv = vllm_releases.plan(config, layers, 1 << 36)
         config.cache_config.num_gpu_blocks = blocks
-        whole, hashed = utils.resolve_kv_cache_block_sizes(kv, config)
+        whole, hashed = utils.resolve_kv_cache_block_sizes(scheduler_kv, config)
         manager = StructuredOutputManager(config)
-        self.scheduler = Scheduler(config, kv, manager, block_size=whole, hash_block_size=hashed)
+        self.scheduler = Scheduler(config, scheduler_kv, manager, block_size=whole, hash_block_size=hashed)
 
-        sizes = [group.block_size for group in kv.kv_cache_groups]
+        sizes = [group.block_size for group in releases.groups(kv)]
         tensors = allocate_kv_cache(kv, torch.device("cpu"), KVCacheLayout.BLHNC, sizes)
         self.workers, hellos = [], {}
         for rank in range(context_shares):
@@ -45,11 +45,9 @@ class Rig:
             worker.register_kv_caches(tensors)
             tp, pp = (SimpleNamespace(rank_in_group=at, world_size=of) for at, of in ((rank, context_shares), (0, 1)))
             with mock.patch.multiple("vllm.distributed.parallel_state", _TP=tp, _PP=pp):
-                worker.on_kv_cache_ready()
-            hellos[0, rank] = worker.get_handshake_metadata()
+                hellos[0, rank] = vllm_releases.make_ready(worker)
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(hellos)
-        utils.init_none_hash(sha256)
-        self._hasher, self._ids = utils.get_request_block_hasher(hashed, sha256), itertools.count()
+        self._hasher, self._ids = vllm_releases.block_hasher(config, hashed), itertools.count()
 
     def ask(self, tokens, count=1, forget=True):
         """How many tokens were not computed. With `forget`, vLLM's own cache is emptied first."""
@@ -63,8 +61,7 @@ class Rig:
                 cached = new.num_computed_tokens
             ids = list(step.num_scheduled_tokens)
             sampled = [[GENERATED] * (request.num_computed_tokens >= request.num_tokens) for _ in ids]
-            output = ModelRunnerOutput(req_ids=ids, sampled_token_ids=sampled, kv_connector_output=self._run(step))
-            self.scheduler.update_from_output(step, output)
+            self.scheduler.update_from_output(step, vllm_releases.runner_output(ids, sampled, self._run(step)))
         return cached
 
     def _run(self, step):
