@@ -53,6 +53,8 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
     """It keeps the blocks after a prompt's last whole chunk, for an engine that has a registration of its own."""
     instance: str = ""
     """Which ranks belong together, when identities do not tell. It is no part of any key."""
+    local_ranks: int | None = None
+    """How many of the engine's ranks use this service, if the others are on other hosts. In no key."""
     set_apart: str = ""
     """Why the engine shares no KV, where only it can know. It is no part of any key either."""
 

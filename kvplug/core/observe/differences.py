@@ -27,7 +27,7 @@ def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
     for registration in registry.departed.values():
         variants.add(registration)
     for registration, ranks, references, set_apart in rows:
-        identity = registration.identity
+        identity, world_size = registration.identity, registration.rank.world_size
         models.append(
             ModelStatus(
                 name=identity.name,
@@ -35,8 +35,9 @@ def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
                 engine=identity.engine,
                 chunk_tokens=registration.chunk_tokens,
                 ranks=ranks,
-                world_size=registration.rank.world_size,
+                world_size=world_size,
                 references=references,
+                ranks_elsewhere=max(world_size - max(registration.local_ranks or world_size, ranks), 0),
                 differs=set_apart or variants.why_not_shared(registration) or variants.other_name(registration),
             )
         )

@@ -4,7 +4,7 @@ import logging
 import secrets
 import socket
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -38,6 +38,12 @@ class Worker(internals.WorkerBase):
         self.is_off = False
         """If so, it has no cache and no model, and the scheduler gives it no jobs."""
         self.on_loaded: Callable[[int | str], None] = lambda _: None
+        # The engine reads this before it has a cache manager, and will not start if that turns out to be V1.
+        # It cannot restart a request on several ranks.
+        self.reports_failed_loads = (
+            internals.TAKES_FAILED_LOADS and self.engine.asks_for_manager_v2 and self.engine.ranks == 1
+        )
+        self._failed_loads: set[int | str] = set()
         self._config = kvplug.load_config()
         self._planned: list[connector.Job] = []
         self._computed: dict[int | str, list[connector.Job]] = {}
@@ -64,6 +70,7 @@ class Worker(internals.WorkerBase):
         )
 
     def start_load_kv(self, stream: Any) -> None:
+        self._check_failures_were_taken()
         plan: Plan | None = self.get_connector_meta()
         self.bind_connector_meta(None)  # the engine may call this again with no new plan
         self._planned = plan.step.saves if plan else []
@@ -76,8 +83,24 @@ class Worker(internals.WorkerBase):
             for job in loads:
                 self.on_loaded(job.request)
 
+    def take_failed_load_requests(self) -> set[int | str]:
+        """Asked after each `start_load_kv`. The engine frees these requests' blocks, and computes them anew."""
+        failed, self._failed_loads = self._failed_loads, set()
+        return failed
+
+    def take_failed_async_load_requests(self) -> set[int]:
+        """No load is asynchronous."""
+        return set()
+
+    def drop_bound_saves(self, request_ids: Iterable[int]) -> int:
+        """The engine will not compute these requests in this pass. Returns the number of saves dropped."""
+        dropped, before = set(request_ids), len(self._planned)
+        self._planned = [job for job in self._planned if job.request not in dropped]
+        return before - len(self._planned)
+
     def wait_for_save(self, stream: Any) -> None:
         """The engine does not get here if the forward pass fails."""
+        self._check_failures_were_taken()
         planned, self._planned = self._planned, []
         if self.engine.has_manager_v2:
             for job in planned:
@@ -135,15 +158,19 @@ class Worker(internals.WorkerBase):
             self.cache = kvplug.Cache(self._config, private_server=name, engine_kv_bytes=rank_bytes * engine.ranks)
             if internals.own_rank() == 0:
                 connector.warn_if_pool_is_small(self.cache, rank_bytes * (1 if engine.is_latent else engine.ranks))
+            model_name = self._config.model_name or engine.name
+            revision = connector.revision_of(self._config, [engine.weights], runs[0])
             self.model = self.cache.register(
-                engine.name,
-                revision=connector.revision_of(self._config, [engine.weights], runs[0]),
+                model_name,
+                revision=revision,
                 kv=kv,
                 engine="trtllm",
                 settings={**engine.settings, "tensorrt_llm": internals.VERSION},
                 rank=kvplug.Rank(tp=internals.own_rank(), tp_size=engine.ranks),
                 instance=runs[0],
             )
+            if internals.own_rank() == 0:
+                connector.warn_if_not_shared(self.cache, model_name, revision)
 
         internals.on_all_ranks(register)
         self._core, self._is_on_gpu = connector.Worker(self.model), tensors[0].is_cuda
@@ -153,11 +180,23 @@ class Worker(internals.WorkerBase):
         with self._on(stream):
             self._core.start_loads(connector.Step(tuple(loads)))
         self._core.wait(saves=False)
-        if lost := [item.job.request for item in self._core.poll() if item.job.is_load and not item.complete]:
+        lost = [item.job.request for item in self._core.poll() if item.job.is_load and not item.complete]
+        if self.reports_failed_loads:
+            self._failed_loads.update(lost)
+        elif lost:
             # Here and not in the forward pass, after which the engine would go on, with junk in its own prefix cache.
-            raise kvplug.UnavailableError(
-                f"kvplug promised KV to requests {lost} and lost it, and TensorRT-LLM cannot be told to compute it"
-            )
+            raise _lost_loads(lost)
+
+    def _check_failures_were_taken(self) -> None:
+        """A release that has the interface and does not use it would otherwise answer from junk."""
+        if self._failed_loads:
+            raise _lost_loads(self._failed_loads)
 
     def _on(self, stream: Any) -> AbstractContextManager[object]:
         return torch.cuda.stream(stream) if self._is_on_gpu else nullcontext()
+
+
+def _lost_loads(requests: Iterable[int | str]) -> kvplug.UnavailableError:
+    return kvplug.UnavailableError(
+        f"kvplug promised KV to requests {list(requests)} and lost it, and TensorRT-LLM cannot be told to compute it"
+    )
