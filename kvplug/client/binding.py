@@ -37,12 +37,20 @@ class Binding:
         return self._begin(Store, keys, self.tables(blocks, end, groups), start, end)
 
     def load(
-        self, keys: PromptKeys, blocks: Blocks, start: int, end: int, hold: Hold | None = None, tail_tokens: int = 0
+        self,
+        keys: PromptKeys,
+        blocks: Blocks,
+        start: int,
+        end: int,
+        hold: Hold | None = None,
+        tail_tokens: int = 0,
+        group_starts: Mapping[str, int] | None = None,
     ) -> SafeFuture[Loaded]:
         """Loads the tokens [start, end) of a hit. Without `hold`, another process holds that hit."""
         tables = self.tables(blocks, end)
-        for table in tables.values():
+        for group, table in tables.items():
             table.engine_end = end + tail_tokens if tail_tokens else 0
+            table.group_start = (group_starts or {}).get(group, 0)
         return self._begin(Retrieve, keys, tables, start, end, hold)
 
     def put(self, keys: Keys, blocks: Blocks, group: str) -> SafeFuture[list[bool]]:

@@ -28,6 +28,8 @@ class BlockTable:
         self._chunk_tokens = chunk_tokens
         self.engine_end = 0
         """If a tail is loaded too, where that ends. The engine has blocks only for the window before it."""
+        self.group_start = 0
+        """The request needs nothing of this group before that token."""
         # The list may be longer than `tokens` need, and a `range` can be longer than memory.
         most = max(tokens // self._layout.block_size, kv.block_count) + 1
         if isinstance(ids, range) and ids[kv.block_count :]:  # its ids are distinct, so a bad one comes early
@@ -54,7 +56,7 @@ class BlockTable:
 
     def to_load(self, start: int, end: int) -> ChunkBlocks:
         """What takes an engine from `start` to `end`. Other blocks are skipped: other requests may share them."""
-        size = self._layout.block_size
+        size, start = self._layout.block_size, max(start, self.group_start)
         stop = end // size
         first = min(self._layout.first_needed_token(start, max(end, self.engine_end)) // size, stop)
         self._require(stop, f"{end} tokens")

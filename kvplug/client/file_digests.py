@@ -11,12 +11,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kvplug.core.keys import fingerprint
+from kvplug.core.sizes import format_size
 
 log = logging.getLogger("kvplug")
 
 # Each piece is hashed by itself, so that one large file keeps all threads busy. Its size is part of the keys.
 _PIECE_BYTES, _READ_BYTES = 64 * 2**20, 2**20
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
 _MOST_THREADS = 16
+_SLOW_BYTES = 4 * 2**30  # reading this much is worth a line in the log
 # A file that has only just changed could change again without getting a new time.
 _SETTLED_SECONDS = 2.0
 
@@ -38,6 +41,14 @@ def digests_of(paths: Sequence[Path]) -> list[str]:
     return digests
 
 
+def digest_of_samples(path: Path, size: int) -> str:
+    digest, last = hashlib.sha256(), max(size - _SAMPLE_BYTES, 0)
+    with path.open("rb", buffering=0) as file:
+        for sample in range(_SAMPLES):
+            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, last * sample // (_SAMPLES - 1)))
+    return digest.hexdigest()
+
+
 @contextmanager
 def _memory(paths: Sequence[Path]) -> Iterator[Path | None]:
     """The folder of remembered digests. Ranks take turns at one model, so that only the first reads it."""
@@ -55,9 +66,10 @@ def _memory(paths: Sequence[Path]) -> Iterator[Path | None]:
 
 
 def _stamp(path: Path) -> list[object]:
-    """No program can restore the time of a file's last change, as it can its modification time."""
+    """No program can restore the time of a file's last change. The samples are for images with fixed times."""
     stat = path.stat()
-    return [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    samples = digest_of_samples(path, stat.st_size)
+    return [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, samples]
 
 
 def _remembered(note: Path | None) -> str:
@@ -68,12 +80,18 @@ def _remembered(note: Path | None) -> str:
 
 
 def _read(paths: Sequence[Path]) -> list[str]:
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as threads:
+    sizes = [path.stat().st_size for path in paths]
+    if sum(sizes) >= _SLOW_BYTES:
+        log.warning("reading %s of weights in %s for their fingerprint", format_size(sum(sizes)), paths[0].parent)
+    threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+    try:
         files = [
-            [threads.submit(_piece, path, start) for start in range(0, path.stat().st_size, _PIECE_BYTES)]
-            for path in paths
+            [threads.submit(_piece, path, start) for start in range(0, size, _PIECE_BYTES)]
+            for path, size in zip(paths, sizes, strict=True)
         ]
         return [hashlib.sha256(b"".join(piece.result() for piece in pieces)).hexdigest() for pieces in files]
+    finally:
+        threads.shutdown(cancel_futures=True)  # Ctrl-C and errors must not wait for the other pieces
 
 
 def _piece(path: Path, start: int) -> bytes:

@@ -6,7 +6,7 @@ The caller has checked the arguments. docs/architecture.md follows three request
 import math
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
 
@@ -75,6 +75,7 @@ class Session:
         pooled: bool,
         request: int | None = None,
         terms: Terms = _NO_TERMS,
+        group_starts: Mapping[str, int] | None = None,
         when_done: Callable[[], None] = lambda: None,
     ) -> SafeFuture[Hit]:
         """Starts a lookup of the tokens [start, end), and does not wait. Any failure is a counted miss.
@@ -85,12 +86,14 @@ class Session:
         self.check_open()
         size, asked_end = self.chunk_tokens, min(keys.tokens + keys.tail_tokens, math.inf if end is None else end)
         whole_end = max(start, int(asked_end) // size * size)
-        patience = self.service.config.lookup_seconds if seconds is None else seconds
+        patience, starts = self.service.config.lookup_seconds if seconds is None else seconds, dict(group_starts or {})
 
         def begin(allowed_end: int) -> SafeFuture[Hit]:
             tail = max(int(asked_end) - whole_end, 0) if allowed_end == whole_end else 0
             digests = keys.digests[: allowed_end // size]
-            call = calls.Lookup(self.owner.number, digests, start, patience, pooled, tail, request, terms=terms)
+            call = calls.Lookup(
+                self.owner.number, digests, start, patience, pooled, tail, request, terms=terms, group_starts=starts
+            )
             return self._start_lookup(keys, call, when_done)
 
         if (hook := self.runtime.lookup_hook) is None:

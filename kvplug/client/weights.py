@@ -8,15 +8,16 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvplug.client.file_digests import digests_of
+from kvplug.client.file_digests import digest_of_samples, digests_of
 from kvplug.core.errors import InputError
 from kvplug.core.keys import fingerprint
 
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|gguf|tensors|npz)$")
 # Not the tokenizer's or the sampler's: they change no KV, and are downloaded only by some runs.
 _DESCRIPTIONS = re.compile(r"^(?!tokenizer|generation).*(config|index|params)\.json$|\.py$")
+# No engine loads these, and only some downloads have them.
+_TRAINING_STATE = re.compile(r"(training_args\.bin|(optimizer|scheduler|scaler|rng_state)(_\d+)?\.(bin|pt|pth))")
 _READ_WHOLE_BYTES = 64 * 2**20
-_SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,9 @@ class WeightFiles:
         try:
             if content:
                 names = [name for name, *_ in self.stamps]
-                return fingerprint(["content", names, digests_of([self.folder / name for name in names])]).hex()[:32]
+                if len(names) > 1:
+                    names = [name for name in names if not _TRAINING_STATE.fullmatch(name)]
+                return "content-" + fingerprint([names, digests_of([self.folder / name for name in names])]).hex()[:32]
             described = [[name, _describe(self.folder / name, size, time)] for name, size, time, _ in self.stamps]
         except OSError as error:
             raise InputError(f"cannot read the weights in {self.folder}: {error}") from None
@@ -87,14 +90,9 @@ def _parts_of(file: Path) -> set[str]:
 
 
 def _describe(path: Path, size: int, modified: int) -> list[object]:
-    digest = hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        if size <= _READ_WHOLE_BYTES:
-            digest.update(file.read())
-            return [digest.hexdigest()]
-        for sample in range(_SAMPLES):
-            digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, (size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1)))
+    if size <= _READ_WHOLE_BYTES:
+        return [hashlib.sha256(path.read_bytes()).hexdigest()]
     # Samples would miss a small edit. The hub's cache names a file by its digest; elsewhere its time has to tell.
     real = path.resolve()
     is_blob = "blobs" in real.parts[-3:-1] and re.fullmatch(r"[0-9a-f]{64}", real.name)
-    return [digest.hexdigest(), size, real.name if is_blob else modified]
+    return [digest_of_samples(path, size), size, real.name if is_blob else modified]

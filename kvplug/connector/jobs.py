@@ -40,6 +40,7 @@ class Jobs:
         is_load: bool,
         after: Job | None = None,
         tail_tokens: int = 0,
+        group_starts: Mapping[str, int] | None = None,
     ) -> Job:
         by_group: Mapping[str, Any] = blocks if isinstance(blocks, Mapping) else dict.fromkeys(self._layouts, blocks)
         if not self._layouts.keys() <= by_group.keys():
@@ -50,8 +51,8 @@ class Jobs:
             group: self._ranges(group, as_list("blocks", ids, end), start, end) for group, ids in by_group.items()
         }
         digests = b"".join(keys.digests[: -(-end // self._chunk_tokens)])
-        earlier = after.id if after else None
-        job = Job(next(self._ids), request, is_load, start, end, digests, ranges, earlier, tail_tokens)
+        earlier, starts = after.id if after else None, dict(group_starts or {})
+        job = Job(next(self._ids), request, is_load, start, end, digests, ranges, earlier, tail_tokens, starts)
         self._new.append(job)
         if self._tracked:
             self._running[job.id] = (job, [])

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
 from kvplug.client.results import Hit, hold_of
@@ -19,8 +19,11 @@ _numbers = itertools.count(1)
 class RequestLookup:
     """It keeps its hit until the next has arrived, so that nothing is evicted in between."""
 
-    def __init__(self, session: Session, keys: Keys, most: int, seconds: float | None) -> None:
+    def __init__(
+        self, session: Session, keys: Keys, most: int, seconds: float | None, group_starts: Mapping[str, int]
+    ) -> None:
         self._session, self._keys, self._most, self._seconds = session, keys, most, seconds
+        self.group_starts = group_starts
         self.end = min(most - most % keys.chunk_tokens, keys.tokens)
         self.arrival = next(_numbers)
         self.computed = 0
@@ -60,6 +63,7 @@ class RequestLookup:
                 pooled=self._pooled,
                 request=self._number,
                 terms=terms,
+                group_starts=self.group_starts,
                 when_done=lambda: on_answer(self),
             ),
         )

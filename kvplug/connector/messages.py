@@ -44,6 +44,8 @@ class Job(msgspec.Struct, frozen=True, array_like=True):
     """A load that this save rests on. A rank on which that was not whole skips the save."""
     tail_tokens: int = 0
     """What another load adds after this one's end. A window moves on by as much, so its first blocks are not loaded."""
+    group_starts: dict[str, int] = {}
+    """For some groups, a token before which a load fills no block."""
 
     @property
     def digests(self) -> list[bytes]:

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from kvplug.client.blocks import Blocks
@@ -46,6 +46,8 @@ class Scheduler:
     long for backing tiers, and offers only what is leased. `reports=False` is for one whose workers cannot report.
     A request that is not mentioned for `forget_seconds` is dropped, since some engines lose track of aborted ones.
     `busy_seconds` says how long a request would wait for the engine even if its KV were there; see `record_prefill`.
+    `windows_at_prompt_end` has the groups that are read only at a prompt's end, each with how many tokens before it.
+    A load fills none of their earlier blocks.
     """
 
     def __init__(
@@ -56,10 +58,14 @@ class Scheduler:
         reports: bool = True,
         forget_seconds: float = 600,
         busy_seconds: Callable[[], float] | None = None,
+        windows_at_prompt_end: Mapping[str, int] | None = None,
     ) -> None:
         self._session = binding_of(model).session
         self._wait_seconds = None if wait_seconds is None else checked_seconds("wait_seconds", wait_seconds)
         self._reports = reports
+        self._windows_at_prompt_end = {
+            group: checked_int("a window", tokens, 1) for group, tokens in (windows_at_prompt_end or {}).items()
+        }
         self._forget_seconds = checked_seconds("forget_seconds", forget_seconds)
         self._block_unit = math.lcm(*(group.block_size for group in model.layouts.values()))
         self._jobs = Jobs(model, tracked=reports)
@@ -144,11 +150,14 @@ class Scheduler:
         end = start + tokens
         if self._jobs.loads_can_end_anywhere:
             end += -end % self._block_unit
-        state.load = self._jobs.add(request, state.keys, blocks, start, end, is_load=True, tail_tokens=tail_tokens)
+        assert state.lookup
+        starts = state.lookup.group_starts
+        state.load = self._jobs.add(
+            request, state.keys, blocks, start, end, is_load=True, tail_tokens=tail_tokens, group_starts=starts
+        )
         state.last_jobs[True] = state.load
         state.offer = (0, 0)
         state.loaded_chunks_end = end + -end % self._session.chunk_tokens
-        assert state.lookup
         self._line.claim(state.lookup)
         state.lookup.count(tail_tokens)
         return state.load
@@ -232,7 +241,9 @@ class Scheduler:
 
     def _new_lookup(self, keys: Keys, tokens: int) -> RequestLookup:
         """The last token must be computed, for its logits."""
-        return RequestLookup(self._session, keys, checked_int("tokens", tokens, 1) - 1, self._wait_seconds)
+        tokens = checked_int("tokens", tokens, 1)
+        starts = {group: max(tokens - window, 0) for group, window in self._windows_at_prompt_end.items()}
+        return RequestLookup(self._session, keys, tokens - 1, self._wait_seconds, starts)
 
     def _let_go(self, state: _Request, tail_tokens: int = 0) -> None:
         """A load that has begun has a lease of its own."""

@@ -44,7 +44,9 @@ class Worker:
             binding = binding_of(self.model)
             binding.session.check_start(job.start)
             digests, end = JoinedDigests(job.joined_digests), self._load_end(job)
-            return binding.load(digests, self._blocks(job), job.start, end, tail_tokens=job.tail_tokens)
+            return binding.load(
+                digests, self._blocks(job), job.start, end, tail_tokens=job.tail_tokens, group_starts=job.group_starts
+            )
 
         for job in step.loads:
             self._start(job, retrieve)

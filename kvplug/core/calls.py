@@ -125,6 +125,8 @@ class Lookup(OwnerCall, frozen=True):
     """Lookups with the same number count as one request, when `CountRequest` comes."""
     context: Context = Context()
     terms: Terms = Terms()
+    group_starts: dict[str, Count] = {}
+    """For some groups, a token before which the request needs nothing of that group."""
 
 
 class CountRequest(OwnerCall, frozen=True):

@@ -20,7 +20,7 @@ MOST_KEYS_IN_ONE_STEP = 8192
 
 def lookup(state: State, call: calls.Lookup) -> Steps[calls.Found]:
     began, pool, registered = time.monotonic(), state.pool, state.registry.get(call.owner)
-    prompt, search = Prompt(registered, call.digests), None
+    prompt, search = Prompt(registered, call.digests, group_starts=call.group_starts), None
     request = None if call.request is None else (call.owner, call.request)
     yield from pool.finish_unpinning()
     is_new = not state.recorder.has_seen(request)
@@ -120,7 +120,7 @@ def _hold_the_hit(state: State, call: calls.Lookup, prompt: Prompt, search: Sear
             yield AnswerNow(found)
             if found.ticket is not None:
                 for shard, locations in prompt.locations.items():
-                    needed = shard.layout.needed_chunks(call.start, end, prompt.chunk_tokens)
+                    needed = prompt.chunks_of(shard, call.start, end)
                     pool.pin(found.ticket, shard, list(filter(None, locations[needed.start : needed.stop])))
             return found
         if found.ticket is None or (yield from _pin(pool, partial(pool.pin, found.ticket), prompt, call.start, end)):
@@ -133,7 +133,7 @@ def _pin(pool: Pool, pin: Callable[[Shard, list[Location]], None], prompt: Promp
     """Pins the chunks of a hit. False if one of them is no longer in the pool."""
     is_whole = True
     for shard, found in prompt.locations.items():
-        needed = shard.layout.needed_chunks(start, end, prompt.chunk_tokens)
+        needed = prompt.chunks_of(shard, start, end)
         for part in slices(needed.start, needed.stop):
             now = pool.index.find(shard.namespace, prompt.digests[part])
             is_whole = is_whole and (

@@ -21,8 +21,14 @@ ShardsByKey: TypeAlias = dict[bytes, Shard]
 class Prompt:
     """A prompt's digests, and where `find_in` last saw its chunks. It pins nothing, so after a pause it is a hint."""
 
-    def __init__(self, registered: Registered, digests: Sequence[bytes], shards: Sequence[Shard] | None = None) -> None:
-        self.registered, self.digests = registered, digests
+    def __init__(
+        self,
+        registered: Registered,
+        digests: Sequence[bytes],
+        shards: Sequence[Shard] | None = None,
+        group_starts: Mapping[str, int] | None = None,
+    ) -> None:
+        self.registered, self.digests, self.group_starts = registered, digests, group_starts or {}
         self.shards = registered.deployment.shards if shards is None else shards
         self.chunk_tokens = registered.registration.chunk_tokens
         self.key_count = len(digests) * len(self.shards)
@@ -93,14 +99,14 @@ class Prompt:
             return start
         if (
             budget is None
-            or sum(shard.size * len(self._needed(shard, start, ends[-1])) for shard in self.shards) <= budget
+            or sum(shard.size * len(self.chunks_of(shard, start, ends[-1])) for shard in self.shards) <= budget
         ):
             return ends[-1]
 
         free_before = {shard: self._free_chunks_before(shard, pinned) for shard in self.shards}
 
         def cost(end: int, shards: Mapping[Shard, list[int]]) -> int:
-            needed = ((shard, self._needed(shard, start, end), free) for shard, free in shards.items())
+            needed = ((shard, self.chunks_of(shard, start, end), free) for shard, free in shards.items())
             return sum(
                 shard.size * (len(chunks) - free[chunks.stop] + free[chunks.start]) for shard, chunks, free in needed
             )
@@ -112,15 +118,19 @@ class Prompt:
 
     def needed_chunks(self, start: int, end: int) -> ShardsByKey:
         """What a load of the tokens [start, end) reads."""
-        places = [(chunk, shard) for shard in self.shards for chunk in self._needed(shard, start, end)]
+        places = [(chunk, shard) for shard in self.shards for chunk in self.chunks_of(shard, start, end)]
         places.sort(key=lambda place: place[0])
         return {shard.namespace + self.digests[chunk]: shard for chunk, shard in places}
+
+    def chunks_of(self, shard: Shard, start: int, end: int) -> range:
+        """The positions of the chunks that such a load reads of one shard."""
+        return shard.layout.needed_chunks(max(start, self.group_starts.get(shard.group, 0)), end, self.chunk_tokens)
 
     def absent_keys(self, start: int, end: int) -> Iterator[bytes]:
         """Of the tokens [start, end): those of full attention from the head, and then the others from the end."""
         chunks = range(start // self.chunk_tokens, -(-end // self.chunk_tokens) if end > start else 0)
         for is_full, order in ((True, chunks), (False, chunks[::-1])):
-            parts = [(s.namespace, flags) for s, flags in self.present.items() if (s.layout.kind == "full") == is_full]
+            parts = [(s.namespace, self._flags_of(s)) for s in self.present if (s.layout.kind == "full") == is_full]
             yield from (name + self.digests[chunk] for chunk in order for name, flags in parts if not flags[chunk])
 
     def present_keys(self, part: slice) -> list[bytes]:
@@ -136,7 +146,10 @@ class Prompt:
         return list(accumulate(map(or_, flags, free) if free else flags, initial=0))
 
     def _flags(self) -> list[tuple[Layout, Sequence[object]]]:
-        return [(shard.layout, flags) for shard, flags in self.present.items()]
+        return [(shard.layout, self._flags_of(shard)) for shard in self.present]
 
-    def _needed(self, shard: Shard, start: int, end: int) -> range:
-        return shard.layout.needed_chunks(start, end, self.chunk_tokens)
+    def _flags_of(self, shard: Shard) -> Sequence[object]:
+        """A chunk before its group's start is as good as present."""
+        flags = self.present[shard]
+        unneeded = min(self.group_starts.get(shard.group, 0) // self.chunk_tokens, len(flags))
+        return [*[True] * unneeded, *flags[unneeded:]] if unneeded else flags

@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import time
+from pathlib import Path
 
 import pytest
 
@@ -38,7 +40,7 @@ def test_copies_agree_whatever_their_times(model, tmp_path):
     os.utime(copy / "model.safetensors", (1, 1))
     assert revision(model) != revision(copy)
     # It is part of the keys, so it must never change.
-    assert revision(model, **BY_CONTENT) == revision(copy, **BY_CONTENT) == "9b0dcd2e7ab859026270ccd0d8d41cfd"
+    assert revision(model, **BY_CONTENT) == revision(copy, **BY_CONTENT) == "content-22445de3244d3191af5564f863a182ee"
 
 
 def test_each_changed_byte_shows_even_with_the_time_restored(model):
@@ -81,3 +83,37 @@ def test_the_names_may_stand_beside_a_file(tmp_path):
 def test_a_wrong_value_is_named(wrong):
     with pytest.raises(kvplug.ConfigError, match=next(iter(wrong))):
         inline_config(wrong)
+
+
+def test_a_training_runs_state_is_left_out(model):
+    before = revision(model, **BY_CONTENT)
+    for name in "training_args.bin", "optimizer.pt", "scheduler.pt", "rng_state_3.pth":
+        (model / name).write_text("state")
+    assert revision(model, **BY_CONTENT) == before
+    (model / "optimizer_model.bin").write_text("weights")
+    assert revision(model, **BY_CONTENT) != before
+
+
+def test_two_images_with_fixed_times_at_one_path_are_told_apart(model, monkeypatch):
+    monkeypatch.setattr(file_digests, "_SETTLED_SECONDS", -1)
+    path, stat = model / "model.safetensors", Path.stat
+    fixed = path.stat()
+    monkeypatch.setattr(Path, "stat", lambda self, **options: fixed if self == path else stat(self, **options))
+    first = revision(model, **BY_CONTENT)
+    change_a_byte(model, 7)
+    assert revision(model, **BY_CONTENT) != first
+
+
+def test_a_failure_does_not_wait_for_the_other_pieces(model, monkeypatch, caplog):
+    os.truncate(model / "model.safetensors", 64 * 2**30)
+    tried = []
+
+    def piece(path, start):
+        tried.append(start)
+        time.sleep(0.01)
+        raise OSError("bad sector")
+
+    monkeypatch.setattr(file_digests, "_piece", piece)
+    assert revision(model, **BY_CONTENT) == "run run"
+    assert len(tried) < 512
+    assert "reading 64" in caplog.text

@@ -233,3 +233,27 @@ def test_a_follower_that_does_not_ask_is_dropped(cache, monkeypatch):
     engine.save(REQUEST)
     engine.save(OTHER)
     assert engine.models[0].changes().result() == kvplug.Changes([], "cpu", is_whole=False)
+
+
+QUICK, OTHER_QUICK, CONTENT, OTHER_CONTENT = "a" * 32, "b" * 32, "content-" + "a" * 32, "content-" + "b" * 32
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "advice"),
+    [
+        (("/models/a", QUICK), ("llama", QUICK), "set model_name in both"),
+        (("llama", CONTENT), ("lama", CONTENT), "set model_name in both"),
+        (("a", QUICK), ("b", OTHER_QUICK), 'set model_name and fingerprint = "content" in both'),
+        (("llama", QUICK), ("llama", CONTENT), 'set fingerprint = "content" in both'),
+        (("llama", CONTENT), ("llama", OTHER_CONTENT), "configs or code differ"),
+        (("/models/a", CONTENT), ("/models/b", OTHER_CONTENT), ""),
+        (("llama", QUICK), ("lama", OTHER_QUICK), ""),
+    ],
+)
+def test_status_says_how_two_engines_could_share(cache, first, second, advice):
+    for name, revision in first, second:
+        settings = {} if name.startswith("l") else {"path": name}
+        kv = kvplug.PagedKV(torch.zeros(4, 8), 4)
+        cache.register(name, revision=revision, kv=kv, engine="some", settings=settings)
+    differs = cache.status().models[-1].differs
+    assert differs.endswith(advice) if advice else not differs

@@ -69,7 +69,7 @@ class Prober:
         def begin() -> TierCall[list[bool]] | None:
             if is_head and time.monotonic() > start_by:
                 self._turn_away()
-            return None if self.has_stopped else tier.probe_call(keys, search.whole_namespaces)
+            return None if self.has_stopped else tier.probe_call(keys, search.untrimmed_namespaces)
 
         flags = await tier.probes.call(begin, len(keys), search.asked_at)
         if flags is None:
@@ -78,7 +78,11 @@ class Prober:
         for key in compress(keys, flags):
             search.sources[key] = tier.name
             # Workers cannot trim a chunk that was stored whole.
-            if tier.is_read_by_workers and not search.pooled and key[:NAMESPACE_BYTES] not in search.whole_namespaces:
+            if (
+                tier.is_read_by_workers
+                and not search.pooled
+                and key[:NAMESPACE_BYTES] not in search.untrimmed_namespaces
+            ):
                 search.left_in_tier.add(key)
             else:
                 search.tiers_with_key.setdefault(key, []).append(tier)

@@ -34,7 +34,7 @@ class Search(ABC):
     def __init__(
         self, owner: int, ticket: int, seconds: float, pooled: bool, terms: Terms, shards: Iterable[Shard]
     ) -> None:
-        self.whole_namespaces = {shard.namespace: shard.untrimmed.namespace for shard in shards if shard.untrimmed}
+        self.untrimmed_namespaces = {shard.namespace: shard.untrimmed.namespace for shard in shards if shard.untrimmed}
         self.owner, self.terms = owner, terms
         self.ticket = ticket
         """Pins what has been found so far."""
@@ -104,7 +104,7 @@ class PrefixSearch(Search):
     def __init__(self, prompt: Prompt, call: Lookup, ticket: int) -> None:
         super().__init__(call.owner, ticket, call.seconds, call.pooled, call.terms, prompt.shards)
         self._registered, self._digests, self._shards = prompt.registered, prompt.digests, prompt.shards
-        self._start = call.start
+        self._start, self._group_starts = call.start, call.group_starts
         self.most_tokens = len(prompt.digests) * prompt.chunk_tokens - prompt.hit_end(call.start, None, ())
 
     def keys_to_probe(self, index: Index, asked: Container[bytes], most: int, budget: int | None) -> list[bytes]:
@@ -141,7 +141,7 @@ class PrefixSearch(Search):
             self._digests, self.unanswered_cause = self._digests[:found], "deadline"
 
     def _as_it_stands(self, index: Index, *, with_tiers: bool) -> Prompt:
-        prompt = Prompt(self._registered, self._digests, self._shards)
+        prompt = Prompt(self._registered, self._digests, self._shards, self._group_starts)
         without_pauses(prompt.find_in(index, elsewhere=self.left_in_tier, takes_room=False))
         if with_tiers and self.tiers_with_key:
             prompt.add_elsewhere(self.tiers_with_key)

@@ -68,9 +68,9 @@ class TierState:
         self.reads.try_again()
         return self.probes.is_down or self.reads.is_down
 
-    def probe_call(self, keys: Sequence[bytes], whole_namespaces: dict[bytes, bytes]) -> TierCall[list[bool]]:
+    def probe_call(self, keys: Sequence[bytes], untrimmed_namespaces: dict[bytes, bytes]) -> TierCall[list[bool]]:
         return TierCall(
-            lambda: untrimmed.contains(self.sealed, keys, whole_namespaces),
+            lambda: untrimmed.contains(self.sealed, keys, untrimmed_namespaces),
             trial=lambda: self.sealed.contains(keys[:1]),
         )
 

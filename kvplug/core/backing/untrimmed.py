@@ -19,13 +19,13 @@ class Wanted(NamedTuple):
     buffers: Buffers
 
 
-def contains(tier: SealedTier, keys: Sequence[bytes], whole_namespaces: dict[bytes, bytes]) -> list[bool]:
-    """`whole_namespaces` has those of the trimmed shards."""
+def contains(tier: SealedTier, keys: Sequence[bytes], untrimmed_namespaces: dict[bytes, bytes]) -> list[bool]:
+    """`untrimmed_namespaces` has those of the trimmed shards."""
     flags = tier.contains(keys)
     others = {
         at: whole + key[NAMESPACE_BYTES:]
-        for at, key in enumerate(keys if whole_namespaces else ())
-        if not flags[at] and (whole := whole_namespaces.get(key[:NAMESPACE_BYTES]))
+        for at, key in enumerate(keys if untrimmed_namespaces else ())
+        if not flags[at] and (whole := untrimmed_namespaces.get(key[:NAMESPACE_BYTES]))
     }
     for at, flag in zip(others, tier.contains(list(others.values())) if others else (), strict=True):
         flags[at] = flag

@@ -14,7 +14,7 @@ from kvplug.core.registry import Registry
 from kvplug.core.status import ModelStatus
 from kvplug.core.steps import Steps
 
-_FINGERPRINT = re.compile(r"[0-9a-f]{32}(\+[0-9a-f]{32})*")
+_FINGERPRINT = re.compile(r"((content-)?[0-9a-f]{32}\+?)+")
 
 
 def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
@@ -70,6 +70,8 @@ class _Variants:
             for name, revision in self._by_likeness[likeness].items():
                 if name != here.identity.name:
                     more = "" if revision == here.identity.revision else ' and fingerprint = "content"'
+                    if more and _are_by_content(revision, here.identity.revision):
+                        continue  # the weights are known to differ
                     return f"it is named {name!r} there; if the weights are the same, set model_name{more} in both"
         return ""
 
@@ -87,14 +89,26 @@ class _Variants:
 
 
 def _likenesses(registration: Registration) -> list[Hashable]:
-    """Engines with one of these in common seem to serve one model: they differ in no setting but its path."""
+    """Engines with one of these in common seem to serve one model."""
     identity = registration.identity
-    if not identity.engine or "/" not in identity.name:
+    if not identity.engine:
         return []
-    settings = identity.settings.replace(identity.name, "")
-    shape = identity.engine, settings, registration.rank.sizes, tuple(registration.groups.items())
-    is_folder = identity.name.startswith(("/", "."))
-    return [(shape, identity.revision), *[(shape, None)] * is_folder]
+    likenesses: list[Hashable] = []
+    if _FINGERPRINT.fullmatch(identity.revision):
+        likenesses.append((identity.engine, identity.revision))
+    # Or they differ in no setting but the path. A path with no slash is known by standing in the settings.
+    has_slash = "/" in identity.name
+    path = identity.name if has_slash else json.dumps(identity.name)
+    if has_slash or path in identity.settings:
+        settings = identity.settings.replace(path, "" if has_slash else '""')
+        shape = identity.engine, settings, registration.rank.sizes, tuple(registration.groups.items())
+        is_folder = identity.name.startswith(("/", ".")) or not has_slash
+        likenesses += [(shape, identity.revision), *[(shape, None)] * is_folder]
+    return likenesses
+
+
+def _are_by_content(*revisions: str) -> bool:
+    return all(revision.startswith("content-") and _FINGERPRINT.fullmatch(revision) for revision in revisions)
 
 
 def _difference(here: Registration, there: Registration) -> str | None:
@@ -108,8 +122,11 @@ def _difference(here: Registration, there: Registration) -> str | None:
         }
 
     if difference := fields_difference(plain(here), plain(there)):
-        is_of_files = difference.startswith("revision") and _FINGERPRINT.fullmatch(here.identity.revision)
-        return difference + ('; if the weights are copies, set fingerprint = "content" in both' if is_of_files else "")
+        if not (difference.startswith("revision") and _FINGERPRINT.fullmatch(here.identity.revision)):
+            return difference
+        if _are_by_content(here.identity.revision, there.identity.revision):
+            return f"{difference}: the files of the weights, configs or code differ"
+        return f'{difference}; if the weights are copies, set fingerprint = "content" in both'
     if here.identity.settings != there.identity.settings:
         # Only the path, since an engine's settings may hold secrets.
         return f"{_path('settings', _parsed(here), _parsed(there))} differs"

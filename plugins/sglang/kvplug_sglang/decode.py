@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ log = logging.getLogger("kvplug")
 T = TypeVar("T")
 
 _WAIT_SECONDS = 0.05
+# Many lookups that are each on time must not stop the decoding either.
+_MOST_SHARE_OF_TIME = 0.1
 
 
 class DecodeLookups:
@@ -22,6 +25,7 @@ class DecodeLookups:
         self._helper = ThreadPoolExecutor(1, "kvplug lookup")
         self._latest: Future[Any] | None = None
         self._given_up = 0
+        self._seconds_left, self._last_ended = _WAIT_SECONDS, time.monotonic()
 
     def run(self, lookup: Callable[[], T], miss: T) -> T:
         if threading.get_ident() != self._scheduler:
@@ -29,7 +33,7 @@ class DecodeLookups:
         # While one lookup is late, the requests behind it do not wait at all.
         if self._latest is None or self._latest.done():
             self._latest = answer = self._helper.submit(lookup)
-            if wait([answer], _WAIT_SECONDS).done:
+            if self._wait_for(answer):
                 return answer.result()
         self._given_up += 1
         if self._given_up.bit_count() == 1:
@@ -38,3 +42,11 @@ class DecodeLookups:
 
     def close(self) -> None:
         self._helper.shutdown(wait=False)
+
+    def _wait_for(self, answer: Future[Any]) -> bool:
+        began = time.monotonic()
+        allowed = min(self._seconds_left + (began - self._last_ended) * _MOST_SHARE_OF_TIME, _WAIT_SECONDS)
+        is_done = bool(wait([answer], allowed).done)
+        self._last_ended = time.monotonic()
+        self._seconds_left = max(allowed - (self._last_ended - began), 0)
+        return is_done

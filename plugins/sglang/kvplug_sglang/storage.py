@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -19,6 +21,7 @@ T = TypeVar("T")
 
 _MAIN = "kv"
 _LEAST_ADVISED_PAGE_SIZE = 16
+_SET_APART = "its weights or their version were updated, so it uses keys of its own until it restarts"
 # SGLang removes the others from the extra config, but not where a decode worker saves its answers.
 _SGLANGS_KEYS = (
     *BACKEND,
@@ -44,6 +47,8 @@ class KVPlugStorage(internals.Storage):
         # The one rank that would write for all cannot reach the other hosts' pools.
         self.requires_rank_local_backup = self._engine.placement.spans_hosts
         self._models: dict[str, kvplug.Model] = {}
+        self._tell_status: Callable[[], object] | None = None
+        """Registers once more, so that `kvplug status` says that this engine shares no KV."""
         self._waiting: dict[str, tuple[Any, kvplug.PagedKV]] = {}
         """Pools that came before the cache was opened."""
         self._cache: kvplug.Cache | None = None
@@ -149,7 +154,8 @@ class KVPlugStorage(internals.Storage):
         page_format = storage.model_name
         if self._config.model_name is not None:
             page_format = (page_format or "").removeprefix(self._engine.served_name)
-        self._models[name] = cache.register(
+        register = partial(
+            cache.register,
             self._name,
             revision=self._revision,
             kv={name: kv},
@@ -168,10 +174,17 @@ class KVPlugStorage(internals.Storage):
             # With data-parallel attention, several of a host's processes register as the same rank.
             local_ranks=placement.stages * min(placement.ranks_per_stage, storage.tp_size * storage.attn_cp_size),
         )
+        if not self._models:
+            self._tell_status = partial(register, set_apart=_SET_APART)
+        self._models[name] = register()
 
     def _keys(self, model: kvplug.Model, keys: Sequence[str]) -> kvplug.Keys:
         """Once the weights have changed, they are keys that no other engine has."""
         state = internals.weights_state()
+        if state and (tell_status := self._tell_status):
+            self._tell_status = None
+            with suppress(kvplug.UnavailableError):
+                tell_status()
         return model.opaque_keys(keys, salt=state and f"{self._engine.run} {state}")
 
     def _look_up(self, lookup: Callable[[], T], miss: T) -> T:

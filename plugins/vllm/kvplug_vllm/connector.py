@@ -140,7 +140,7 @@ class KVPlugConnector(internals.Connector):
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if half := self._half:
-            table = self._pool.table_of(blocks) if num_external_tokens else {}
+            table = self._pool.table_for_load(request, blocks) if num_external_tokens else {}
             half.claim(internals.id_of(request), table, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Plan:

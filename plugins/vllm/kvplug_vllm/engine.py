@@ -9,7 +9,7 @@ from kvplug_vllm.facts import Engine
 from kvplug_vllm.internals import interface
 from kvplug_vllm.kinds import read_groups
 from kvplug_vllm.plugin import TESTED_VERSIONS
-from kvplug_vllm.settings import settings_of, weights_of
+from kvplug_vllm.settings import settings_of, settings_of_groups, weights_of
 
 with interface():
     import vllm
@@ -20,7 +20,7 @@ log = logging.getLogger("kvplug")
 
 
 def read_engine(config: Any, kv_config: Any) -> Engine:
-    if not vllm.__version__.startswith(tuple(f"{version}." for version in TESTED_VERSIONS)):
+    if releases.IS_NIGHTLY or not vllm.__version__.startswith(tuple(f"{version}." for version in TESTED_VERSIONS)):
         log.warning("kvplug-vllm is tested with vLLM %s, not %s", ", ".join(TESTED_VERSIONS), vllm.__version__)
     with interface():
         transfer, media = config.kv_transfer_config, config.model_config.multimodal_config
@@ -28,7 +28,7 @@ def read_engine(config: Any, kv_config: Any) -> Engine:
             id=f"{transfer.engine_id} {config.instance_id}",
             deployment=re.sub(r"(_dp\d+)+$", "", transfer.engine_id),
             weights=weights_of(config),
-            settings=settings_of(config),
+            settings=settings_of(config) | settings_of_groups(kv_config),
             groups=read_groups(config, kv_config),
             lookahead=releases.lookahead(config),
             names_media=bool(config.cache_config.enable_prefix_caching or (media and media.mm_processor_cache_gb)),

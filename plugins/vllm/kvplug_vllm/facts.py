@@ -27,13 +27,13 @@ class Group:
     replicated: bool = False
     chunked: bool = False
     trim: bool = False
-    is_sparse: bool = False
-    """Whether vLLM has blocks only for the window at the end of each step."""
+    is_at_prompt_end: bool = False
+    """Whether a hit needs only the window before the prompt's end. vLLM has blocks only before each step's end."""
 
     @property
     def longest_chunk(self) -> float:
         """vLLM keeps a state at few blocks' ends, and frees what leaves a window before a longer chunk is whole."""
-        if self.recurrent or self.is_sparse:
+        if self.recurrent or self.is_at_prompt_end:
             return 1
         return self.window + 1 if self.window else math.inf
 

@@ -238,7 +238,11 @@ class BlockPool:
             if (group := self._groups.get(index))
         }
 
-    def table_of(self, blocks: Any) -> Table:
+    def table_for_load(self, request: Any, blocks: Any) -> Table:
+        """Frees the blocks before a window at the prompt's end first: vLLM would cache them, though unfilled."""
+        for index, group in self._groups.items():
+            if group.is_at_prompt_end:
+                self._managers[index].remove_skipped_blocks(request.request_id, request.num_tokens)
         return self.table(blocks.get_block_ids())
 
     def up_to_state(self, table: Table, states: Iterable[tuple[int, int, int]]) -> tuple[Table, int]:

@@ -75,7 +75,7 @@ def _group(index: int, group: Any, context_shares: int) -> Group:
         recurrent=kind == "recurrent",
         replicated=shares == 1 and all(is_alike),
         chunked=kind == "chunked",
-        is_sparse=kind == "draft window",
+        is_at_prompt_end=kind == "draft window",
     )
 
 

@@ -29,6 +29,7 @@ def number_of(version: str) -> int:
 
 
 RELEASE = number_of(vllm.__version__)
+IS_NIGHTLY = ".dev" in vllm.__version__
 
 # The hooks, settings and variables that kvplug uses and some releases lack: the first that has each, or the last.
 _SINCE = {
@@ -61,6 +62,14 @@ _UNTIL = {
 
 def has(name: str) -> bool:
     return _SINCE.get(name, OLDEST) <= RELEASE <= _UNTIL.get(name, RELEASE)
+
+
+def setting(path: str, owner: Any, default: Any) -> Any:
+    """`default` if this release lacks it. A nightly build may have a setting of the next release."""
+    name = path.rpartition(".")[2]
+    if has(path):
+        return getattr(owner, name)
+    return getattr(owner, name, default) if IS_NIGHTLY else default
 
 
 # The config

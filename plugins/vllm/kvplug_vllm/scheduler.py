@@ -55,7 +55,12 @@ class SchedulerHalf:
         self._model = first.identity.register(cache, first.layouts, first.rank)
         warn_if_not_shared(cache, first.identity.name, first.identity.revision)
         self._pace = Pace(engine)
-        self._scheduler = Scheduler(self._model, forget_seconds=_DAY, busy_seconds=self._pace.busy_seconds)
+        self._scheduler = Scheduler(
+            self._model,
+            forget_seconds=_DAY,
+            busy_seconds=self._pace.busy_seconds,
+            windows_at_prompt_end={each.name: each.window or 1 for each in engine.groups if each.is_at_prompt_end},
+        )
         self._announcer, self._announced_resets = Announcer(self._model, events) if events else None, 0
         self._chunk = self._model.chunk_tokens
         self._requests: dict[str, Tracked] = {}

@@ -109,6 +109,12 @@ def settings_of(config: Any) -> dict[str, Any]:
     return dict(json.loads(json.dumps(settings, default=_plain)))
 
 
+def settings_of_groups(kv_config: Any) -> dict[str, Any]:
+    """A window that vLLM recomputes after a hit is approximate, and so is the KV of every group after that hit."""
+    is_replayed = any(group.prefix_replay_tokens for group in releases.groups(kv_config))
+    return {"replays windows": True} if is_replayed else {}
+
+
 def without_paths(settings: Mapping[str, Any], *, of_draft: bool) -> dict[str, Any]:
     """For an engine whose model has a name of its own. The files' contents are in the revision."""
     models = [dict(model) for model in settings["models"]]
@@ -133,11 +139,11 @@ def _drop_paths(config: dict[str, Any]) -> None:
 
 def _changed(config: Any) -> Iterator[tuple[str, Any]]:
     for path, default in FIELDS_IF_CHANGED.items():
-        section, name = path.split(".")
-        if releases.has(path) and (part := getattr(config, section)) and getattr(part, name) != default:
-            yield path, getattr(part, name)
+        section = path.partition(".")[0]
+        if (part := getattr(config, section)) and (value := releases.setting(path, part, default)) != default:
+            yield path, value
     for name, default in VARIABLES_IF_CHANGED.items():
-        if releases.has(name) and (value := getattr(envs, name)) != default:
+        if (value := releases.setting(name, envs, default)) != default:
             yield name, value
     if (shares := (parallel := config.parallel_config).decode_context_parallel_size) > 1:
         # These say which tokens a rank's block has.

@@ -126,6 +126,13 @@ def test_a_decode_workers_scheduler_does_not_wait(closing, tmp_path, caplog, stu
     wait_until(lambda: storage.batch_exists(keys) == 1)
 
 
+def test_a_decode_workers_lookups_share_one_allowance(closing):
+    lookups = closing(decode.DecodeLookups())
+    answers = [lookups.run(lambda: time.sleep(0.03) or "hit", "miss") for _ in range(50)]
+    assert answers.count("hit") < 10
+    wait_until(lambda: lookups.run(lambda: "hit", "miss") == "hit")
+
+
 def test_copies_share_kv_under_a_model_name_and_the_log_says_when_they_do_not(backend, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     first, second, tuned = (tmp_path / name for name in ("first", "second", "tuned"))

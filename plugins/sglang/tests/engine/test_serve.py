@@ -113,6 +113,7 @@ def test_another_layout_dtype_or_model_misses_and_so_do_updated_weights(server, 
             assert engine.ask(FIRST).cached == 576
             assert json.loads(engine.http("/update_weights_from_disk", {"model_path": str(model)}))["success"]
             assert engine.ask(FIRST).cached == 0
+            assert "were updated" in cache.status().models[-1].differs
             for path in "/begin_weight_update", "/end_weight_update":
                 engine.forget(), engine.http(path, {})
                 assert engine.ask(FIRST).cached == 0

@@ -123,3 +123,34 @@ def test_what_was_stored_of_such_a_window_in_whole_chunks_still_loads(tmp_path, 
                 hits.append(engine.ask(prompt(900)))
                 cache.flush()
     assert hits == [0, 768]
+
+
+@only_from(35, "a drafter has no manager of its own")
+@pytest.mark.parametrize("batch", [2048, 8192])
+@pytest.mark.parametrize(("question", "expected"), [(700, 1856), (400, 1856), (30, 1408)])
+@pytest.mark.parametrize("tier", ["cpu", "mock"])
+def test_a_drafters_window_lies_before_the_prompts_end(closing, tmp_path, batch, question, expected, tier):
+    config = {"tiers": [{"type": "cpu", "size": "256MiB"}, MockTier(tmp_path).config]}
+    cache = closing(kvplug.Cache((server := closing(ServerProcess(config))).config))
+    engine, document = closing(Rig(server.config, stack(full(PLAIN), drafter(512)), 64, batch)), prompt(1900)
+    engine.ask(document + prompt(300, 1))
+    if tier == "mock":
+        cache.flush(), cache.clear(tier="cpu")
+    # The first request left the drafter's blocks from token 1472 on with the small batch, and from 1664 with the large.
+    assert engine.ask(document + prompt(question, 2)) == expected
+
+
+@only_from(35, "a drafter has no manager of its own")
+def test_vllm_caches_no_drafters_block_that_a_load_left_unfilled(rig, cache):
+    engine, document = rig(stack(full(PLAIN), drafter(512)), 64, 8192), prompt(1900)
+    engine.ask(document + prompt(700, 1))
+    assert engine.ask(document + prompt(700, 2)) == 1856
+    cache.clear()
+    # Its window begins at token 1419, and no request has had the drafter's blocks from there to 1856.
+    assert engine.ask(document + prompt(30, 3), forget=False) == 1408
+
+
+def test_kv_after_a_replayed_window_is_kept_from_an_engine_that_replays_none(rig, cache):
+    replaying, exact = rig(deepseek_v4(replay=True), 256), rig(deepseek_v4(), 256)
+    exact.ask(prompt(900))
+    assert [replaying.ask(prompt(900)) for _ in range(2)] == [0, 768 - 128]

@@ -101,3 +101,12 @@ def test_a_typo_shows_when_vllm_chooses_cuda_graphs():
     assert not KVPlugConnector.requires_piecewise_for_cudagraph({})
     with pytest.raises(kvplug.ConfigError, match="nearest is 'chunk_tokens'"):
         KVPlugConnector.requires_piecewise_for_cudagraph({"chunk_token": 4})
+
+
+@pytest.mark.ci
+@only_before(36, "it has that setting")
+def test_a_nightly_build_warns_and_has_the_next_releases_settings_in_its_keys(standin, monkeypatch, caplog):
+    monkeypatch.setattr(releases, "IS_NIGHTLY", True)
+    changed = setting("cache_config.sliding_window_cache_dtype", "fp8")
+    assert [standin(**options).ask(prompt(300)) for options in ({}, changed, {})] == [0, 0, 256]
+    assert "is tested with vLLM" in caplog.text
