@@ -142,7 +142,8 @@ def test_a_drafters_window_lies_before_the_prompts_end(closing, tmp_path, batch,
 
 @only_from(35, "a drafter has no manager of its own")
 def test_vllm_caches_no_drafters_block_that_a_load_left_unfilled(rig, cache):
-    engine, document = rig(stack(full(PLAIN), drafter(512)), 64, 8192), prompt(1900)
+    engine = rig(stack(full(PLAIN), drafter(512)), 64, 8192, prefix_cache_retention_interval=None)
+    document = prompt(1900)
     engine.ask(document + prompt(700, 1))
     assert engine.ask(document + prompt(700, 2)) == 1856
     cache.clear()

@@ -26,8 +26,8 @@ GENERATED = 7
 
 
 class Rig:
-    def __init__(self, extra, layers, block_size, batch=2048, blocks=3000, context_shares=1):
-        config = engine_config(transfer(extra), block_size=block_size, max_num_batched_tokens=batch)
+    def __init__(self, extra, layers, block_size, batch=2048, blocks=3000, context_shares=1, **more):
+        config = engine_config(transfer(extra), block_size=block_size, max_num_batched_tokens=batch, **more)
         config.scheduler_config.disable_hybrid_kv_cache_manager = False
         config.parallel_config.decode_context_parallel_size = context_shares
         config.cache_config.kv_cache_layout, config.cache_config.num_gpu_blocks_override = "BLHNC", blocks
