@@ -26,6 +26,8 @@ class Clock:
         at_half_speed = self.latest + (now - self._advanced_at) // 2
         latest = max(time.time_ns(), at_half_speed, max(self.latest, after) + steps * STEP_NS)
         self.latest, self._advanced_at = latest + -latest % STEP_NS, now
-        with suppress(OSError):  # or is read-only
-            os.utime(self._folder, ns=(self.latest, self.latest))
+        # Merely asking the time writes nothing: it could replace a later time that another process has just written.
+        if steps:
+            with suppress(OSError):  # the folder has been removed, or is read-only
+                os.utime(self._folder, ns=(self.latest, self.latest))
         return self.latest

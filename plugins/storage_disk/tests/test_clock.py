@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from kvplug_storage_disk import DiskTier, Options
+from kvplug_storage_disk.clock import Clock
 
 HOUR = 3600 * 10**9
 VALUE = [memoryview(bytes(8192))]
@@ -40,6 +41,21 @@ def test_the_oldest_go_after_a_step(disk, set_clock, shifts, how):
             else:
                 write(other if how == "two hosts" and number == 1 else one, keys)
         assert one.contains(KEYS) == [False] * 6 + [True] * 12
+
+
+def test_a_process_that_asks_the_time_does_not_undo_anothers_use(tmp_path, monkeypatch):
+    os.utime(tmp_path, ns=(time.time_ns() + HOUR,) * 2)
+    stat, used_at = os.stat, []
+
+    def another_process_comes_between(path):
+        found = stat(path)
+        monkeypatch.undo()
+        used_at.append(Clock(tmp_path).advance(1000))
+        return found
+
+    monkeypatch.setattr(os, "stat", another_process_comes_between)
+    Clock(tmp_path).advance(0)
+    assert Clock(tmp_path).advance(1) > used_at[0]
 
 
 def test_a_hit_after_a_step_back_counts_as_use(disk, set_clock):
