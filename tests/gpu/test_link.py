@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -88,20 +89,21 @@ def test_the_next_job_is_queued_before_the_last_has_ended(gpu, open_cache, to_ho
     model = cache.register("m", revision="", kv=kvplug.PagedKV(tensor, 1))
     if not to_host:
         model.put([b"0", b"1"], [0, 1]).result()
-    before, queued_at_first_end = gpu.count("cudaMemcpyBatchAsync"), []
+    before, waits, queued_at_ends = gpu.count("cudaMemcpyBatchAsync"), Counter(), []
 
     def before_waiting():
-        if gpu.count("cudaMemcpyBatchAsync") > before and not queued_at_first_end:
-            queued_at_first_end.append(0)
+        # A job waits first for the engine's work, and then for its own copy.
+        waits[threading.get_ident()] += 1
+        if waits[threading.get_ident()] == 2:
             deadline = time.monotonic() + 20
             while gpu.count("cudaMemcpyBatchAsync") < before + 2 and time.monotonic() < deadline:
                 time.sleep(0.001)
-            queued_at_first_end[0] = gpu.count("cudaMemcpyBatchAsync") - before
+            queued_at_ends.append(gpu.count("cudaMemcpyBatchAsync") - before)
 
     with gpu.before_waiting(before_waiting):
         jobs = [(model.put if to_host else model.get)([key], [block]) for key, block in ((b"0", 2), (b"1", 3))]
         assert [job.result() for job in jobs] == [[True], [True]]
-    assert queued_at_first_end == [2]
+    assert queued_at_ends == [2, 2]
 
 
 def test_a_store_counts_the_chunks_that_the_store_before_it_is_still_writing(gpu, open_cache, monkeypatch):
