@@ -127,7 +127,7 @@ def test_a_decode_workers_scheduler_does_not_wait(closing, tmp_path, caplog, stu
 
 
 def test_a_decode_workers_lookups_share_one_allowance(closing):
-    lookups = closing(decode.DecodeLookups())
+    lookups = closing(closed(decode.DecodeLookups()))
     answers = [lookups.run(lambda: time.sleep(0.03) or "hit", "miss") for _ in range(50)]
     assert answers.count("hit") < 10
     wait_until(lambda: lookups.run(lambda: "hit", "miss") == "hit")

@@ -102,7 +102,11 @@ def test_a_multi_head_draft_beside_mla_is_refused_on_several_ranks(backend):
 def test_opening_and_closing_an_update_session_each_change_the_keys(backend, monkeypatch):
     monkeypatch.setattr(internals._Updates, "count", 0)
     monkeypatch.setattr(SchedulerWeightUpdaterManager, "__post_init__", lambda _: None)
-    monkeypatch.setattr("torch.distributed.barrier", lambda **_: None)
+    # There are no other ranks to wait for.
+    if IS_OLD:
+        monkeypatch.setattr("torch.distributed.barrier", lambda **_: None)
+    else:
+        monkeypatch.setattr("sglang.srt.distributed.communication_op._control_request_groups", list)
     storage = backend({"kv": (pool := mha_pool("page_first"))})
 
     def found_and_saved():
