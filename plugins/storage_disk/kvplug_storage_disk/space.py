@@ -13,6 +13,8 @@ from kvplug_storage_disk.scan import MOST_VICTIMS, Scanner
 from kvplug_storage_disk.uses import Uses
 
 _FOLDER_GROWTH_BYTES = 2 * BLOCK_BYTES
+_LATEST_WRITES = 64
+_WAIT_FOR_WRITE_SECONDS = 1
 
 
 class Space:
@@ -23,6 +25,9 @@ class Space:
         self.free, self.ledger = free, LedgerFile(folder)
         self.scanner = Scanner(folder, self.ledger, uses, ask_for_scan)
         self.evicted: deque[bytes] = deque(maxlen=MOST_VICTIMS)
+        # Threads write a prompt's chunks in any order, so the oldest chunk may be a tail that no scan has seen yet.
+        self._latest_writes: deque[tuple[int, bytes]] = deque(maxlen=_LATEST_WRITES)
+        self._wait_for_write_until: dict[bytes, float] = {}
 
     @contextmanager
     def new_file(self, key: bytes, size: int) -> Iterator[int | None]:
@@ -40,6 +45,7 @@ class Space:
             raise
         finally:
             self.free.being_written.pop(path, None)
+            self._wait_for_write_until.pop(key, None)
             os.close(descriptor)
 
     def remove(self, keys: list[bytes]) -> None:
@@ -86,7 +92,7 @@ class Space:
                     needed = max(self._over_size(ledger, room, freed), min(shortfall, room - freed))
                     got, may_go_on = self._evict(ledger, needed, key)
                     if got >= needed:
-                        return self._create(ledger, shard_of(key), path, size)
+                        return self._create(ledger, key, path, size)
                     freed += got
             if should_count:
                 may_count = False
@@ -112,7 +118,8 @@ class Space:
         counted = [shard.file_bytes + shard.folder_bytes for shard in ledger.shards if shard.counted]
         return 0 if counted and 2 * SHARDS * sum(counted) < most * len(counted) else room - freed
 
-    def _create(self, ledger: Ledger, shard: int, path: str, size: int) -> int:
+    def _create(self, ledger: Ledger, key: bytes, path: str, size: int) -> int:
+        shard = shard_of(key)
         ledger.shards[shard].add(room_for(size))
         ledger.save()
         descriptor = None
@@ -129,6 +136,9 @@ class Space:
             self._ask_for_scan()  # which also restores a folder that is missing
             raise
         self.free.being_written[path] = room_for(size)
+        if used_at := self._uses.latest(key):
+            self._latest_writes.append((used_at, key))
+            self._wait_for_write_until[key] = time.monotonic() + _WAIT_FOR_WRITE_SECONDS
         return descriptor
 
     def _publish(self, key: bytes, path: str, size: int, descriptor: int) -> None:
@@ -163,7 +173,9 @@ class Space:
         """For one hold of the lock. Returns the room freed, and False if all that is left is newer than `for_key`."""
         victims, freed, pause_at = self.scanner.victims, 0, time.monotonic() + HOLD_SECONDS
         while freed < needed and victims:
-            used_at, key = victims[0]
+            used_at, key = oldest = min([victims[0], *self._latest_writes])
+            if time.monotonic() < self._wait_for_write_until.get(key, 0):
+                break
             found = stat_of(self._folder.chunk(key))
             if found and self._uses.last_use(key, found.st_mtime_ns) <= used_at:
                 if for_key and 0 < self._uses.latest(for_key) < used_at:
@@ -171,9 +183,12 @@ class Space:
                 freed += ledger.unlink(shard_of(key), self._folder.chunk(key))
                 self.evicted.append(key)
                 self._uses.forget(key)
-            victims.popleft()
-            if len(victims) == self.scanner.few_victims:
-                self._ask_for_scan()
+            if oldest in self._latest_writes:
+                self._latest_writes.remove(oldest)
+            if oldest == victims[0]:
+                victims.popleft()
+                if len(victims) == self.scanner.few_victims:
+                    self._ask_for_scan()
             if time.monotonic() > pause_at:
                 break
         return freed, True
