@@ -159,6 +159,11 @@ const ChunkMemory& chunk_memory(nb::handle memory) {
 
 void bind_plan(nb::module_& module) {
     nb::class_<SliceScheduler>(module, "SliceScheduler").def(nb::init<>());
+    nb::class_<LayerProgress>(module, "LayerProgress")
+        .def(nb::init<>())
+        .def_prop_ro("reached", &LayerProgress::reached)
+        .def("end", &LayerProgress::end)
+        .def("wait", &LayerProgress::wait, "layer"_a, "seconds"_a, WithoutGil());
     nb::class_<Plan>(module, "Plan")
         .def("__init__",
              [](Plan* self, const BlockMemory& engine, std::vector<int64_t> blocks, nb::handle host,
@@ -166,13 +171,15 @@ void bind_plan(nb::module_& module) {
                  new (self) Plan(engine, std::move(blocks), chunk_memory(host), chunks, to_host);
              },
              "engine"_a, "blocks"_a, "host"_a, "chunks"_a, "to_host"_a, nb::keep_alive<1, 2>(), nb::keep_alive<1, 4>())
+        .def("order_by_layer", &Plan::order_by_layer, "layers"_a)
         .def_prop_ro("mean_fragment_bytes", &Plan::mean_fragment_bytes)
         .def_prop_ro("mean_strided_bytes", &Plan::mean_strided_bytes)
         .def("run_on_cpu",
-             [](const Plan& self, unsigned threads, const std::string& instruction_set, SliceScheduler* scheduler) {
-                 run_on_cpu(self, threads, copy_function(instruction_set), scheduler);
+             [](const Plan& self, unsigned threads, const std::string& instruction_set, SliceScheduler* scheduler,
+                LayerProgress* progress) {
+                 run_on_cpu(self, threads, copy_function(instruction_set), scheduler, progress);
              },
-             "threads"_a, "instruction_set"_a, "scheduler"_a = nb::none(), WithoutGil())
+             "threads"_a, "instruction_set"_a, "scheduler"_a = nb::none(), "progress"_a = nb::none(), WithoutGil())
         .def("run_kernel_on_cpu",
              [](const Plan& self, uint32_t thread_blocks) {
                  const uint32_t threads = checked_thread_blocks(thread_blocks) * kThreadsPerBlock;
@@ -203,6 +210,11 @@ void bind_gpu(nb::module_& module) {
         .def_prop_ro("size", [](const DeviceMemory& self) { return self.size(); })
         .def("make_current", &DeviceMemory::make_current, WithoutGil())
         .def("free", [](DeviceMemory& self) { self.free(); }, WithoutGil());
+    nb::class_<LayerEvents, LayerProgress>(module, "LayerEvents")
+        .def(nb::init<int, size_t>(), "device"_a, "layers"_a)
+        .def("hold_stream",
+             [](const LayerEvents& self, size_t layer, uintptr_t stream) { self.hold_stream(layer, reinterpret_cast<cudaStream_t>(stream)); },
+             "layer"_a, "stream"_a);
     nb::class_<GpuExecutor>(module, "GpuExecutor")
         .def(nb::init<int, unsigned, bool>(), "device"_a, "most_runs"_a, "batches"_a, WithoutGil())
         .def("close", [](GpuExecutor& self) { self.close(); }, WithoutGil())
@@ -212,15 +224,15 @@ void bind_gpu(nb::module_& module) {
              },
              "memory"_a, "length"_a, "thread_blocks"_a, WithoutGil())
         .def("run_dma",
-             [](GpuExecutor& self, const Plan& plan, uintptr_t ready, bool strided) {
-                 self.run_dma(plan, reinterpret_cast<cudaEvent_t>(ready), strided);
+             [](GpuExecutor& self, const Plan& plan, uintptr_t ready, bool strided, LayerEvents* layers) {
+                 self.run_dma(plan, reinterpret_cast<cudaEvent_t>(ready), strided, layers);
              },
-             "plan"_a, "ready"_a, "strided"_a, WithoutGil())
+             "plan"_a, "ready"_a, "strided"_a, "layers"_a = nb::none(), WithoutGil())
         .def("run_kernel",
-             [](GpuExecutor& self, const Plan& plan, uintptr_t ready, uint32_t thread_blocks) {
-                 self.run_kernel(plan, reinterpret_cast<cudaEvent_t>(ready), checked_thread_blocks(thread_blocks));
+             [](GpuExecutor& self, const Plan& plan, uintptr_t ready, uint32_t thread_blocks, LayerEvents* layers) {
+                 self.run_kernel(plan, reinterpret_cast<cudaEvent_t>(ready), checked_thread_blocks(thread_blocks), layers);
              },
-             "plan"_a, "ready"_a, "thread_blocks"_a, WithoutGil());
+             "plan"_a, "ready"_a, "thread_blocks"_a, "layers"_a = nb::none(), WithoutGil());
 #else
     module.attr("with_cuda") = false;
 #endif

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "layer_progress.h"
 #include "plan.h"
 #include "stream_copy.h"
 #include "slice_scheduler.h"
@@ -7,7 +8,8 @@
 namespace kvplug {
 
 // Returns when every byte has arrived. The caller's thread is one of `threads`; a small copy uses fewer.
-// Copies that share `scheduler` take the cores in turn.
-void run_on_cpu(const Plan& plan, unsigned threads, CopyFunction copy, SliceScheduler* scheduler);
+// Copies that share `scheduler` take the cores in turn. `progress` is for a plan that is ordered by layer.
+void run_on_cpu(const Plan& plan, unsigned threads, CopyFunction copy, SliceScheduler* scheduler,
+                LayerProgress* progress = nullptr);
 
 }  // namespace kvplug

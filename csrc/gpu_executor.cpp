@@ -76,10 +76,10 @@ GpuExecutor::GpuExecutor(int device, unsigned most_runs, bool batches) : device_
 }
 
 template <class Work>
-void GpuExecutor::with_workspace(cudaEvent_t ready, Work&& work) {
+void GpuExecutor::with_workspace(cudaEvent_t ready, bool is_by_layer, Work&& work) {
     const DeviceScope scope(device_);
     // On the host: a wait in the stream would stop the copies of other callers, whose blocks are ready.
-    if (ready) check(cudaEventSynchronize(ready), "cudaEventSynchronize");
+    if (ready && !is_by_layer) check(cudaEventSynchronize(ready), "cudaEventSynchronize");
 
     std::list<Workspace> borrowed;
     std::unique_lock lock(lock_);
@@ -93,6 +93,8 @@ void GpuExecutor::with_workspace(cudaEvent_t ready, Work&& work) {
         workspace_returned_.notify_one();
     };
     try {
+        // In the stream: the engine's thread waits until the copies are queued, and must not wait for its own work too.
+        if (is_by_layer) check(cudaStreamWaitEvent(stream_, ready, 0), "cudaStreamWaitEvent");
         work(borrowed.front());
     } catch (...) {
         // What was enqueued before the failure must not outlive the caller's lease.
@@ -105,13 +107,15 @@ void GpuExecutor::with_workspace(cudaEvent_t ready, Work&& work) {
 }
 
 template <class Enqueue>
-void GpuExecutor::run_slices(const Plan& plan, const SlicedPlan& sliced, Workspace& workspace, Enqueue&& enqueue) {
+void GpuExecutor::run_slices(const Plan& plan, const SlicedPlan& sliced, Workspace& workspace, LayerEvents* layers,
+                             Enqueue&& enqueue) {
     SliceScheduler::Entry entry(scheduler_, plan.span_bytes());
     const size_t count = sliced.slices.size();
+    const bool is_paced = !layers || sliced.uses_buffers;
     for (size_t i = 0; i < count + kSlicesInFlight; ++i) {
         // Slice i takes over the event and the buffer of the slice that it waits for.
         const cudaEvent_t done = workspace.slice_done[i % kSlicesInFlight];
-        if (i >= kSlicesInFlight) {
+        if (i >= kSlicesInFlight && (is_paced || i >= count)) {
             check(cudaEventSynchronize(done), "cudaEventSynchronize");
             const Slice& ended = sliced.slices[i - kSlicesInFlight];
             if (ended.is_buffered && plan.to_host) sliced.copy_on_host(ended);
@@ -122,14 +126,15 @@ void GpuExecutor::run_slices(const Plan& plan, const SlicedPlan& sliced, Workspa
             if (slice.is_buffered && !plan.to_host) sliced.copy_on_host(slice);
             enqueue(slice);
             check(cudaEventRecord(done, stream_), "cudaEventRecord");
+            if (layers && slice.whole_layers) layers->record(slice.whole_layers, stream_);
         }
     }
 }
 
-void GpuExecutor::run_dma(const Plan& plan, cudaEvent_t ready, bool strided) {
-    with_workspace(ready, [&](Workspace& workspace) {
+void GpuExecutor::run_dma(const Plan& plan, cudaEvent_t ready, bool strided, LayerEvents* layers) {
+    with_workspace(ready, layers != nullptr, [&](Workspace& workspace) {
         const SlicedPlan sliced(plan, static_cast<char*>(workspace.buffers));
-        run_slices(plan, sliced, workspace, [&](const Slice& slice) {
+        run_slices(plan, sliced, workspace, layers, [&](const Slice& slice) {
             Batch batch;
             for (size_t i = slice.first_span; i < slice.end_span; ++i) {
                 for_each_dma_copy(plan, sliced.spans[i], strided, [&](const DmaCopy& copy) {
@@ -159,11 +164,11 @@ void GpuExecutor::enqueue_batch(Batch& batch, const Plan& plan) {
     }
 }
 
-void GpuExecutor::run_kernel(const Plan& plan, cudaEvent_t ready, uint32_t thread_blocks) {
-    with_workspace(ready, [&](Workspace& workspace) {
+void GpuExecutor::run_kernel(const Plan& plan, cudaEvent_t ready, uint32_t thread_blocks, LayerEvents* layers) {
+    with_workspace(ready, layers != nullptr, [&](Workspace& workspace) {
         const SlicedPlan sliced(plan, static_cast<char*>(workspace.buffers));
         const PlanView whole = workspace.upload_tables(plan, sliced.spans, stream_);
-        run_slices(plan, sliced, workspace, [&](const Slice& slice) {
+        run_slices(plan, sliced, workspace, layers, [&](const Slice& slice) {
             PlanView part = whole;
             part.spans += slice.first_span;
             part.span_count = slice.end_span - slice.first_span;
@@ -175,7 +180,7 @@ void GpuExecutor::run_kernel(const Plan& plan, cudaEvent_t ready, uint32_t threa
 uint64_t GpuExecutor::checksum(const DeviceMemory& memory, uint64_t length, uint32_t thread_blocks) {
     memory.check_range(0, length);
     unsigned long long sum = 0;
-    with_workspace(nullptr, [&](Workspace& workspace) {
+    with_workspace(nullptr, false, [&](Workspace& workspace) {
         auto* on_device = static_cast<unsigned long long*>(workspace.device_tables);
         const auto* data = reinterpret_cast<const char*>(memory.address());
         check(cudaMemsetAsync(on_device, 0, sizeof sum, stream_), "cudaMemsetAsync");

@@ -86,6 +86,54 @@ void Plan::add_spans(const Extents& extents, uint64_t first_slot) {
     }
 }
 
+namespace {
+
+// Where a layer lies in every chunk: offsets and lengths.
+Extents chunk_ranges(const LayerParts& parts, const BlockMemory& engine, uint64_t blocks_per_chunk) {
+    Extents ranges;
+    for (const auto& [index, offset, length] : parts) {
+        if (index >= engine.regions.size() || length == 0 || Wide{offset} + length > engine.regions[index].length) {
+            throw invalid_argument("a part of a layer lies outside its region");
+        }
+        const Region& region = engine.regions[index];
+        for (uint64_t slot = 0; slot < blocks_per_chunk; ++slot) {
+            ranges.emplace_back(region.bytes_before * blocks_per_chunk + slot * region.length + offset, length);
+        }
+    }
+    std::sort(ranges.begin(), ranges.end());
+    Extents joined;
+    for (const auto& [begin, length] : ranges) {
+        if (joined.empty() || joined.back().first + joined.back().second != begin) joined.emplace_back(begin, 0);
+        joined.back().second += length;
+    }
+    return joined;
+}
+
+}  // namespace
+
+void Plan::order_by_layer(const std::vector<LayerParts>& layers) {
+    std::vector<Span> ordered;
+    std::vector<size_t> ends;
+    Wide covered = 0;
+    for (const LayerParts& parts : layers) {
+        const Extents ranges = chunk_ranges(parts, engine, blocks_per_chunk);
+        for (const Span& span : spans) {
+            for (const auto& [offset, length] : ranges) {
+                const uint64_t begin = std::max(offset, span.chunk_offset);
+                const uint64_t end = std::min(offset + length, span.chunk_offset + span.length);
+                if (begin >= end) continue;
+                ordered.push_back({span.host + (begin - span.chunk_offset), end - begin, begin, span.first_slot});
+                covered += end - begin;
+            }
+        }
+        if (ordered.size() == (ends.empty() ? 0 : ends.back())) throw invalid_argument("a layer is empty");
+        ends.push_back(ordered.size());
+    }
+    if (covered != span_bytes()) throw invalid_argument("the layers do not make up a block");
+    spans = std::move(ordered);
+    layer_ends = std::move(ends);
+}
+
 PlanView Plan::view() const {
     return {engine.regions.data(), blocks.data(), spans.data(), engine.regions.size(), spans.size(), blocks_per_chunk, to_host};
 }
@@ -109,6 +157,8 @@ uint64_t Plan::mean_copy_bytes(bool by_band) const {
         const uint64_t most_rows = std::max<uint64_t>(kSliceBytes / (region.length * blocks_per_chunk), 1);
         i += by_band ? std::min(engine.bands[i].regions, most_rows) : 1;
     }
+    // No copy reaches beyond a span either, which by layer may be a small part of a block.
+    if (!layer_ends.empty()) copies = std::max<uint64_t>(copies, spans.size() * copied / blocks.size());
     return copies == 0 ? 0 : copied * engine.block_bytes / copies;
 }
 

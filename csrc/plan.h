@@ -38,10 +38,16 @@ struct BlockMemory {
 // Where one chunk lies in host memory: offsets and lengths, in the order of its bytes.
 using Extents = std::vector<std::pair<uint64_t, uint64_t>>;
 
+// A layer's bytes in each block: for each part, a region's index, an offset in that region, and a length.
+using LayerParts = std::vector<std::tuple<uint64_t, uint64_t, uint64_t>>;
+
 // Both memories must outlive it.
 struct Plan {
     Plan(const BlockMemory& engine, std::vector<int64_t> blocks, const ChunkMemory& host,
          const std::vector<Extents>& chunks, bool to_host);
+
+    // Puts the spans in the order of these layers, which together must make up a block.
+    void order_by_layer(const std::vector<LayerParts>& layers);
 
     PlanView view() const;
     uint64_t bytes() const;
@@ -49,7 +55,7 @@ struct Plan {
     uint64_t span_bytes() const { return blocks.size() * engine.block_bytes; }
     uint64_t mean_fragment_bytes() const { return mean_copy_bytes(false); }
     // Of a copy that takes the same fragment from all the regions of a band.
-    uint64_t mean_strided_bytes() const { return mean_copy_bytes(engine.allows_strided_copies); }
+    uint64_t mean_strided_bytes() const { return mean_copy_bytes(engine.allows_strided_copies && layer_ends.empty()); }
 
     const BlockMemory& engine;
     const ChunkMemory& host;
@@ -57,6 +63,7 @@ struct Plan {
     const uint64_t blocks_per_chunk;
     const bool to_host;
     std::vector<Span> spans;
+    std::vector<size_t> layer_ends;  // for each layer, the index after its last span; empty unless ordered by layer
 
   private:
     uint64_t mean_copy_bytes(bool by_band) const;

@@ -16,6 +16,7 @@ struct Slice {
     size_t first_span, end_span;
     uint64_t bytes;
     bool is_buffered;
+    size_t whole_layers = 0;  // if a layer ends with it, how many have ended
 };
 
 struct SlicedPlan {
@@ -25,6 +26,7 @@ struct SlicedPlan {
     // Copies a buffered slice between its buffer and the plan's memory, the way that the plan goes.
     void copy_on_host(const Slice& slice) const;
 
+    bool uses_buffers = false;
     std::vector<Slice> slices;
     std::vector<Span> spans;  // at the addresses that the GPU copies
 

@@ -1,4 +1,7 @@
-"""A KV-cache layer for LLM serving. Every public name is here, or in `hookspecs`, `connector` or `testing`."""
+"""A KV-cache layer for LLM serving.
+
+Every public name is here, or in `hookspecs`, `connector`, `segments` or `testing`.
+"""
 
 import importlib.util
 import pkgutil
@@ -10,6 +13,7 @@ if importlib.util.find_spec("kvplug._native") is None:
 from kvplug._native import HostMemory, with_cuda
 from kvplug.client.cache import Cache
 from kvplug.client.exports import Export
+from kvplug.client.layer_loads import LayerFuture
 from kvplug.client.model import Model
 from kvplug.client.paged import PagedKV
 from kvplug.client.regions import Region
@@ -96,6 +100,7 @@ __all__ = [
     "KVPlugError",
     "Key",
     "Keys",
+    "LayerFuture",
     "Layout",
     "LayoutError",
     "Loaded",

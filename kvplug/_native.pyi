@@ -78,6 +78,21 @@ class BlockMemory:
 class SliceScheduler:
     """Copies that share one take turns by the slice, the shortest first."""
 
+class LayerProgress:
+    """How far a load by layer has come."""
+
+    @property
+    def reached(self) -> int: ...
+    def end(self) -> None: ...
+    def wait(self, layer: int, seconds: float) -> bool:
+        """Until this layer is reached or `end` is called. False if the time ran out first."""
+
+class LayerEvents(LayerProgress):
+    """Present if `with_cuda`. A layer is reached once its copies are queued."""
+
+    def __init__(self, device: int, layers: int) -> None: ...
+    def hold_stream(self, layer: int, stream: int) -> None: ...
+
 class Plan:
     """One copy. `blocks` is divided evenly among `chunks`, each of them a list of (offset, length) in `host`."""
 
@@ -89,13 +104,22 @@ class Plan:
         chunks: Sequence[Sequence[tuple[int, int]]],
         to_host: bool,
     ) -> None: ...
+    def order_by_layer(self, layers: Sequence[Sequence[tuple[int, int, int]]]) -> None:
+        """Each layer is a list of its parts of a block: a region's index, an offset in it, and a length."""
+
     @property
     def mean_fragment_bytes(self) -> int: ...
     @property
     def mean_strided_bytes(self) -> int:
         """Of a DMA copy that takes the same fragment from layers that are evenly spaced."""
 
-    def run_on_cpu(self, threads: int, instruction_set: str, scheduler: SliceScheduler | None = None) -> None: ...
+    def run_on_cpu(
+        self,
+        threads: int,
+        instruction_set: str,
+        scheduler: SliceScheduler | None = None,
+        progress: LayerProgress | None = None,
+    ) -> None: ...
     def run_kernel_on_cpu(self, thread_blocks: int) -> None:
         """Run the GPU kernel's body for each of its threads in turn, to test its addressing."""
 
@@ -106,7 +130,7 @@ class GpuExecutor:
     """Present if `with_cuda`. `ready` is a cudaEvent_t; a run returns when its copy has ended. Runs take turns."""
 
     def __init__(self, device: int, most_runs: int, batches: bool) -> None: ...
-    def run_dma(self, plan: Plan, ready: int, strided: bool) -> None: ...
-    def run_kernel(self, plan: Plan, ready: int, thread_blocks: int) -> None: ...
+    def run_dma(self, plan: Plan, ready: int, strided: bool, layers: LayerProgress | None = None) -> None: ...
+    def run_kernel(self, plan: Plan, ready: int, thread_blocks: int, layers: LayerProgress | None = None) -> None: ...
     def checksum(self, memory: DeviceMemory, length: int, thread_blocks: int) -> int: ...
     def close(self) -> None: ...

@@ -35,8 +35,9 @@ def test_all_cases_pass():
 
 @pytest.mark.parametrize("wait", WAITS)
 def test_a_case_fails_without_this_wait(wait):
-    assert len(WAITS) == 4
+    assert len(WAITS) == 6
     cases = "engines_earlier_writes or is_over_when or does_not_land_later or checksum_on_the_device"
+    cases += " or each_layer_is_there"
     result = run("--simulated", "-k", cases, "--exitfirst", KVPLUG_SIM_REMOVE=wait)
     # A copy that runs late may also land in memory that has been freed.
     assert "1 failed" in result.stdout or result.returncode == -signal.SIGSEGV, result.stdout + result.stderr

@@ -10,7 +10,8 @@ from kvplug.client.groups import Source
 from kvplug.client.holds import Hold
 from kvplug.client.hooks import HookedRequest
 from kvplug.client.interrupts import SafeFuture, resolved, uninterrupted
-from kvplug.client.paged import check_in_place
+from kvplug.client.layer_loads import RetrieveByLayer
+from kvplug.client.paged import check_in_place, layer_order
 from kvplug.client.results import Loaded, Stored
 from kvplug.client.session import Session
 from kvplug.client.transfers import Get, Put, Retrieve, Store, Transfer
@@ -45,13 +46,16 @@ class Binding:
         hold: Hold | None = None,
         tail_tokens: int = 0,
         group_starts: Mapping[str, int] | None = None,
+        by_layer: bool = False,
     ) -> SafeFuture[Loaded]:
         """Loads the tokens [start, end) of a hit. Without `hold`, another process holds that hit."""
         tables = self.tables(blocks, end)
         for group, table in tables.items():
             table.engine_end = end + tail_tokens if tail_tokens else 0
             table.group_start = (group_starts or {}).get(group, 0)
-        return self._begin(Retrieve, keys, tables, start, end, hold)
+        if by_layer and not any(layer_order(source.kv).index_of for source in self.sources.values()):
+            raise InputError("to load by layer, name the layers: give PagedKV a mapping of tensors, or `layers`")
+        return self._begin(RetrieveByLayer if by_layer else Retrieve, keys, tables, start, end, hold)
 
     def put(self, keys: Keys, blocks: Blocks, group: str) -> SafeFuture[list[bool]]:
         return self._begin(Put, keys, self.tables(blocks, keys.tokens, [group]), 0, keys.tokens)
@@ -94,7 +98,7 @@ class Binding:
 
         def begin(allowed_end: int) -> SafeFuture[T]:
             if allowed_end == start:
-                return resolved(transfer.result({}))
+                return resolved(transfer.result({}), transfer.new_future)
             if allowed_end != end:
                 transfer.stop_at(allowed_end)
             return uninterrupted(lambda: self._queue(transfer, hold))
@@ -103,7 +107,7 @@ class Binding:
             return begin(end)
         shown = keys if isinstance(keys, Keys) else keys_from_digests(runtime.hasher, session.chunk_tokens, keys)
         future = HookedRequest(session.name, shown, start, end, begin).pass_through(hook, session.faults)
-        return future or resolved(transfer.result({}))
+        return future or resolved(transfer.result({}), transfer.new_future)
 
     def _queue(self, transfer: Transfer[T], hold: Hold | None) -> SafeFuture[T]:
         session, runtime = self.session, self.session.runtime
@@ -118,7 +122,7 @@ class Binding:
         try:
             with runtime.admitting(session.owner.number, session.name):
                 future = (runtime.stores if transfer.to_host else runtime.loads).submit(
-                    session.owner.number, run, transfer.task
+                    session.owner.number, run, transfer.task, transfer.new_future()
                 )
         except BaseException:
             let_go()

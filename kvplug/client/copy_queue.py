@@ -31,6 +31,8 @@ class Task:
 
     size: int = 0
     """The bytes that it may copy."""
+    is_urgent: bool = False
+    """The engine stands still for it, so it waits only for other urgent work."""
     is_in_order: bool = True
     """False if it has passed others."""
     holds_up_next: bool = True
@@ -66,6 +68,7 @@ class CopyQueue:
         self._running: list[Task] = []
         self._pending: dict[Any, object] = {}
         self._slow: CopyQueue | None = None
+        self._urgent: CopyQueue | None = None
         self._is_closing = False
         self._threads = [
             AnsweringThread(target=self._serve, name=f"kvplug {name}", daemon=True) for _ in range(threads)
@@ -74,12 +77,19 @@ class CopyQueue:
             thread.start()
 
     def submit(
-        self, owner: object, work: "Callable[[], T | Continuation[T]]", task: Task | None = None
+        self,
+        owner: object,
+        work: "Callable[[], T | Continuation[T]]",
+        task: Task | None = None,
+        future: SafeFuture[T] | None = None,
     ) -> SafeFuture[T]:
-        future: SafeFuture[T] = SafeFuture()
+        task, future, queue = task or Task(), future or SafeFuture(), self
+        if task.is_urgent:
+            with self.changed:
+                queue = self._urgent = self._urgent or CopyQueue(self._name, threads=1)
         self._pending[future] = owner
         future.when_done(self._pending.pop)
-        self.add(task or Task(), work, future)
+        queue.add(task, work, future)
         return future
 
     def drain(self, owner: object = None) -> None:
@@ -95,8 +105,8 @@ class CopyQueue:
             self.changed.notify_all()
         for thread in self._threads:
             thread.join()
-        if self._slow:
-            self._slow.close()
+        for queue in filter(None, (self._urgent, self._slow)):
+            queue.close()
 
     def wake_a_thread(self) -> None:
         """The caller holds `changed`."""

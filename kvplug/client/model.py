@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from typing import Literal, overload
 
 from msgspec.structs import replace
 
@@ -9,6 +10,7 @@ from kvplug.client.binding import Binding
 from kvplug.client.blocks import Blocks
 from kvplug.client.exports import BlockLists, Export, HeldBlocks
 from kvplug.client.groups import KV, bound_sources, layouts_of
+from kvplug.client.layer_loads import LayerFuture
 from kvplug.client.results import Hit, Loaded, Stored, hold_of
 from kvplug.client.session import Session
 from kvplug.core.errors import InputError, LayoutError, checked_int, checked_seconds, checked_str, suggestion
@@ -64,7 +66,7 @@ class Model:
         """
         self._session.check_open()
         size = checked_int("block_tokens", block_tokens, 1)
-        registration = replace(self._registration, chunk_tokens=size, is_for_tails=True)
+        registration = replace(self._registration, chunk_tokens=size, purpose="tails")
         return Model(Binding(Session(self._runtime, registration), self._binding.sources))
 
     def keys(
@@ -116,17 +118,24 @@ class Model:
         start, end = self._range(keys, start, end)
         return self._binding.store(keys, blocks, start, end)
 
-    def retrieve(self, hit: Hit, blocks: Blocks, *, end: int | None = None) -> "Future[Loaded]":
+    @overload
+    def retrieve(self, hit: Hit, blocks: Blocks, *, end: int | None = None, by_layer: Literal[True]) -> LayerFuture: ...
+    @overload
+    def retrieve(
+        self, hit: Hit, blocks: Blocks, *, end: int | None = None, by_layer: bool = False
+    ) -> "Future[Loaded]": ...
+    def retrieve(self, hit: Hit, blocks: Blocks, *, end: int | None = None, by_layer: bool = False) -> "Future[Loaded]":
         """Copy a hit into this rank's blocks. No block before its start, or outside a window, is written.
 
         Here `end` is rounded down only to a whole block, unless there is a state, which exists only at chunks' ends.
+        With `by_layer`, the layers arrive in the order in which they were given, and the future has `wait_layer`.
         """
         if not isinstance(hit, Hit):
             raise InputError(f"retrieve takes the hit that lookup returned, not {type(hit).__name__}")
         start, end = self._range(hit.keys, hit.start, end, limit=hit.end, unit=self._session.load_unit)
         if hold_of(hit).scope != self._session.scope:
             raise InputError("the hit comes from another model or cache")
-        return self._binding.load(hit.keys, blocks, start, end, hold_of(hit))
+        return self._binding.load(hit.keys, blocks, start, end, hold_of(hit), by_layer=bool(by_layer))
 
     def exists(self, keys: OpaqueKeys, *, group: str | None = None, as_lookup: bool = False) -> list[bool]:
         """For each key, whether some tier has this rank's chunk of one group. Nothing is held.

@@ -1,9 +1,11 @@
 """An engine's KV memory."""
 
 from collections.abc import Iterable, Mapping, Set
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from kvplug import _native
+from kvplug.client.layers import LayerOrder, RunOwners
 from kvplug.client.regions import (
     Region,
     Run,
@@ -50,8 +52,9 @@ class PagedKV:
         chunked: bool = False,
         trim: bool = False,
     ) -> None:
+        names = list(tensors) if isinstance(tensors, Mapping) else None
         if isinstance(tensors, Mapping):
-            layers = list(tensors) if layers is None else layers
+            layers = names if layers is None else layers
             tensors = tensors.values()
         elif isinstance(tensors, Set):
             raise LayoutError("tensors must be in a list: a set's order differs between processes")
@@ -63,10 +66,11 @@ class PagedKV:
             if len(tensor) != len(checked[0]):
                 raise LayoutError(f"tensor {index} has {len(tensor)} blocks, but tensor 0 has {len(checked[0])}")
             own_runs, axis_order = runs_of_tensor(f"tensor {index}", tensor)
-            runs += own_runs
+            runs.append(own_runs)
             contents.append([str(tensor.dtype), tensor.shape[1:], axis_order, len(own_runs)])
         group = _group(block_size, window, recurrent, replicated, layers, format) | {"chunked": bool(chunked)}
-        self._describe(checked, runs, contents, len(checked[0]) if checked else 0, group, trim)
+        block_count = len(checked[0]) if checked else 0
+        self._describe(checked, runs, names or [None] * len(checked), contents, block_count, group, trim)
 
     @classmethod
     def from_regions(
@@ -85,16 +89,17 @@ class PagedKV:
     ) -> "PagedKV":
         """For memory whose axis 0 does not count blocks. Regions have no shape, so `format` must describe them."""
         block_count = checked_int("block_count", block_count, 1, LayoutError)
-        tensors, runs = [], []
+        tensors, runs, names = [], [], []
         for index, region in enumerate(regions if isinstance(regions, Iterable) else [regions]):
             if not isinstance(region, Region):
                 raise LayoutError(f"region {index} must be a kvplug.Region, not {type(region).__name__}")
             tensors.append(checked_tensor(f"the tensor of region {index}", region.tensor))
             runs.append(run_of_region(f"region {index}", region, block_count))
+            names.append(region.layer)
         contents = [[str(tensor.dtype), run.length] for tensor, run in zip(tensors, runs, strict=True)]
         group = _group(block_size, window, recurrent, replicated, layers, format) | {"chunked": bool(chunked)}
         kv = cls.__new__(cls)
-        kv._describe(tensors, runs, contents, block_count, group, trim)  # noqa: SLF001
+        kv._describe(tensors, [[run] for run in runs], names, contents, block_count, group, trim)  # noqa: SLF001
         return kv
 
     def __repr__(self) -> str:
@@ -103,7 +108,8 @@ class PagedKV:
     def _describe(
         self,
         tensors: "list[torch.Tensor]",
-        runs: list[Run],
+        runs_of_each: list[list[Run]],
+        names: list[Any],
         contents: object,
         block_count: int,
         group: dict[str, Any],
@@ -114,6 +120,7 @@ class PagedKV:
         if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
             raise LayoutError(f"the tensors of a group must share a device, but are on {' and '.join(sorted(devices))}")
         self.device, self.block_count = tensors[0].device, block_count
+        runs = [run for own in runs_of_each for run in own]
         refuse_overlaps(runs, block_count)
         self._runs, joined = merge_adjacent(runs)
         self.layout = Layout(
@@ -123,6 +130,7 @@ class PagedKV:
             trimmed_regions=tuple(run.length for run in self._runs) if trim else (),
             **group,
         )
+        self._runs_of_each, self._joined, self._names = runs_of_each, joined, names
         if self.device.type == "meta":
             return
         self._tensors = list({id(tensor): tensor for tensor in tensors}.values())
@@ -132,6 +140,11 @@ class PagedKV:
             self._memory = _native.BlockMemory(regions, block_count)  # type: ignore[arg-type]
         except ValueError as error:
             raise LayoutError(str(error)) from None
+
+    @cached_property
+    def _layer_order(self) -> LayerOrder:
+        names = [None if name is None else portable(str(name)) for name in self._names]
+        return RunOwners(self._runs_of_each, self._joined, names, self.layout.layers).order()
 
     def _current_allocations(self) -> list[tuple[int, int]]:
         return [(tensor.data_ptr(), tensor.untyped_storage().nbytes()) for tensor in self._tensors]
@@ -146,6 +159,10 @@ class PagedKV:
 
 def check_in_place(kv: PagedKV) -> None:
     kv._check_in_place()  # noqa: SLF001
+
+
+def layer_order(kv: PagedKV) -> LayerOrder:
+    return kv._layer_order  # noqa: SLF001
 
 
 def native_memory(kv: PagedKV) -> _native.BlockMemory:

@@ -15,12 +15,16 @@ _MOST_RUNS = 2**20
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Block b owns `length` bytes, which begin `offset + b * stride` bytes after the tensor's first element."""
+    """Block b owns `length` bytes, which begin `offset + b * stride` bytes after the tensor's first element.
+
+    `layer` names its layer for `wait_layer`. It is no part of any key.
+    """
 
     tensor: "torch.Tensor"
     offset: int
     stride: int
     length: int
+    layer: int | str | None = None
 
 
 class Run(NamedTuple):

@@ -13,6 +13,7 @@ from kvplug.client.connections.access import ServiceAccess
 from kvplug.client.copiers import Copy
 from kvplug.client.copy_queue import Continuation, Task
 from kvplug.client.groups import Source
+from kvplug.client.interrupts import SafeFuture
 from kvplug.client.paths import DataPath, Moved, Selection
 from kvplug.client.results import Loaded, Stored
 from kvplug.core.calls import Presence
@@ -43,6 +44,7 @@ class Transfer(ABC, Generic[T]):
 
     to_host: ClassVar[bool]
     is_prompt: ClassVar[bool] = True
+    is_urgent: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -56,7 +58,7 @@ class Transfer(ABC, Generic[T]):
         self.digests, self.start, self._asked_at = digests, start, time.monotonic()
         self._owner, self._sources, self._tables = owner, sources, tables
         self._layouts, self._chunk_tokens = owner.registration.groups, owner.registration.chunk_tokens
-        self._first = start // self._chunk_tokens
+        self._first, self._asked_end = start // self._chunk_tokens, end
         self.stop_at(end)
         self._fences = {group: sources[group].fence or sources[group].copier.fence() for group in tables}
 
@@ -67,11 +69,14 @@ class Transfer(ABC, Generic[T]):
     @abstractmethod
     def _select(self, table: BlockTable) -> ChunkBlocks: ...
 
+    def new_future(self) -> SafeFuture[T]:
+        return SafeFuture()
+
     def stop_at(self, end: int) -> None:
         self.end = end
         self._blocks = {group: self._select(table) for group, table in self._tables.items() if end > self.start}
         sizes = (self._layouts[group].chunk_bytes(self._chunk_tokens) * len(own) for group, own in self._blocks.items())
-        self.task = Task(sum(sizes))
+        self.task = Task(sum(sizes), self.is_urgent)
 
     def run(self) -> T | Continuation[T]:
         selection = Selection(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvplug.client.interrupts import SafeFuture, resolved
+from kvplug.client.layer_loads import LayerFuture
 from kvplug.client.model import Model, binding_of
 from kvplug.client.results import Stored
 from kvplug.connector.messages import Finished, Job, JoinedDigests, RequestId, Step
@@ -22,6 +23,13 @@ class _Running:
     def is_over(self) -> bool:
         return self.future is None or self.future.done()
 
+    def wait_layer(self, name: int | str) -> bool:
+        if isinstance(self.future, LayerFuture):
+            return self.future.wait_layer(name)
+        if self.future:
+            self.future.wait()
+        return self.finished().complete
+
     def finished(self) -> Finished:
         if self.future is None or self.future.cancelled():
             return Finished(self.job, self.job.start)
@@ -29,30 +37,47 @@ class _Running:
 
 
 class Worker:
-    """Used from one thread. Only `wait` blocks, and nothing raises: a job that cannot run finishes with no tokens."""
+    """Used from one thread. Only the waits block. A job that cannot run raises nothing, and finishes with no tokens."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
         """Replace it with `model.bind(kv)` when the engine's memory moves."""
         self._running: dict[int, _Running] = {}
         self._whole_loads: deque[int] = deque(maxlen=_REMEMBERED_LOADS)
+        self._latest_loads: list[_Running] = []
 
-    def start_loads(self, step: Step) -> None:
-        """Once the step's blocks are allocated, and any zeroing of them is queued."""
+    def start_loads(self, step: Step, *, by_layer: bool = False) -> None:
+        """Once the step's blocks are allocated, and any zeroing of them is queued.
+
+        With `by_layer` they pass other loads, and run one after another. See `wait_layer`.
+        """
 
         def retrieve(job: Job) -> SafeFuture[Any]:
             binding = binding_of(self.model)
             binding.session.check_start(job.start)
             digests, end = JoinedDigests(job.joined_digests), self._load_end(job)
             return binding.load(
-                digests, self._blocks(job), job.start, end, tail_tokens=job.tail_tokens, group_starts=job.group_starts
+                digests,
+                self._blocks(job),
+                job.start,
+                end,
+                tail_tokens=job.tail_tokens,
+                group_starts=job.group_starts,
+                by_layer=by_layer,
             )
 
-        for job in step.loads:
-            self._start(job, retrieve)
+        self._latest_loads = [self._start(job, retrieve) for job in step.loads]
         for job_id in step.cancelled:
             if (running := self._running.get(job_id)) and running.future:
                 running.future.cancel()
+
+    def wait_layer(self, name: int | str) -> bool:
+        """As `LayerFuture.wait_layer`, for all the loads of the latest `start_loads`. False if one has ended short.
+
+        Loads that were started without `by_layer` are waited for whole.
+        """
+        arrived = [running.wait_layer(name) for running in self._latest_loads]
+        return all(arrived)
 
     def start_saves(self, step: Step) -> None:
         """Once the step's forward pass is queued on the current stream."""
@@ -96,10 +121,11 @@ class Worker:
         finally:
             engine_waits.clear()
 
-    def _start(self, job: Job, begin: Callable[[Job], SafeFuture[Any] | None]) -> None:
+    def _start(self, job: Job, begin: Callable[[Job], SafeFuture[Any] | None]) -> _Running:
         running = self._running[job.id] = _Running(job)
         with binding_of(self.model).session.faults.contained("starting a job"):
             running.future = begin(job)
+        return running
 
     def _load_end(self, job: Job) -> int:
         return max(job.start, job.end - job.end % binding_of(self.model).session.load_unit)

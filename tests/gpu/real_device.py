@@ -1,6 +1,6 @@
 """What the tests need of a real GPU."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
@@ -20,6 +20,9 @@ class RealGpu:
 
     def read(self, tensor):
         return tensor.cpu()
+
+    def copies_kept_running(self, if_pinned=True):
+        return nullcontext()
 
     def layers_with_gaps(self, count, size, pitch):
         """Tensors of bytes in one range of addresses, of which only they are mapped. They are never freed."""

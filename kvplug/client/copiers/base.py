@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from kvplug._native import HostMemory, Plan, checksum
+from kvplug._native import HostMemory, LayerProgress, Plan, checksum
 from kvplug.client.copiers.staging import Buffer
-from kvplug.client.paged import PagedKV, check_in_place, native_memory
+from kvplug.client.paged import PagedKV, check_in_place, layer_order, native_memory
 from kvplug.client.tracing import begin_range
 
 Extents: TypeAlias = Sequence[Sequence[tuple[int, int]]]
@@ -26,6 +26,13 @@ class Copier(ABC):
     @abstractmethod
     def execute(self, copy: "Copy", plan: Plan, memory: HostMemory, chunks: Extents) -> None:
         """When this returns or raises, nothing touches either memory any more."""
+
+    def layer_progress(self, layers: int) -> LayerProgress:
+        """For one load by layer. If `execute` does not advance it, the engine waits for the whole load."""
+        return LayerProgress()
+
+    def hold_engine(self, progress: LayerProgress, layer: int) -> None:  # noqa: B027
+        """Called on the engine's thread once the layer is reached: the work that it queues next must follow the copy."""
 
     def try_memory(self, kv: PagedKV) -> None:  # noqa: B027
         """Called when an engine registers its memory. It writes nothing, and raises LayoutError if a copy fails."""
@@ -51,13 +58,16 @@ class Copy:
     blocks: list[int]
     to_host: bool
     fence: Any
+    progress: LayerProgress | None = None
+    """Set for a load by layer."""
 
     def run(self, memory: Any, chunks: Extents) -> None:
         check_in_place(self.kv)
         end_range = begin_range("copy out" if self.to_host else "copy in")
         try:
-            self.copier.execute(
-                self, Plan(native_memory(self.kv), self.blocks, memory, chunks, self.to_host), memory, chunks
-            )
+            plan = Plan(native_memory(self.kv), self.blocks, memory, chunks, self.to_host)
+            if self.progress:
+                plan.order_by_layer(layer_order(self.kv).parts)
+            self.copier.execute(self, plan, memory, chunks)
         finally:
             end_range()

@@ -35,7 +35,9 @@ class CpuCopier(Copier):
         return None
 
     def execute(self, copy: Copy, plan: _native.Plan, memory: _native.HostMemory, chunks: Extents) -> None:
-        plan.run_on_cpu(self._threads, self._instruction_set, self._schedulers[copy.to_host])
+        # The engine waits for a load by layer, so that takes no turns with other loads.
+        scheduler = None if copy.progress else self._schedulers[copy.to_host]
+        plan.run_on_cpu(self._threads, self._instruction_set, scheduler, copy.progress)
 
 
 class CudaCopier(Copier):
@@ -54,6 +56,7 @@ class CudaCopier(Copier):
             to_host: _native.GpuExecutor(device.index, most_runs, config.batched_dma)
             for to_host, most_runs in ((False, LOAD_THREADS), (True, STORE_THREADS))
         }
+        self._layer_executor = _native.GpuExecutor(device.index, 1, config.batched_dma)
 
     def fence(self) -> "torch.cuda.Event":
         import torch
@@ -64,13 +67,23 @@ class CudaCopier(Copier):
         return event
 
     def execute(self, copy: Copy, plan: _native.Plan, memory: _native.HostMemory, chunks: Extents) -> None:
-        executor, method = self._executors[copy.to_host], self.method_for(plan)
+        executor = self._layer_executor if copy.progress else self._executors[copy.to_host]
+        method = self.method_for(plan)
         if method == "a kernel":
-            executor.run_kernel(plan, copy.fence.cuda_event, self._kernel_blocks)
+            executor.run_kernel(plan, copy.fence.cuda_event, self._kernel_blocks, copy.progress)
         else:
-            executor.run_dma(plan, copy.fence.cuda_event, method == "strided DMA")
+            executor.run_dma(plan, copy.fence.cuda_event, method == "strided DMA", copy.progress)
         if method == "strided DMA" and self.method_for(plan) != method:
             log.warning("the driver refuses strided copies of this KV, so they are made by %s", self.method_for(plan))
+
+    def layer_progress(self, layers: int) -> _native.LayerProgress:
+        return _native.LayerEvents(self._device.index, layers)
+
+    def hold_engine(self, progress: _native.LayerProgress, layer: int) -> None:
+        import torch
+
+        assert isinstance(progress, _native.LayerEvents)
+        progress.hold_stream(layer, torch.cuda.current_stream(self._device).cuda_stream)
 
     def method_for(self, plan: _native.Plan) -> Literal["strided DMA", "DMA", "a kernel"]:
         fragment_bytes = plan.mean_fragment_bytes
@@ -103,5 +116,5 @@ class CudaCopier(Copier):
         return self._executors[to_host].checksum(buffer.memory, length, self._kernel_blocks)
 
     def close(self) -> None:
-        for executor in self._executors.values():
+        for executor in (*self._executors.values(), self._layer_executor):
             executor.close()

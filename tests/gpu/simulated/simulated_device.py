@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import sys
+import threading
 from contextlib import contextmanager
 from ctypes import byref, c_long, c_size_t, c_void_p
 from types import SimpleNamespace
@@ -45,6 +46,12 @@ class Event:
         self.cuda_event = event.value
 
 
+class Stream(c_void_p):
+    @property
+    def cuda_stream(self):
+        return self.value
+
+
 def _as_on_the_cpu(kv):
     return SimpleNamespace(device="cpu", block_count=kv.block_count, _runs=kv._runs)
 
@@ -56,7 +63,7 @@ class SimulatedGpu:
     def __init__(self, monkeypatch, seed):
         cuda.sim_reset(seed)
         ok(cuda.cudaSetDevice(1))
-        self.stream = c_void_p()
+        self.stream = Stream()
         ok(cuda.cudaStreamCreateWithPriority(byref(self.stream), 1, 0))
         describe = kvplug.PagedKV._describe
 
@@ -118,6 +125,16 @@ class SimulatedGpu:
             yield
         finally:
             cuda.sim_before_waiting(None)
+
+    @contextmanager
+    def copies_kept_running(self, if_pinned=True):
+        """No copy thread waits for its copies, which would run them. One that uses pinned buffers must."""
+        over = threading.Event()
+        with self.before_waiting(lambda: over.wait(20 * if_pinned)):
+            try:
+                yield
+            finally:
+                over.set()
 
     def _adopt(self, tensor):
         _kept.append(storage := tensor.untyped_storage())

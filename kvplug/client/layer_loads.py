@@ -1,0 +1,88 @@
+"""A load that brings the layers in order, so that the engine can compute one while the next is on its way."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+from kvplug._native import LayerProgress
+from kvplug.client.copiers import Copier, Copy
+from kvplug.client.interrupts import SafeFuture
+from kvplug.client.paged import layer_order
+from kvplug.client.results import Loaded
+from kvplug.client.transfers import Retrieve
+from kvplug.core.errors import InputError, suggestion
+from kvplug.core.faults import Faults
+from kvplug.core.keys import portable
+from kvplug.core.threads import refuse_in_callback
+
+# A wait in the extension cannot be interrupted, so it comes back this often.
+_WAIT_SECONDS = 0.05
+
+
+class _Group(NamedTuple):
+    index_of: dict[str, int]
+    copier: Copier
+    progress: LayerProgress
+
+
+class LayerFuture(SafeFuture[Loaded]):
+    """From `Model.retrieve` with `by_layer=True`."""
+
+    def __init__(self, groups: Iterable[_Group], end: int, faults: Faults) -> None:
+        super().__init__()
+        self._groups, self._end, self._faults = list(groups), end, faults
+        self.when_done(LayerFuture._end_waits)  # type: ignore[arg-type]
+
+    def wait_layer(self, name: int | str) -> bool:
+        """Call it before a layer's blocks are read. On CUDA, the current stream waits for the copy, not this thread.
+
+        False if the load has ended short. It may do so after earlier layers were True, so check `result` before
+        trusting what was computed from them.
+        """
+        text = portable(str(name))
+        if not (groups := [group for group in self._groups if text in group.index_of]):
+            known = [layer for group in self._groups for layer in group.index_of]
+            raise InputError(f"the KV has no layer {name!r}; {suggestion(text, known)}")
+        if not self.done():
+            refuse_in_callback()
+            if all(self._has_come(group, group.index_of[text]) for group in groups):
+                return True
+        self.wait()
+        return not self.cancelled() and self.result().end == self._end
+
+    def _has_come(self, group: _Group, index: int) -> bool:
+        """False if the load ended first, or does not go by layer."""
+        while group.progress.reached <= index:
+            if group.progress.wait(index, _WAIT_SECONDS) and group.progress.reached <= index:
+                return False
+        with self._faults.contained("waiting for a layer"):
+            group.copier.hold_engine(group.progress, index)
+            return True
+        return False
+
+    def _end_waits(self) -> None:
+        for group in self._groups:
+            group.progress.end()
+
+
+class RetrieveByLayer(Retrieve):
+    is_urgent = True
+
+    def new_future(self) -> LayerFuture:
+        return LayerFuture(self._groups.values(), self._asked_end, self._owner.faults)
+
+    @cached_property
+    def _groups(self) -> dict[str, _Group]:
+        groups = {}
+        for name, source in self._sources.items():
+            order = layer_order(source.kv)
+            groups[name] = _Group(order.index_of, source.copier, source.copier.layer_progress(len(order.parts)))
+        return groups
+
+    def _copy_of(self, group: str, chunks: Iterable[int]) -> Copy:
+        listed = list(chunks)
+        copy = super()._copy_of(group, listed)
+        # If the pool lacks a chunk, or a plugin has shortened the load, no layer is whole after this copy.
+        is_whole = self.end == self._asked_end and len(listed) == len(self._blocks[group])
+        return replace(copy, progress=self._groups[group].progress) if is_whole else copy
