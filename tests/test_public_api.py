@@ -18,19 +18,22 @@ from kvplug.plugins import Kind, Plugins
 from kvplug.plugins.discovery import Installed
 
 ROOT = Path(__file__).parents[1]
-MODULES = "kvplug kvplug.connector kvplug.testing kvplug.testing.conformance kvplug_transformers"
+MODULES = "kvplug kvplug.connector kvplug.segments kvplug.testing kvplug.testing.conformance kvplug_transformers"
 MODULES += " kvplug.testing.stateful"
 MODULES += " kvplug_storage_disk kvplug_storage_gds kvplug_storage_s3 kvplug_storage_valkey"
 # Their engines call them, by these names and with arguments of their own choosing.
 ADAPTERS = "kvplug_vllm kvplug_sglang kvplug_trtllm"
 # Other modules of kvplug use these, and they are no promise.
 UNLISTED = {
+    "Batch": {"copies", "fill", "tensors"},
+    "LayerFuture": {"when_done"},
+    "Rotation": {"pairs"},
     "Job": {"joined_digests", "ranges", "after"},
     "Keys": {"hasher"},
     "Layout": {"blocks_per_chunk", "first_needed_token", "needed_chunks"},
     "WeightFiles": {"folder", "stamps"},
 }
-NOT_MADE_BY_USERS = {"Model", "Hit", "Export", "Keys", "Request", "WeightFiles", "Job"}
+NOT_MADE_BY_USERS = {"Model", "Hit", "Export", "Keys", "Request", "WeightFiles", "Job", "Batch", "LayerFuture"}
 
 
 def signature(function):

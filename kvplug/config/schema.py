@@ -44,6 +44,8 @@ class _Settings(msgspec.Struct, frozen=True, kw_only=True):
     backing: BackingLimits = BackingLimits()
     chunk_tokens: Annotated[int, Meta(ge=1, le=2**24)] = 256
     tails: bool = False
+    segment_recompute_tokens: Annotated[int, Meta(ge=0, le=2**31)] = 16
+    segment_marker: Annotated[str, Meta(min_length=1)] | Annotated[int, Meta(ge=0, lt=2**32)] | None = None
     revision: str | None = None
     model_name: Annotated[str, Meta(min_length=1)] | None = None
     fingerprint: Literal["quick", "content"] = "quick"

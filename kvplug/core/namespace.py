@@ -49,8 +49,8 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
     chunk_tokens: int
     groups: dict[str, Layout]
     rank: Rank = Rank()
-    is_for_tails: bool = False
-    """It keeps the blocks after a prompt's last whole chunk, for an engine that has a registration of its own."""
+    purpose: str = ""
+    """Set to "tails" or "segments" if it keeps those for an engine that has a main registration too. In no key."""
     instance: str = ""
     """Which ranks belong together, when identities do not tell. It is no part of any key."""
     local_ranks: int | None = None

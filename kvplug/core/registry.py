@@ -101,7 +101,7 @@ class Registry:
         namespaces = {group: registration.namespace(group) for group in registration.groups}
         # A lone rank has nobody to agree with, so its variants (another dtype, say) live side by side.
         instance = registration.instance or (frozenset(namespaces.values()) if rank.world_size == 1 else None)
-        key = (registration.identity, rank.sizes, instance, registration.is_for_tails)
+        key = (registration.identity, rank.sizes, instance, registration.purpose)
         deployment = self.deployments.get(key) or Deployment(key)
         for known in deployment.ranks.values():
             if difference := _conflict(known.registration, registration):
@@ -130,7 +130,7 @@ class Registry:
             _list_shards(deployment)
         if not deployment.ranks:
             del self.deployments[deployment.key]
-        if remember and not (rank.tp or rank.pp or rank.cp or registration.is_for_tails):
+        if remember and not (rank.tp or rank.pp or rank.cp or registration.purpose):
             self.departed[registration.identity.name, frozenset(registration.groups)] = registration
             if len(self.departed) > _MOST_DEPARTED:
                 del self.departed[next(iter(self.departed))]

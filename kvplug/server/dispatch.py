@@ -118,7 +118,7 @@ class Dispatcher:
             self._service.call(call)
             registration = call.registration
             # Without an instance, it is never asked to offload.
-            instance = "" if registration.is_for_tails else registration.instance
+            instance = "" if registration.purpose else registration.instance
             client.engines[call.owner] = (registration.identity.name, instance)
         return None
 

@@ -20,7 +20,7 @@ _FINGERPRINT = re.compile(r"((content-)?[0-9a-f]{32}\+?)+")
 def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
     deployments, variants, rows, models = list(registry.deployments.values()), _Variants(), [], []
     for deployment in deployments:
-        if deployment.ranks and not deployment.first.is_for_tails:  # it may have left during a pause
+        if deployment.ranks and not deployment.first.purpose:  # it may have left during a pause
             rows.append((deployment.first, len(deployment.ranks), deployment.references.total(), deployment.set_apart))
             variants.add(rows[-1][0])
         yield None

@@ -25,7 +25,7 @@ class Recorder:
     def looked_up(self, record: LookupRecord) -> Steps[None]:
         if record.owner is not None and self.journal.is_followed_by(record.owner):
             yield from self._tell_follower(record.owner, record)
-        if not record.prompt.registered.registration.is_for_tails:
+        if not record.prompt.registered.registration.purpose:
             yield from self._accounts.count(record)
 
     def has_seen(self, request: RequestKey | None) -> bool:

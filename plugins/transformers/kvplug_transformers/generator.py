@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,20 +10,30 @@ import torch
 
 import kvplug
 from kvplug.connector import warn_if_not_shared
+from kvplug.segments import checked_segments
 from kvplug_transformers import identity
+from kvplug_transformers.by_layer import LoadFailedError, StreamerAfterPrompt, wait_in_each
 from kvplug_transformers.call import Call
-from kvplug_transformers.tensors import CACHE_ARGUMENT, CacheShape, as_blocks, first_row
+from kvplug_transformers.segments import PromptSegments, Segments
+from kvplug_transformers.tensors import CACHE_ARGUMENT, CacheShape, as_blocks, attention_layers, first_row
 
 log = logging.getLogger("kvplug")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Registered:
     """The model in one state of its weights and settings."""
 
     model: kvplug.Model
     shape: CacheShape
     settings: dict[str, Any]
+    segments: Segments | str | None = None
+    """Set by the first call that has segments: to why they cannot be used, if they cannot."""
+
+    def close(self) -> None:
+        if isinstance(self.segments, Segments):
+            self.segments.store.close()
+        self.model.close()
 
 
 class CachedGenerator:
@@ -59,6 +69,16 @@ class CachedGenerator:
         """How many tokens of its prompt this thread's last `generate` did not compute."""
         return getattr(self._last, "reused_tokens", 0)
 
+    @property
+    def approximate_tokens(self) -> int:
+        """How many of the `reused_tokens` came from segments."""
+        return getattr(self._last, "approximate_tokens", 0)
+
+    @property
+    def segments_not_used(self) -> str | None:
+        """Why this thread's last `generate` was given segments and could not use them."""
+        return getattr(self._last, "segments_not_used", None)
+
     def generate(
         self,
         inputs: torch.Tensor | None = None,
@@ -66,28 +86,53 @@ class CachedGenerator:
         *,
         salt: str | None = None,
         tags: Mapping[str, str] | None = None,
+        segments: Iterable[tuple[int, int]] | None = None,
         **arguments: Any,
     ) -> Any:
-        """As `model.generate`. A call that cannot use the cache runs without it, and the log says why."""
-        self._last.reused_tokens = 0
+        """As `model.generate`. A call that cannot use the cache runs without it, and the log says why.
+
+        `segments` are the (start, end) tokens of documents, whose KV may be taken from any earlier prompt that had
+        them. The answer is then approximate.
+        """
+        vars(self._last).clear()
         input_ids: Any = arguments.pop("input_ids", None) if inputs is None else inputs
         arguments["generation_config"] = generation_config
         call = Call(self.model, input_ids, arguments)
+        has_ranges = segments is not None and isinstance(input_ids, torch.Tensor)
+        ranges = checked_segments(segments, input_ids.shape[-1]) if has_ranges else []
         if obstacle := call.obstacle():
-            self._report(obstacle)
+            self._report(f"a call of generate runs without kvplug: {obstacle}")
+            self._last.segments_not_used = None if segments is None else f"the call runs without kvplug: {obstacle}"
             return self.model.generate(input_ids, **arguments)
 
         registered = self._current()
         keys = registered.model.keys(input_ids[0], salt=salt, tags=tags)
-        # The last token is always computed: its logits give the first new one.
-        state, self._last.reused_tokens = self._load(registered, keys, input_ids.shape[1] - 1, call.rows)
-        mask = torch.ones_like(input_ids)
-        output = self.model.generate(input_ids, **{**arguments, "attention_mask": mask, CACHE_ARGUMENT: state})
+        shared = self._segments_of(registered) if ranges else None
+        documents = shared and PromptSegments(shared, input_ids, ranges, salt, tags)
+        arguments["attention_mask"] = torch.ones_like(input_ids)
+        try:
+            # Segments take forward passes of their own, which a failed load would make useless.
+            state = self._load(registered, keys, call.rows, by_layer=documents is None)
+            self._last.reused_tokens = state.get_seq_length()
+            if documents:
+                documents.extend(state, call.rows)
+                self._last.approximate_tokens = sum(map(len, documents.loaded))
+                self._last.reused_tokens += self._last.approximate_tokens
+            output = self.model.generate(input_ids, **{**arguments, CACHE_ARGUMENT: state})
+        except LoadFailedError:
+            state = self._load(registered, keys, call.rows, by_layer=False)
+            self._last.reused_tokens = state.get_seq_length()
+            if arguments.get("streamer") is not None:
+                arguments["streamer"] = StreamerAfterPrompt(arguments["streamer"])
+            output = self.model.generate(input_ids, **{**arguments, CACHE_ARGUMENT: state})
 
         # The answer too, so that a chat's next turn hits. With several rows, only the prompt is common to them.
         if call.rows == 1:
             keys = keys.extend(getattr(output, "sequences", output)[0, input_ids.shape[1] : -1])
-        self._save(registered.model, keys, state)
+        exact = documents.loaded[0].start if documents and documents.loaded else state.get_seq_length()
+        self._save(registered.model, keys, state, exact)
+        if documents:
+            documents.save(state)
         return output
 
     def refresh(self) -> None:
@@ -102,7 +147,7 @@ class CachedGenerator:
             if stamp != self._stamp:
                 self._stamp, self._revision = stamp, None
                 while self._registrations:
-                    self._registrations.pop().model.close()
+                    self._registrations.pop().close()
             # Switching between adapters goes back to an earlier registration.
             for registered in self._registrations:
                 if registered.settings == settings:
@@ -127,25 +172,49 @@ class CachedGenerator:
         )
         return _Registered(model, shape, settings)
 
-    def _load(self, registered: _Registered, keys: kvplug.Keys, most: int, rows: int) -> tuple[Any, int]:
-        model, shape = registered.model, registered.shape
-        with model.lookup(keys) as hit:
-            if hit.tokens:
-                tensors = shape.empty_tensors(hit.tokens)
-                bound = model.bind(as_blocks(tensors, model.chunk_tokens))
-                loaded = bound.retrieve(hit, range(hit.tokens // model.chunk_tokens)).result()
-                if tokens := min(loaded.tokens, most):
-                    return shape.filled_cache(tensors, tokens, rows), tokens
-        return shape.empty_cache(), 0
+    def _segments_of(self, registered: _Registered) -> Segments | None:
+        with self._lock:
+            if registered.segments is None:
+                recomputed = self._cache.config.segment_recompute_tokens
+                try:
+                    registered.segments = Segments(self.model, registered.model, registered.shape, recomputed)
+                except kvplug.LayoutError as error:
+                    registered.segments = f"this {type(self.model).__name__} cannot move KV: {error}"
+                except kvplug.UnavailableError as error:  # the next call tries again
+                    return self._without_segments(str(error))
+        found = registered.segments
+        return found if isinstance(found, Segments) else self._without_segments(found)
 
-    def _save(self, model: kvplug.Model, keys: kvplug.Keys, state: Any) -> None:
-        end = min(keys.tokens, state.get_seq_length())
+    def _without_segments(self, reason: str) -> Segments | None:
+        self._report(f"segments are computed exactly: {reason}")
+        self._last.segments_not_used = reason
+        return None
+
+    def _load(self, registered: _Registered, keys: kvplug.Keys, rows: int, *, by_layer: bool) -> Any:
+        """A cache with the prompt's exact prefix. With `by_layer`, its first use may raise LoadFailedError."""
+        model, shape = registered.model, registered.shape
+        # The last token is always computed: its logits give the first new one.
+        most = keys.tokens + keys.tail_tokens - 1
+        with model.lookup(keys) as hit:
+            if not min(hit.tokens, most):
+                return shape.empty_cache()
+            tensors, blocks = shape.empty_tensors(hit.tokens), range(hit.tokens // model.chunk_tokens)
+            bound = model.bind(as_blocks(tensors, model.chunk_tokens))
+            if by_layer:
+                state = shape.filled_cache(tensors, min(hit.tokens, most), rows)
+                wait_in_each(attention_layers(state), bound.retrieve(hit, blocks, by_layer=True), hit.tokens)
+                return state
+            tokens = min(bound.retrieve(hit, blocks).result().tokens, most)
+        return shape.filled_cache(tensors, tokens, rows) if tokens else shape.empty_cache()
+
+    def _save(self, model: kvplug.Model, keys: kvplug.Keys, state: Any, exact_tokens: int) -> None:
+        end = min(keys.tokens, exact_tokens)
         if end >= model.chunk_tokens:
             kv = as_blocks(first_row(state), model.chunk_tokens)
             # Waited for, so that the very next call hits.
             model.bind(kv).store(keys, range(kv.block_count), end=end).result()
 
-    def _report(self, obstacle: str) -> None:
-        if obstacle not in self._reported:
-            self._reported.add(obstacle)
-            log.warning("a call of generate runs without kvplug: %s", obstacle)
+    def _report(self, message: str) -> None:
+        if message not in self._reported:
+            self._reported.add(message)
+            log.warning("%s", message)

@@ -28,6 +28,16 @@ class CacheShape:
                 raise _unsupported(model, "a token's KV depends on later tokens")
         self._samples = first
 
+    @property
+    def heads_and_sizes(self) -> list[tuple[int, int]]:
+        return [(tensor.shape[1], tensor.shape[3]) for tensor in self._samples]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if len(dtypes := {tensor.dtype for tensor in self._samples}) > 1:
+            raise kvplug.LayoutError("its KV has several dtypes")
+        return dtypes.pop()
+
     def empty_cache(self) -> Any:
         cache = DynamicCache(config=self._config)
         # A sliding layer drops old tokens, which another prompt may need. The model's masks still apply the window.
@@ -40,7 +50,7 @@ class CacheShape:
     def filled_cache(self, tensors: Sequence[torch.Tensor], tokens: int, rows: int) -> Any:
         cache = self.empty_cache()
         views = [tensor[:, :, :tokens].expand(rows, -1, -1, -1) for tensor in tensors]
-        for layer, keys, values in zip(_attention_layers(cache), views[::2], views[1::2], strict=True):
+        for layer, keys, values in zip(attention_layers(cache), views[::2], views[1::2], strict=True):
             # Not through `update`, which would copy them once more.
             layer.lazy_initialization(keys, values)
             layer.keys, layer.values = keys, values
@@ -53,7 +63,7 @@ class CacheShape:
                 raise _unsupported(model, f"its cache has a {type(layer).__name__}, which is not plain attention")
         with torch.no_grad():
             model(input_ids=torch.tensor([tokens], device=model.device), use_cache=True, **{CACHE_ARGUMENT: cache})
-        tensors = [tensor for layer in _attention_layers(cache) for tensor in (layer.keys, layer.values)]
+        tensors = [tensor for layer in attention_layers(cache) for tensor in (layer.keys, layer.values)]
         if not tensors or any(t is None or t.dim() != 4 or t.shape[::2] != (1, _PROBE_TOKENS) for t in tensors):
             raise _unsupported(model, "its cache does not hold one entry a token")
         if len({tensor.device for tensor in tensors}) > 1:
@@ -63,22 +73,34 @@ class CacheShape:
 
 def first_row(cache: Any) -> list[torch.Tensor]:
     """Keys and values of each layer in turn, shaped [1, heads, tokens, head size]."""
-    return [tensor[:1].contiguous() for layer in _attention_layers(cache) for tensor in (layer.keys, layer.values)]
+    return [tensor[:1].contiguous() for layer in attention_layers(cache) for tensor in (layer.keys, layer.values)]
+
+
+def by_token(cache: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each layer's keys and values for the first row, shaped [tokens, heads, head size]."""
+    return [(layer.keys[0].transpose(0, 1), layer.values[0].transpose(0, 1)) for layer in attention_layers(cache)]
+
+
+def append(cache: Any, layers: Sequence[tuple[torch.Tensor, torch.Tensor]], rows: int) -> None:
+    """Adds tokens, given as `by_token` gives them, to every row."""
+    for layer, tensors in zip(attention_layers(cache), layers, strict=True):
+        layer.update(*(tensor.transpose(0, 1).expand(rows, -1, -1, -1) for tensor in tensors))
 
 
 def as_blocks(tensors: Sequence[torch.Tensor], block_size: int) -> kvplug.PagedKV:
     """Tokens run along axis 2, so each head is a region, in which blocks follow one another."""
     regions = []
-    for tensor in tensors:
+    for index, tensor in enumerate(tensors):
         _, heads, tokens, head_size = tensor.shape
         token_bytes = head_size * tensor.element_size()
         length = block_size * token_bytes
-        regions += [kvplug.Region(tensor, head * tokens * token_bytes, length, length) for head in range(heads)]
+        offsets = (head * tokens * token_bytes for head in range(heads))
+        regions += [kvplug.Region(tensor, offset, length, length, layer=index // 2) for offset in offsets]
     block_count = tensors[0].shape[2] // block_size
     return kvplug.PagedKV.from_regions(regions, block_size, block_count=block_count, format="layer, k/v, head, token")
 
 
-def _attention_layers(cache: Any) -> list[Any]:
+def attention_layers(cache: Any) -> list[Any]:
     return [layer for layer in cache.layers if type(layer) is DynamicLayer]
 
 

@@ -1,0 +1,123 @@
+"""Documents that are reused at any position of a prompt."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+import kvplug
+from kvplug.segments import Piece, Rotation, SegmentStore, find_rotations, part_to_load, probe_starts
+from kvplug_transformers.tensors import CACHE_ARGUMENT, CacheShape, append, by_token
+
+_PROBE_RUN = 8
+# For a model whose config gives no limit.
+_PROBE_POSITIONS = 32768
+
+
+class Segments:
+    """Of one model. Raises LayoutError if its KV cannot be moved to another position."""
+
+    def __init__(self, model: Any, registered: kvplug.Model, shape: CacheShape, recomputed: int) -> None:
+        self.model, self.recomputed = model, recomputed
+        self.rotations = _checked_rotations(model, shape)
+        self.store = SegmentStore(registered, shape.heads_and_sizes, shape.dtype)
+
+
+class PromptSegments:
+    """The segments of one call of `generate`."""
+
+    def __init__(
+        self,
+        shared: Segments,
+        input_ids: torch.Tensor,
+        segments: Sequence[range],
+        salt: str | None,
+        tags: Mapping[str, str] | None,
+    ) -> None:
+        self._shared, self._store, self._input_ids = shared, shared.store, input_ids
+        self._keys = {
+            segment: shared.store.keys(input_ids[0, segment.start : segment.stop], salt=salt, tags=tags)
+            for segment in segments
+            if len(segment) > shared.recomputed
+        }
+        self._cached: dict[range, int] = {}
+        self.loaded: list[range] = []
+        """The approximate tokens."""
+
+    def extend(self, state: Any, rows: int) -> None:
+        """Takes `state` from its exact prefix to the end of the last cached segment, computing what lies between."""
+        prefix, tokens = state.get_seq_length(), self._input_ids.shape[1]
+        # Of a segment within the prefix nothing is loaded, so the backing tiers need not be waited for.
+        lookups = {
+            segment: self._store.model.lookup_async(keys, seconds=0 if segment.stop <= prefix else None)
+            for segment, keys in self._keys.items()
+        }
+        try:
+            pieces = {}
+            for segment, lookup in lookups.items():
+                cached = self._cached[segment] = lookup.result().tokens
+                recomputed = self._shared.recomputed
+                if part := part_to_load(segment, cached=cached, recomputed=recomputed, prefix=prefix, tokens=tokens):
+                    pieces[segment] = Piece(self._keys[segment].digests, segment.start, part.start, part.stop)
+            if not pieces:
+                return
+            batch = self._store.load(list(pieces.values()), self._shared.model.device)
+            ends = batch.ends()
+        finally:
+            for lookup in lookups.values():
+                if not lookup.cancel():
+                    lookup.result().release()
+
+        layers, row = list(batch.layers(self._shared.rotations)), 0
+        del batch
+        for piece, end in zip(pieces.values(), ends, strict=True):
+            if end > piece.start:
+                self._compute(state, piece.start, rows)
+                own = slice(row, row + end - piece.start)
+                append(state, [(keys[own], values[own]) for keys, values in layers], rows)
+                self.loaded.append(range(piece.start, end))
+            row += piece.end - piece.start
+
+    def save(self, state: Any) -> None:
+        """What the lookups did not find. That was computed, so no KV is stored a second time."""
+        pieces = [
+            Piece(self._keys[segment].digests, segment.start, segment.start + cached, segment.stop)
+            for segment, cached in self._cached.items()
+            if cached < len(segment)
+        ]
+        if pieces:
+            device = self._shared.model.device
+            rows = torch.cat([torch.arange(piece.start, piece.end, device=device) for piece in pieces])
+            layers = ((keys[rows], values[rows]) for keys, values in by_token(state))
+            # Waited for, so that the very next call hits.
+            self._store.save(pieces, layers, self._shared.rotations, device).ends()
+
+    def _compute(self, state: Any, end: int, rows: int) -> None:
+        if (start := state.get_seq_length()) < end:
+            input_ids = self._input_ids.expand(rows, -1)
+            _forward(self._shared.model, state, input_ids[:, start:end], range(start, end))
+
+
+def _forward(model: Any, state: Any, input_ids: torch.Tensor, positions: Sequence[int]) -> None:
+    rows, device = len(input_ids), model.device
+    optional = {"logits_to_keep": 1, "position_ids": torch.tensor([positions], device=device).expand(rows, -1)}
+    # PEFT's wrapper passes on whatever it is given.
+    known = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
+    with torch.no_grad():
+        model(
+            input_ids=input_ids,
+            attention_mask=torch.ones(rows, state.get_seq_length() + len(positions), dtype=torch.long, device=device),
+            use_cache=True,
+            **{name: value for name, value in optional.items() if name in known},
+            **{CACHE_ARGUMENT: state},
+        )
+
+
+def _checked_rotations(model: Any, shape: CacheShape) -> list[Rotation]:
+    config, state = model.config.get_text_config(), shape.empty_cache()
+    starts = probe_starts(getattr(config, "max_position_embeddings", _PROBE_POSITIONS), _PROBE_RUN)
+    positions = [start + step for start in starts for step in range(_PROBE_RUN)]
+    _forward(model, state, torch.full((1, len(positions)), config.vocab_size // 2, device=model.device), positions)
+    frequencies = [buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
+    return find_rotations(by_token(state), positions, frequencies)
