@@ -12,7 +12,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 .PHONY: demo test test-engines test-releases test-gpu test-cufile test-packages test-pythons test-sanitizers soak bench-peers servers dist bench bench-engines lint install
 
 demo: install
-	$(BIN)/kvplug demo $(ARGS)
+	$(BIN)/kvplug demo --segments $(ARGS)
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow" $(ARGS)

@@ -62,6 +62,10 @@ class DemoAnswer:
     seconds_with: float
     seconds_without: float
     agrees: bool
+    scene: str = "prefix"
+    """Or "segments", if the prompt has documents in a new order."""
+    approximate_tokens: int = 0
+    """Those of the reused tokens that came from segments. With any, the answer may differ."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,8 @@ class Demo:
     questions: Sequence[str] | None
     document_tokens: int
     answer_tokens: int
+    segments: bool = False
+    """Whether to add the scene with documents in a new order."""
 
 
 @dataclass(frozen=True)

@@ -24,15 +24,16 @@ def demo(
     config: Annotated[Path | None, typer.Option(help="A kvplug config file.")] = None,
     engine: Annotated[str, typer.Option(help="The plugin that runs the model.")] = "transformers",
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    segments: Annotated[bool, typer.Option("--segments", help="Add a scene with documents in a new order.")] = False,
 ) -> None:
     """Ask a real model several questions about one long document, with and without kvplug.
 
-    Exits with 1 if an answer differs.
+    Exits with 1 if an answer differs, unless it was computed from segments, which are approximate.
     """
     if document and not question:
         raise InputError("--document needs questions about it: give --question twice or more")
     text = read_text(document) if document else None
-    request = Demo(load_config(config), model, text, question or None, document_tokens, answer_tokens)
+    request = Demo(load_config(config), model, text, question or None, document_tokens, answer_tokens, segments)
     run = Plugins().create(Kind.ENGINE, Choice(engine, {}, place="--engine")).demo
     if run is None:
         raise PluginError(f"engine {engine!r} has no demo")
@@ -48,4 +49,4 @@ def demo(
         from kvplug.cli.tables import print_demo
 
         print_demo(answers)
-    raise typer.Exit(0 if all(answer.agrees for answer in answers) else 1)
+    raise typer.Exit(0 if all(answer.agrees or answer.approximate_tokens for answer in answers) else 1)

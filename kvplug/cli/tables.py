@@ -53,17 +53,30 @@ def _steps(report: Report) -> Table:
 
 
 def print_demo(answers: Sequence[DemoAnswer]) -> None:
-    table = Table("", title="Time to first token", caption="The first question finds the cache empty, and fills it.")
-    for heading in ("Prompt tokens", "Reused tokens", "Without kvplug", "With kvplug", "Sooner", "Same answer"):
-        table.add_column(heading, justify="right")
+    tables: dict[str, Table] = {}
     for number, answer in enumerate(answers, 1):
-        table.add_row(
+        if answer.scene not in tables:
+            tables[answer.scene] = _demo_table(answer.scene)
+        differs = Text("no", "yellow") if answer.approximate_tokens else Text("NO", "bold red")
+        tables[answer.scene].add_row(
             f"Q{number}",
             f"{answer.prompt_tokens:,}",
             f"{answer.reused_tokens:,}",
             f"{answer.seconds_without:.3f} s",
             f"{answer.seconds_with:.3f} s",
             f"{answer.seconds_without / answer.seconds_with:.1f}x",
-            Text("yes", "green") if answer.agrees else Text("NO", "bold red"),
+            Text("yes", "green") if answer.agrees else differs,
         )
-    Console().print("", table)
+    for table in tables.values():
+        Console().print("", table)
+
+
+def _demo_table(scene: str) -> Table:
+    title, caption = "Time to first token", "The first question finds the cache empty, and fills it."
+    if scene == "segments":
+        title += ", with documents in a new order"
+        caption = "The text is cut into four documents. Their reuse is approximate, so an answer may differ."
+    table = Table("", title=title, caption=caption)
+    for heading in ("Prompt tokens", "Reused tokens", "Without kvplug", "With kvplug", "Sooner", "Same answer"):
+        table.add_column(heading, justify="right")
+    return table

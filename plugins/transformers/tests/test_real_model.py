@@ -1,6 +1,8 @@
 """SmolLM2, from Hugging Face. Equal tokens alone prove little, so these compare log-probabilities."""
 
+import dataclasses
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import torch
 import transformers
 from typer.testing import CliRunner
 
+import kvplug
 from kvplug.cli import app
 from kvplug_transformers import CachedGenerator
 from kvplug_transformers.demo import DEFAULT_MODEL
@@ -48,10 +51,23 @@ def test_a_reused_prefix_gives_the_cold_runs_log_probabilities_and_zeroed_kv_doe
 
 
 def test_the_demo():
-    result = CliRunner().invoke(app, ["demo", "--json", "--document-tokens", "256", "--answer-tokens", "2"])
+    arguments = ["--json", "--segments", "--document-tokens", "256", "--answer-tokens", "2"]
+    result = CliRunner().invoke(app, ["demo", *arguments])
     assert result.exit_code == 0, result.output
     answers = json.loads(result.stdout)
-    assert [(answer["reused_tokens"], answer["agrees"]) for answer in answers] == [(0, True)] + [(256, True)] * 3
+    assert [(answer["reused_tokens"], answer["agrees"]) for answer in answers[:4]] == [(0, True)] + [(256, True)] * 3
+    scenes = [(answer["scene"], answer["approximate_tokens"]) for answer in answers]
+    assert scenes == [("prefix", 0)] * 4 + [("segments", 256 - 4 * 16)] * 2
+
+
+@pytest.mark.parametrize(("approximate_tokens", "shown", "exit_code"), [(0, "NO", 1), (8, "no", 0)])
+def test_the_demos_exit_code_judges_only_exact_answers(monkeypatch, approximate_tokens, shown, exit_code):
+    same = kvplug.DemoAnswer("q", "a", 20, 16, 1.0, 2.0, agrees=True)
+    other = dataclasses.replace(same, agrees=False, scene="segments", approximate_tokens=approximate_tokens)
+    monkeypatch.setattr("kvplug_transformers.demo.run", lambda _: [same, other])
+    result = CliRunner().invoke(app, ["demo", "--segments"])
+    assert result.exit_code == exit_code
+    assert re.search(rf"(?s)Q1.*yes.*in a new order.*Q2.* {shown} ", result.stdout)
 
 
 def test_the_demo_on_a_users_document(tmp_path):
