@@ -79,6 +79,11 @@ class Scheduler:
         """While true, an idle engine must keep stepping, so that reports arrive."""
         return self._jobs.any_open
 
+    @property
+    def hits_are_pooled(self) -> bool:
+        """False if workers may have to read a hit from a tier themselves, as with GPUDirect Storage."""
+        return self._session.service.hits_are_all_pooled
+
     def begin(
         self, request: RequestId, keys: Keys, tokens: int, *, load: bool = True, save: bool = True, computed: int = 0
     ) -> None:

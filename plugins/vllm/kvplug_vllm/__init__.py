@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from kvplug_vllm.connector import KVPlugConnector
+    from kvplug_vllm.steps import make_scheduler as Scheduler
 
-__all__ = ["KVPlugConnector", "register"]
+__all__ = ["KVPlugConnector", "Scheduler", "register"]
 
 
 def register() -> None:
@@ -21,4 +22,8 @@ def __getattr__(name: str) -> Any:
         from kvplug_vllm.connector import KVPlugConnector
 
         return KVPlugConnector
+    if name == "Scheduler":
+        from kvplug_vllm.steps import make_scheduler
+
+        return make_scheduler
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

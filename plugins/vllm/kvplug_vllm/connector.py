@@ -1,15 +1,19 @@
 """vLLM's hooks, each handed to the half that it belongs to."""
 
 import logging
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import kvplug
 from kvplug.connector import Step, inline_config, warn_if_pool_is_small
 from kvplug_vllm import engine, internals, kinds, releases, support
+from kvplug_vllm.by_layer import LayerChooser, LayerWorker
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.messages import COUNTERS, Hello, Plan, Results, Stats, StayingOff
 from kvplug_vllm.scheduler import SchedulerHalf
+from kvplug_vllm.segments.scheduler import SegmentScheduler, given_segments, reply
+from kvplug_vllm.segments.startup import start_segment_scheduler, start_segment_worker
+from kvplug_vllm.segments.worker import SegmentWorker
 from kvplug_vllm.session import Identity, check_config, open_cache
 from kvplug_vllm.tails import SchedulerWithTails, WorkerWithTails
 from kvplug_vllm.worker import WorkerHalf
@@ -26,6 +30,12 @@ class KVPlugConnector(internals.Connector):
     _cache: kvplug.Cache | None = None
     _scheduler: SchedulerHalf | None = None
     _worker: WorkerHalf | None = None
+    _segment_worker: SegmentWorker | None = None
+    _layer_worker: LayerWorker | None = None
+    # Shared with the scheduler class, in `steps`.
+    _has_scheduler_class = False
+    _segments: SegmentScheduler | None = None
+    _layer_chooser: LayerChooser | None = None
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -81,9 +91,16 @@ class KVPlugConnector(internals.Connector):
         self._cache = self._cache or open_cache(self._engine, kv_bytes)
         identity = Identity.of(self._engine, self._cache)
         model = identity.register(self._cache, kv, rank)
-        self._hello = Hello(identity, rank, layouts, min(group.block_count for group in kv.values()))
         kind = WorkerWithTails if identity.has_tails else WorkerHalf
         self._worker = kind(self._engine, self._cache, model)
+        self._segment_worker, token_layout = start_segment_worker(
+            self._engine, self._vllm_config, self._kv_cache_config, self._tensors, model
+        )
+        if support.may_load_by_layer(self._vllm_config, self._engine):
+            (group,) = kv
+            self._layer_worker = LayerWorker(model, internals.pages_of(group, self._kv_cache_config, self._tensors))
+        blocks = min(group.block_count for group in kv.values())
+        self._hello = Hello(identity, rank, layouts, blocks, segments=token_layout)
 
     def get_handshake_metadata(self) -> Hello | StayingOff:
         if self._off_reason:
@@ -114,6 +131,11 @@ class KVPlugConnector(internals.Connector):
         events = internals.BlockEvents(self._engine, self._manager) if wants_events else None
         kind = SchedulerWithTails if hellos[0].identity.has_tails else SchedulerHalf
         self._scheduler = kind(self._engine, self._cache, self._pool, events, hellos)
+        self._segments = start_segment_scheduler(
+            self._scheduler, self._engine, self._pool, self._vllm_config, self._cache, hellos, self._has_scheduler_class
+        )
+        if self._has_scheduler_class and support.may_load_by_layer(self._vllm_config, self._engine):
+            self._layer_chooser = LayerChooser(self._scheduler, self._engine)
         if not self._engine.recomputes_failed_loads:
             log.warning('A failed load will fail its request. Set "kv_load_failure_policy": "recompute".')
 
@@ -128,33 +150,59 @@ class KVPlugConnector(internals.Connector):
     # The scheduler
 
     def on_new_request(self, request: Any) -> None:
-        if half := self._half:
-            half.begin(internals.Request(request))
+        if (half := self._half) and self._segments:
+            half.begin(wrapped := self._pool.wrap(request))
+            self._segments.begin(wrapped)
 
     def may_load_async(self, request: Any) -> bool:
-        return self._half is not None and self._half.may_load(internals.id_of(request))
+        request_id = internals.id_of(request)
+        return self._half is not None and (self._half.may_load(request_id) or bool(self._segments_of(request_id)))
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
-        tokens = self._half.match(internals.id_of(request), num_computed_tokens) if self._half else 0
+        request_id = internals.id_of(request)
+        tokens = self._half.match(request_id, num_computed_tokens) if self._half else 0
+        if tokens is not None and (segments := self._segments_of(request_id)):
+            tokens = segments.match(request_id, num_computed_tokens, tokens)
+        elif tokens and self._layer_chooser and self._layer_chooser.choose(request_id, num_computed_tokens, tokens):
+            return tokens, False
         return tokens, bool(tokens)
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         if half := self._half:
-            table = self._pool.table_for_load(request, blocks) if num_external_tokens else {}
-            half.claim(internals.id_of(request), table, num_external_tokens)
+            request_id, tokens = internals.id_of(request), num_external_tokens
+            table = self._pool.table_for_load(request, blocks) if tokens else {}
+            if segments := self._segments_of(request_id):
+                tokens = segments.claim(request_id, table, tokens)
+            half.claim(request_id, table, tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Plan:
-        return self._half.plan(internals.Scheduled(scheduler_output, self._pool)) if self._half else Plan(Step())
+        if not (self._half and self._segments):
+            return Plan(Step())
+        plan = self._half.plan(scheduled := internals.Scheduled(scheduler_output, self._pool))
+        plan.segments = self._segments.plan(scheduled)
+        if self._layer_chooser:
+            self._layer_chooser.plan(plan)
+        return plan
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if self._half and (results := internals.worker_metadata(connector_output)):
-            self._half.update(results)
+        if self._half and self._segments and (results := internals.worker_metadata(connector_output)):
+            finished = self._half.update(results)
+            self._segments.update(results)
+            if self._layer_chooser:
+                self._layer_chooser.update(finished)
 
     def request_finished_all_groups(
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
-        refusal = self._half.finish(internals.id_of(request), self._pool.table(block_ids)) if self._half else None
-        return False, {"kvplug": {"not_cached": refusal}} if refusal else None
+        request_id = internals.id_of(request)
+        if self._half and self._segments:
+            notes = self._segments.finish(request_id)
+            if refusal := self._half.finish(request_id, self._pool.table(block_ids)):
+                notes["not_cached"] = refusal
+        else:
+            asks = given_segments(internals.Request(request)) is not None
+            notes = reply(0, f"kvplug stays off: {self._off_reason}") if asks else {}
+        return False, {"kvplug": notes} if notes else None
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, dict[str, Any] | None]:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -163,7 +211,7 @@ class KVPlugConnector(internals.Connector):
         return self._scheduler is not None and self._pool.will_free_blocks
 
     def has_pending_push_work(self) -> bool:
-        return self._scheduler is not None and self._scheduler.has_work
+        return any(part and part.has_work for part in (self._scheduler, self._segments))
 
     def take_events(self) -> list[Any]:
         return self._scheduler.take_events() if self._scheduler else []
@@ -179,6 +227,10 @@ class KVPlugConnector(internals.Connector):
         assert self._scheduler or self._off_reason, "vLLM sent no handshake from its workers"
         return self._scheduler
 
+    def _segments_of(self, request_id: str) -> SegmentScheduler | None:
+        """None unless that request asks for segments."""
+        return self._segments if self._segments and self._segments.is_asking(request_id) else None
+
     # A worker. vLLM runs steps to warm up before the cache is ready.
 
     def bind_connector_metadata(self, connector_metadata: Plan) -> None:
@@ -192,27 +244,37 @@ class KVPlugConnector(internals.Connector):
             self._worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """vLLM usually calls this after the forward pass. Loads have started by then."""
+        """vLLM calls this before the forward pass if a load goes by layer. Other loads have started by then."""
+        if self._layer_worker and (job := self._get_connector_metadata().by_layer):
+            self._layer_worker.start(job, calls_hooks=forward_context.attn_metadata is not None)
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        if self._layer_worker:
+            self._layer_worker.wait(layer_name)
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        """Saves start after the forward pass."""
 
     def wait_for_save(self) -> None:
         if self._worker:
-            self._worker.end_step(self._get_connector_metadata())
+            self._worker.end_step(plan := self._get_connector_metadata())
+            if self._layer_worker:
+                self._layer_worker.end_step()
+            if self._segment_worker:
+                self._segment_worker.end_step(plan.segments)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         return internals.transfer_results(*(self._worker.ended_loads() if self._worker else (set(), set())))
 
     def build_connector_worker_meta(self) -> Results | None:
-        return self._worker.results() if self._worker else None
+        parts = self._worker, self._layer_worker, self._segment_worker
+        found = [results for part in parts if part and (results := part.results())]
+        return reduce(Results.aggregate, found) if found else None
 
     def unregister_kv_caches(self) -> None:
-        if self._worker:
-            self._worker.drop_memory()
-
-    def wait_for_layer_load(self, layer_name: str) -> None:
-        """Nothing happens layer by layer, so full CUDA graphs stay on."""
-
-    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
-        """See `wait_for_layer_load`."""
+        for part in self._worker, self._segment_worker:
+            if part:
+                part.drop_memory()
 
     # Statistics
 

@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -84,16 +84,12 @@ def read_memory(
     """The groups of which this pipeline stage has layers."""
     memory = {}
     with interface():
-        modules, engine_groups = config.compilation_config.static_forward_context, releases.groups(kv_config)
+        modules = layer_modules(config)
         for group in engine.groups:
-            engine_group = engine_groups[int(group.name)]
-            by_address: dict[int, str] = {}  # a layer that shares another's KV is listed too
-            for layer in engine_group.layer_names:
-                by_address.setdefault(tensors[layer].data_ptr(), layer)
-            if layers := {layer: engine_group.kv_cache_specs[layer] for layer in by_address.values()}:
+            if layers := pages_of(group.name, kv_config, tensors):
                 backends = sorted({_backend(modules.get(layer)) for layer in layers})
                 memory[group.name] = kvplug.PagedKV(
-                    {layer: _pages(layer, spec, tensors[layer]) for layer, spec in layers.items()},
+                    layers,
                     group.block_size,
                     window=group.window,
                     recurrent=group.recurrent,
@@ -103,6 +99,18 @@ def read_memory(
                     format=" ".join([_device(), *backends, *_state_order(group.recurrent)]),
                 )
     return memory
+
+
+def layer_modules(config: Any) -> Mapping[str, Any]:
+    return config.compilation_config.static_forward_context  # type: ignore[no-any-return]
+
+
+def pages_of(group: str, kv_config: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """By layer. A layer that shares another's KV is left out."""
+    engine_group, by_address = releases.groups(kv_config)[int(group)], dict[int, str]()
+    for layer in engine_group.layer_names:
+        by_address.setdefault(tensors[layer].data_ptr(), layer)
+    return {layer: _pages(layer, engine_group.kv_cache_specs[layer], tensors[layer]) for layer in by_address.values()}
 
 
 def _pages(layer: str, spec: Any, tensor: torch.Tensor) -> torch.Tensor:
@@ -150,8 +158,9 @@ def worker_metadata(connector_output: Any) -> Any:
 
 
 class Request:
-    def __init__(self, request: Any) -> None:
-        self._request = request
+    def __init__(self, request: Any, hash_block_size: int = 1) -> None:
+        self._request, self._hash_block_size = request, hash_block_size
+        self._hidden_hashes: list[Any] = []
         self.id = id_of(request)
         self.may_load = releases.may_load(request)
         lora = request.lora_request
@@ -171,6 +180,41 @@ class Request:
         """The tokens whose KV is there for certain."""
         return max(min(self.computed - int(self._request.num_in_flight_tokens), self.tokens - 1), 0)
 
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self._request.kv_transfer_params or {}
+
+    @property
+    def has_more_than_text(self) -> bool:
+        return bool(self._request.mm_features) or self._request.prompt_embeds is not None
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._request.status.name == "RUNNING")
+
+    @property
+    def preemptions(self) -> int:
+        return int(self._request.num_preemptions)
+
+    def end_hashes(self, tokens: int) -> None:
+        """For good. vLLM caches no block for which a request has no hash."""
+        del self._request.block_hashes[tokens // self._hash_block_size :]
+        self._request._block_hasher = None
+
+    def hide_hashes(self, tokens: int) -> None:
+        """As `end_hashes`, until `show_hashes`. The request must gain no token meanwhile."""
+        hashes, kept = self._request.block_hashes, tokens // self._hash_block_size
+        self._hidden_hashes, hashes[kept:] = hashes[kept:], []
+
+    def show_hashes(self) -> None:
+        self._request.block_hashes += self._hidden_hashes
+        self._hidden_hashes = []
+
+    def count_as_cached(self, *, own: int, external: int) -> None:
+        """Corrects the `cached_tokens` of its reply."""
+        if self._request.prefill_stats and not self.preemptions:
+            self._request.prefill_stats.set(self._request.num_prompt_tokens, own, external)
+
     def tokens_from(self, start: int) -> Sequence[int]:
         return self._request.all_token_ids[start:]  # type: ignore[no-any-return]
 
@@ -182,10 +226,7 @@ class Request:
             raise kvplug.InputError("vLLM hashes no media while both its prefix cache and its processor cache are off")
         places = [(item.identifier, item.mm_position) for item in request.mm_features or ()]
         media = [kvplug.Media(f"media {name}", place.offset, place.length) for name, place in places if place.length]
-        params = request.kv_transfer_params
-        return Prompt(
-            self.tokens_from(0), request.cache_salt, [*media, *self._embeddings()], self.adapter, params or {}
-        )
+        return Prompt(self.tokens_from(0), request.cache_salt, [*media, *self._embeddings()], self.adapter, self.params)
 
     def _embeddings(self) -> Iterator[kvplug.Media]:
         """vLLM has hashed all but the tail, off the scheduler's thread."""
@@ -206,7 +247,8 @@ class BlockPool:
 
     def __init__(self, engine: Engine, manager: Any) -> None:
         self._groups = {int(group.name): group for group in engine.groups}
-        self._held: dict[int, list[Any]] = {}
+        self._held: dict[Hashable, list[Any]] = {}
+        self._borrowed: list[Any] = []
         self.resets, self.refused_reset = 0, False
         """How often vLLM has emptied its own prefix cache, and whether its latest try failed."""
         with interface():
@@ -220,16 +262,30 @@ class BlockPool:
         holds = Counter(block.block_id for blocks in self._held.values() for block in blocks)
         return any(self._pool.blocks[block].ref_cnt == count for block, count in holds.items())
 
+    def wrap(self, request: Any) -> Request:
+        return Request(request, self._pool.hash_block_size)
+
     def cached_tokens(self, request: Request) -> int:
         """What vLLM's own prefix cache has of it now."""
         return int(self._cached_tokens(request._request))
 
-    def hold(self, job: int, block_ids: Iterable[int]) -> None:
+    def hold(self, job: Hashable, block_ids: Iterable[int]) -> None:
         self._held[job] = [self._pool.blocks[block] for block in block_ids]
         self._pool.touch(self._held[job])
 
-    def release(self, job: int) -> None:
+    def release(self, job: Hashable) -> None:
         self._pool.free_blocks(reversed(self._held.pop(job)))  # so that tails are evicted first
+
+    def borrow(self, count: int) -> list[int] | None:
+        """Free blocks for kvplug's own use, until `give_back`. None if there are too few."""
+        if count > self._pool.get_num_free_blocks():
+            return None
+        self._borrowed = self._pool.get_new_blocks(count)
+        return [block.block_id for block in self._borrowed]
+
+    def give_back(self) -> None:
+        self._pool.free_blocks(self._borrowed)
+        self._borrowed = []
 
     def table(self, block_ids: Sequence[list[int]]) -> dict[str, Sequence[int | None]]:
         return {
@@ -275,14 +331,15 @@ class BlockPool:
 
     def _reset_around_saves(self) -> bool:
         """vLLM refuses to reset, and so to sleep, while any block is in use. A reset only forgets their hashes."""
-        for blocks in self._held.values():
+        ours = [*self._held.values(), self._borrowed]
+        for blocks in ours:
             self._pool.free_blocks(blocks)
         try:
             self.refused_reset = not self._reset()
             self.resets += not self.refused_reset
             return not self.refused_reset
         finally:
-            for blocks in self._held.values():
+            for blocks in ours:
                 self._pool.touch(blocks)
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -16,13 +16,14 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tags: dict[str, str] = {}
     load: bool = True
     save: bool = True
+    segments: Any = None
 
     @classmethod
     def of(cls, prompt: Prompt) -> "Options":
         try:
             return msgspec.convert(prompt.params.get("kvplug", {}), cls)
         except msgspec.ValidationError as error:
-            raise kvplug.InputError(f"kv_transfer_params.kvplug takes tags, load and save: {error}") from None
+            raise kvplug.InputError(f"kv_transfer_params.kvplug takes tags, load, save and segments: {error}") from None
 
 
 class KeyRecipe(NamedTuple):

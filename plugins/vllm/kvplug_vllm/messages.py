@@ -5,8 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import kvplug
-from kvplug.connector import Report, Step
+from kvplug.connector import Job, Report, Step
 from kvplug_vllm import internals
+from kvplug_vllm.segments.messages import SegmentPlan, TokenLayout
 from kvplug_vllm.session import Identity
 
 
@@ -19,6 +20,8 @@ class Hello(internals.HandshakeMetadata):
     layouts: dict[str, kvplug.Layout]
     blocks: int
     host: str = field(default_factory=socket.gethostname)
+    segments: TokenLayout | str = ""
+    """Or why this worker cannot use segments."""
 
 
 @dataclass
@@ -34,20 +37,27 @@ class Plan(internals.Metadata):
     earlier_saves: tuple[int, ...] = ()
     """Saves of requests that finished before this step. The engine may have slept since."""
     tails: "Plan | None" = None
+    segments: SegmentPlan | None = None
+    by_layer: Job | None = None
 
 
 @dataclass
 class Results(internals.WorkerMetadata):
-    report: Report
+    report: Report = field(default_factory=Report)
     errors: int = 0
     tails: Report = field(default_factory=Report)
+    pieces: tuple[tuple[int, int], ...] = ()
+    """For each rank that has ended a copy of a segment, the piece's id and the token that it reached."""
+    checks: tuple[str | None, ...] = ()
+    """For each rank that has checked the rotation, why the check failed."""
 
     def aggregate(self, other: "Results") -> "Results":
-        return Results(self.report + other.report, self.errors + other.errors, self.tails + other.tails)
+        return Results(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
 COUNTERS = {
     "loaded_tokens": "Tokens that kvplug loaded in place of computing them.",
+    "approximate_tokens": "Those of the loaded tokens that came from segments.",
     "saved_tokens": "Tokens that kvplug saved, or found to be cached already.",
     "failed_loads": "Loads from kvplug that failed.",
     "uncached_requests": "Requests whose KV kvplug could not name.",

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Iterator
 
 from kvplug_vllm.facts import Engine
@@ -9,6 +10,9 @@ from kvplug_vllm.internals import Request
 
 # A request for which there is no slot waits for another to end. This is a guess at how long.
 _SLOT_WAIT_SECONDS = 1.0
+_KEPT_PREFILLS = 32
+# Fewer tokens take a whole step, and say nothing of the rate.
+_FEWEST_TIMED_TOKENS = 256
 
 
 class Pace:
@@ -19,6 +23,20 @@ class Pace:
         self._requests: dict[str, Request] = {}
         self._running: set[str] = set()
         self._prefills: dict[str, tuple[float, int, int]] = {}  # when each began, and from which token to which
+        self._seconds_per_token: deque[float] = deque(maxlen=_KEPT_PREFILLS)
+
+    @property
+    def requests(self) -> int:
+        return len(self._requests)
+
+    @property
+    def has_free_slot(self) -> bool:
+        return len(self._running) < self._engine.most_running
+
+    @property
+    def least_seconds_per_token(self) -> float:
+        """Among recent prefills, or 0."""
+        return min(self._seconds_per_token, default=0)
 
     def arrive(self, request: Request) -> None:
         self._requests[request.id] = request
@@ -41,11 +59,14 @@ class Pace:
         for request_id, (began, start, end) in list(self._prefills.items()):
             if self._requests[request_id].tokens > end:
                 del self._prefills[request_id]
-                yield end - start, time.monotonic() - began
+                tokens, seconds = end - start, time.monotonic() - began
+                if tokens >= _FEWEST_TIMED_TOKENS:
+                    self._seconds_per_token.append(seconds / tokens)
+                yield tokens, seconds
 
     def busy_seconds(self) -> float:
         """How long a request would have to wait even if its KV were there. Without limit if vLLM is saturated."""
         unscheduled = sum(max(end - self._requests[name].computed, 0) for name, (_, _, end) in self._prefills.items())
-        if len(self._running) >= self._engine.most_running or unscheduled >= self._engine.most_step_tokens:
+        if not self.has_free_slot or unscheduled >= self._engine.most_step_tokens:
             return math.inf
         return _SLOT_WAIT_SECONDS if len(self._requests) > self._engine.most_running else 0

@@ -45,6 +45,7 @@ _SINCE = {
     "VLLM_FP8_MOE_REQUANT": 34,
     "VLLM_FP8_MOE_REQUANT_ACT": 34,
     "on_kv_cache_ready": 35,
+    "scheduler_cls": 35,  # earlier releases take the flag, but lack what our class needs
     "supports_transfer_polling": 35,
     "keep_decode_resume_state": 35,
     "lora_config.enable_embedding_modules": 35,

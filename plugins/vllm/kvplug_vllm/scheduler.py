@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import kvplug
-from kvplug.connector import Job, Scheduler, warn_if_not_shared
+from kvplug.connector import Finished, Job, Scheduler, warn_if_not_shared
 from kvplug_vllm.adapters import NAMING_SECONDS, Adapters
 from kvplug_vllm.events import Announcer
 from kvplug_vllm.facts import Engine
@@ -44,6 +45,8 @@ class Tracked:
     running: bool = False
     proven_after: int = 0
     """Another connector's load is known to have worked once the request has more tokens than this."""
+    exact_tokens: int = sys.maxsize
+    """Its first approximate token, if it has loaded segments. Nothing from there on is saved."""
 
 
 class SchedulerHalf:
@@ -52,17 +55,17 @@ class SchedulerHalf:
     ) -> None:
         first = self._first = _agreed(hellos)
         self._engine, self._cache, self._pool = engine, cache, pool
-        self._model = first.identity.register(cache, first.layouts, first.rank)
+        self.model = first.identity.register(cache, first.layouts, first.rank)
         warn_if_not_shared(cache, first.identity.name, first.identity.revision)
-        self._pace = Pace(engine)
+        self.pace = Pace(engine)
         self._scheduler = Scheduler(
-            self._model,
+            self.model,
             forget_seconds=_DAY,
-            busy_seconds=self._pace.busy_seconds,
+            busy_seconds=self.pace.busy_seconds,
             windows_at_prompt_end={each.name: each.window or 1 for each in engine.groups if each.is_at_prompt_end},
         )
-        self._announcer, self._announced_resets = Announcer(self._model, events) if events else None, 0
-        self._chunk = self._model.chunk_tokens
+        self._announcer, self._announced_resets = Announcer(self.model, events) if events else None, 0
+        self._chunk = self.model.chunk_tokens
         self._requests: dict[str, Tracked] = {}
         self._refusals: dict[str, str] = {}
         self._tags: dict[str, str] = {}
@@ -78,8 +81,18 @@ class SchedulerHalf:
     def has_work(self) -> bool:
         return self._scheduler.has_jobs or bool(self._announcer and self._announcer.is_busy)
 
+    @property
+    def hits_are_pooled(self) -> bool:
+        return self._scheduler.hits_are_pooled
+
+    def tracked(self, request_id: str) -> Tracked | None:
+        return self._requests.get(request_id)
+
+    def count(self, **counts: int) -> None:
+        self._counts.update(counts)
+
     def begin(self, request: Request) -> None:
-        self._pace.arrive(request)
+        self.pace.arrive(request)
         if request.adapter:
             name = self._adapters.name(request.adapter, self._pool.resets)
             self._unnamed[request.id] = request, name, time.monotonic() + NAMING_SECONDS
@@ -109,7 +122,7 @@ class SchedulerHalf:
         try:
             prompt = request.prompt(self._engine)
             options, recipe = Options.of(prompt), KeyRecipe.of(prompt, tags, self._engine.lookahead)
-            keys = recipe.keys(self._model, prompt.tokens)
+            keys = recipe.keys(self.model, prompt.tokens)
         except kvplug.InputError as error:
             return self._refuse(request, error)
         loads, saves = self._engine.loads and options.load and request.may_load, self._engine.saves and options.save
@@ -146,11 +159,11 @@ class SchedulerHalf:
         self._look_up_named_requests()
         self._record_prefills()
         for request_id in scheduled.preempted:
-            self._pace.preempt(request_id)
+            self.pace.preempt(request_id)
             if (known := requests.get(request_id)) and known.running:
                 self._preempt(known)
         for request_id in scheduled.admitted:
-            self._pace.admit(request_id)
+            self.pace.admit(request_id)
             if known := requests.get(request_id):
                 known.running, known.proven_after = True, known.request.tokens if scheduled.has_sync_loads else 0
         if self._engine.has_state:
@@ -164,9 +177,10 @@ class SchedulerHalf:
         earlier, self._earlier_saves = tuple(self._earlier_saves), []
         return Plan(self._scheduler.step(), earlier)
 
-    def update(self, results: Results) -> None:
+    def update(self, results: Results) -> list[Finished]:
         self._counts["errors"] += results.errors
-        for item in self._scheduler.update(results.report):
+        finished = self._scheduler.update(results.report)
+        for item in finished:
             job = item.job
             if self._announcer:
                 self._announcer.linger()
@@ -177,11 +191,12 @@ class SchedulerHalf:
                 self._counts["loaded_tokens"] += job.end - job.start
             elif job.request in self._requests:
                 self._counts["failed_loads"] += 1
+        return finished
 
     def finish(self, request_id: str, table: Table) -> str | None:
         """Returns why the request was not cached, if it was not."""
         self._record_prefills()
-        self._pace.finish(request_id)
+        self.pace.finish(request_id)
         self._unnamed.pop(request_id, None)
         if (known := self._requests.pop(request_id, None)) and known.running:
             request = known.request
@@ -226,10 +241,10 @@ class SchedulerHalf:
     def close(self) -> None:
         self._adapters.close()
         self._scheduler.close()
-        self._model.close()
+        self.model.close()
 
     def _record_prefills(self) -> None:
-        for tokens, seconds in self._pace.take_prefills():
+        for tokens, seconds in self.pace.take_prefills():
             self._record_prefill(tokens, seconds)
 
     def _record_prefill(self, tokens: int, seconds: float) -> None:
@@ -249,7 +264,7 @@ class SchedulerHalf:
 
     def _with_keys(self, known: Tracked, computed: int) -> int:
         """Past the known tokens lie drafts, and tokens that a step in flight has yet to sample."""
-        return max(min(computed, self._extend(known) - self._engine.lookahead), 0)
+        return max(min(computed, self._extend(known) - self._engine.lookahead, known.exact_tokens), 0)
 
     def _extend(self, known: Tracked) -> int:
         if known.keyed < known.request.tokens:

@@ -5,7 +5,9 @@ from typing import Any
 
 import kvplug
 from kvplug_vllm import releases
+from kvplug_vllm.facts import Engine
 from kvplug_vllm.internals import interface
+from kvplug_vllm.plugin import SCHEDULER_CLASS
 
 with interface():
     from vllm import envs
@@ -59,6 +61,22 @@ def _has_reference_mla(config: Any) -> bool:
     """vLLM turns chunked prefill off too, which tells this from --no-enable-prefix-caching on a CPU with AMX."""
     continues_prefixes = config.cache_config.enable_prefix_caching or config.scheduler_config.enable_chunked_prefill
     return bool(current_platform.is_cpu() and config.model_config.use_mla and not continues_prefixes)
+
+
+def has_our_scheduler(config: Any) -> bool:
+    given = config.scheduler_config.scheduler_cls
+    is_ours = given == SCHEDULER_CLASS or getattr(given, "__module__", None) == "kvplug_vllm.steps"
+    return is_ours and releases.has("scheduler_cls")
+
+
+def may_load_by_layer(config: Any, engine: Engine) -> bool:
+    """Not where the wait would hold up other engines or stages, or where a layer runs outside the forward pass."""
+    if not (has_our_scheduler(config) and engine.recomputes_failed_loads):
+        return False
+    parallel, (group, *others) = config.parallel_config, engine.groups
+    is_alone = parallel.pipeline_parallel_size == parallel.data_parallel_size == 1 and not parallel.use_ubatching
+    is_plain = not (others or group.window or group.recurrent or config.speculative_config)
+    return bool(is_alone and is_plain and not config.aux_output_config.enabled)
 
 
 def check_setup(config: Any) -> None:

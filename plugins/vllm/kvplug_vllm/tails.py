@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import kvplug
-from kvplug.connector import Job, Report, Scheduler, Step
+from kvplug.connector import Finished, Job, Report, Scheduler, Step
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.internals import BlockEvents, BlockPool, Scheduled, Table
 from kvplug_vllm.messages import Hello, Plan, Results
@@ -34,8 +34,8 @@ class SchedulerWithTails(SchedulerHalf):
         self, engine: Engine, cache: kvplug.Cache, pool: BlockPool, events: BlockEvents | None, hellos: Sequence[Hello]
     ) -> None:
         super().__init__(engine, cache, pool, events, hellos)
-        self._tail_model = self._model.for_tails(engine.block_unit)
-        self._tails = Scheduler(self._tail_model, forget_seconds=_DAY, busy_seconds=self._pace.busy_seconds)
+        self._tail_model = self.model.for_tails(engine.block_unit)
+        self._tails = Scheduler(self._tail_model, forget_seconds=_DAY, busy_seconds=self.pace.busy_seconds)
         self._lookups: dict[str, _Lookup] = {}
         self._prompt_lengths: dict[str, int] = {}  # of the requests whose prompts' tails are yet to be saved
         self._earlier_tail_saves: list[int] = []
@@ -78,8 +78,7 @@ class SchedulerWithTails(SchedulerHalf):
         plan.tails = Plan(self._tails.step(), earlier)
         return plan
 
-    def update(self, results: Results) -> None:
-        super().update(results)
+    def update(self, results: Results) -> list[Finished]:
         for item in self._tails.update(results.tails):
             if not item.job.is_load:
                 self._pool.release(-item.job.id)
@@ -87,6 +86,7 @@ class SchedulerWithTails(SchedulerHalf):
                 self._counts["loaded_tokens"] += item.job.end - item.job.start
             elif item.job.request in self._requests:
                 self._counts["failed_loads"] += 1
+        return super().update(results)
 
     def finish(self, request_id: str, table: Table) -> str | None:
         known = self._requests.get(request_id)

@@ -1,0 +1,125 @@
+"""A hit in the pool can be loaded during the request's first forward pass, each layer just before it is needed.
+
+That saves the step that a parked request waits, and hides the copy behind the compute. But the whole batch waits for
+the copy, and the pass may have run on a load that failed. So until the workers have reported the load, none of the
+request's blocks is cached, and if it failed the step's token is dropped.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import kvplug
+from kvplug.connector import Finished, Job, Report, Step, Worker
+from kvplug_vllm.facts import Engine
+from kvplug_vllm.internals import Request
+from kvplug_vllm.messages import Plan, Results
+from kvplug_vllm.scheduler import SchedulerHalf
+
+_KEPT_TIMES = 32
+
+
+@dataclass
+class Unproven:
+    """A request that is loaded by layer, or has been offered that."""
+
+    request: Request
+    preemptions: int
+    job: Job | None = None
+    is_whole: bool = False
+
+
+class LayerChooser:
+    """In the scheduler. One load at a time goes by layer."""
+
+    def __init__(self, half: SchedulerHalf, engine: Engine) -> None:
+        self._half, self._engine = half, engine
+        self._began: dict[int, float] = {}
+        self._load_seconds_per_token: deque[float] = deque(maxlen=_KEPT_TIMES)
+        self.unproven: Unproven | None = None
+
+    def choose(self, request_id: str, computed: int, tokens: int) -> bool:
+        """Whether a hit of `tokens` is to go by layer."""
+        known = self._half.tracked(request_id)
+        is_whole_chunks = (computed + tokens) % self._half.model.chunk_tokens == 0
+        if self.unproven or not (known and is_whole_chunks and self._half.hits_are_pooled):
+            return False
+        if not self._is_quicker(tokens, min(known.request.tokens - computed - tokens, self._engine.most_step_tokens)):
+            return False
+        known.request.hide_hashes(computed)
+        self.unproven = Unproven(known.request, known.request.preemptions)
+        return True
+
+    def plan(self, plan: Plan) -> None:
+        """Takes the chosen load out of the step's other jobs."""
+        unproven = self.unproven
+        for job in plan.step.loads:
+            self._began[job.id] = time.monotonic()
+            if unproven and not unproven.job and job.request == unproven.request.id and unproven.request.is_running:
+                unproven.job = plan.by_layer = job
+                plan.step = Step(tuple(other for other in plan.step.jobs if other is not job), plan.step.cancelled)
+        if unproven and not unproven.job:  # vLLM had no room for it
+            self.take()
+
+    def update(self, finished: Iterable[Finished]) -> None:
+        for item in finished:
+            job = item.job
+            if (began := self._began.pop(job.id, None)) and item.complete:
+                self._load_seconds_per_token.append((time.monotonic() - began) / (job.end - job.start))
+            if self.unproven and job is self.unproven.job:
+                self.unproven.is_whole = item.complete
+
+    def take(self) -> Unproven:
+        """Once the step of the load has been reported."""
+        unproven, self.unproven = self.unproven, None
+        assert unproven
+        unproven.request.show_hashes()
+        return unproven
+
+    def _is_quicker(self, loaded: int, computed: int) -> bool:
+        """With other requests in the engine, only if the copy hides behind this one's own compute."""
+        pace = self._half.pace
+        if pace.requests == 1:
+            return True
+        if not (self._load_seconds_per_token and pace.has_free_slot):
+            return False
+        # Both times include waits, so the least of each is the nearest to the truth.
+        return loaded * min(self._load_seconds_per_token) <= computed * pace.least_seconds_per_token
+
+
+class LayerWorker:
+    def __init__(self, model: kvplug.Model, layers: Iterable[str]) -> None:
+        self._worker, self._layers = Worker(model), frozenset(layers)
+        self._job: Job | None = None
+        self._not_waited_for: set[str] = set()
+        self._has_hooks = True
+        self._results: Results | None = None
+
+    def start(self, job: Job, *, calls_hooks: bool) -> None:
+        """Just before the forward pass. A full CUDA graph calls no hooks, so then the whole load is waited for."""
+        self._job, self._not_waited_for = job, set(self._layers)
+        self._worker.start_loads(Step((job,)), by_layer=True)
+        if not (calls_hooks and self._has_hooks):
+            for layer in self._layers:
+                self.wait(layer)
+
+    def wait(self, layer: str) -> None:
+        if layer in self._not_waited_for:
+            self._not_waited_for.remove(layer)
+            self._worker.wait_layer(layer)
+
+    def end_step(self) -> None:
+        """The report must go with this step's token."""
+        if (job := self._job) is None:
+            return
+        self._worker.wait(saves=False)
+        finished = self._worker.poll()
+        # A layer whose hook vLLM did not call may have been read too early.
+        if self._not_waited_for:
+            finished, self._has_hooks = [Finished(job, job.start)], False
+        self._job, self._not_waited_for, self._results = None, set(), Results(Report.of(finished))
+
+    def results(self) -> Results | None:
+        results, self._results = self._results, None
+        return results
