@@ -7,7 +7,7 @@ from unittest import mock
 
 from vllm_process import answer_of
 
-from kvplug.client import transfers
+from kvplug.client.copiers.native import CpuCopier
 
 _ids = itertools.count()
 
@@ -41,26 +41,28 @@ def remove_the_guard(llm):
 
 
 def fail_loads(llm, share):
-    run, chance = transfers.Retrieve.run, random.Random(0)
+    execute, chance = CpuCopier.execute, random.Random(0)
 
-    def failing(*args):
-        if chance.random() < share:
+    def failing(copier, copy, *args):
+        if not copy.to_host and chance.random() < share:
             raise OSError("a fault of the test's")
-        return run(*args)
+        return execute(copier, copy, *args)
 
-    mock.patch.object(transfers.Retrieve, "run", failing).start()
+    mock.patch.object(CpuCopier, "execute", failing).start()
 
 
-def run_together(llm, requests, abort_share=0.0, seed=0):
-    """`requests` are (tokens, kvplug's options, new tokens). Gives an answer and a reply for each that is not aborted."""
+def run_together(llm, requests, abort_share=0.0, start_alone=False):
+    """`requests` are (tokens, kvplug's options, new tokens). Gives the answer and reply of each that ends."""
     from vllm import SamplingParams
 
-    engine, chance, places, results = llm.llm_engine, random.Random(seed), {}, {}
+    engine, chance, places, results = llm.llm_engine, random.Random(0), {}, {}
     waiting, doomed = list(enumerate(requests)), []
     deadline = time.monotonic() + 200
     while waiting or engine.has_unfinished_requests():
         assert time.monotonic() < deadline, "the engine hangs"
         while waiting and (not abort_share or chance.random() < 0.5):
+            if start_alone and len(places) == 1 and not scheduler_of(llm).running:
+                break
             place, (tokens, options, count) = waiting.pop(0)
             extra = {"kv_transfer_params": {"kvplug": options}}
             sampling = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=0, extra_args=extra)
@@ -80,3 +82,16 @@ def count_preemptions(llm):
     if not isinstance(scheduler._preempt_request, mock.Mock):
         mock.patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request).start()
     return scheduler._preempt_request.call_count
+
+
+def count_loads_by_layer(llm):
+    """How many loads have gone by layer since the first call."""
+    from kvplug_vllm.by_layer import LayerChooser
+
+    if not hasattr(LayerChooser.take, "call_count"):
+        mock.patch.object(LayerChooser, "take", autospec=True, side_effect=LayerChooser.take).start()
+    return LayerChooser.take.call_count
+
+
+def steps_overlap(llm):
+    return scheduler_of(llm).defer_block_free

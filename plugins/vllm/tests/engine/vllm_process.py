@@ -81,12 +81,27 @@ def answer_of(output):
     return Answer(list(first.token_ids), logprobs, output.num_cached_tokens)
 
 
+def _keep_async_scheduling():
+    """A GPU's default, which vLLM turns off on a CPU."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+
+    def keeping(config):
+        update(config)
+        config.scheduler_config.async_scheduling = True
+
+    CpuPlatform.check_and_update_config = staticmethod(keeping)
+
+
 def _serve_calls(pipe, settings, in_process):
     os.setsid()
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(not in_process))
     from vllm import LLM
 
     try:
+        if settings.get("async_scheduling"):
+            _keep_async_scheduling()
         llm = LLM(**settings)
         pipe.send((True, None))
         while call := pipe.recv():

@@ -1,4 +1,7 @@
-"""Segments in the real engine. In their stored order they are exact, so any misplaced or missing KV shows."""
+"""What the scheduler class adds, in one real engine: segments, and loads by layer.
+
+In their stored order segments are exact, so any misplaced or missing KV shows.
+"""
 
 import json
 import shlex
@@ -8,6 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 import vllm_inside as inside
+import vllm_late_copier as late
 from vllm_process import Offline, Served, arguments, prompt, transfer
 
 import kvplug
@@ -48,6 +52,7 @@ def shared():
         engine = stack.enter_context(
             Offline(settings | {"async_scheduling": True, "scheduler_reserve_full_isl": False})
         )
+        assert engine.call(inside.steps_overlap)
         yield engine, stack.enter_context(kvplug.Cache(server.config))
 
 
@@ -129,23 +134,86 @@ def test_tags_keep_segments_apart_and_load_and_save_are_heeded(engine):
 
 @pytest.mark.ci
 def test_a_burst_with_failed_loads_aborts_and_preemptions(engine):
-    prompts = [documents(seed, seed + 10, seed + 20) for seed in range(3)]
-    cold = []
-    for tokens, segments in prompts:
-        store(engine, tokens, segments, exact_tokens=256)
-        cold.append(ask(engine, tokens, 150, **UNCACHED)[0])
-        engine.forget()
+    prompts = [documents(seed, seed + 20, seed + 40) for seed in range(16)]
+    engine.call(inside.save_exactly_at_most, 256)
+    storing = [(tokens, {"segments": segments, "load": False}, 100) for tokens, segments in prompts]
+    cold = engine.call(inside.run_together, storing)
+    engine.call(inside.finish_copies)
+    engine.forget()
     engine.call(inside.fail_loads, 0.25)
     engine.call(inside.count_preemptions)
-    requests = [
-        (tokens, {"segments": segments} if turn % 4 else {}, 150) for turn in range(6) for tokens, segments in prompts
-    ]
+    requests = [(tokens, {"segments": ranges} if at % 4 else {}, 100) for at, (tokens, ranges) in enumerate(prompts)]
 
     results = engine.call(inside.run_together, requests, abort_share=0.4)
-    assert all(answer.equals(cold[place % 3]) for place, (answer, _) in results.items())
+    assert all(answer.equals(cold[place][0]) for place, (answer, _) in results.items())
     assert 6 < len(results) < len(requests)
     assert len({reply["approximate_tokens"] for _, reply in results.values() if reply}) > 3
     assert engine.call(inside.count_preemptions) > 0
+
+
+def skip_the_hooks(llm):
+    inside.mock.patch("kvplug_vllm.KVPlugConnector.wait_for_layer_load").start()
+
+
+def act_as_a_full_cuda_graph(llm):
+    from kvplug_vllm import KVPlugConnector
+
+    start, context = KVPlugConnector.start_load_kv, inside.mock.Mock(attn_metadata=None)
+    inside.mock.patch.object(KVPlugConnector, "start_load_kv", lambda self, *_, **__: start(self, context)).start()
+    skip_the_hooks(llm)
+
+
+@pytest.fixture
+def saved(engine):
+    """A prompt whose first 512 tokens only kvplug has, and its cold answer."""
+    cold, _ = ask(engine, prompt(600))
+    engine.call(inside.finish_copies)
+    engine.forget()
+    return prompt(600), cold
+
+
+@pytest.mark.ci
+@pytest.mark.parametrize("has_hooks", [True, False])
+def test_layers_that_come_only_when_waited_for_give_the_cold_answer(engine, saved, has_hooks):
+    tokens, cold = saved
+    engine.call(late.deliver_late)
+    if not has_hooks:
+        engine.call(act_as_a_full_cuda_graph)
+    engine.call(inside.count_preemptions)
+    loaded, _ = ask(engine, tokens, count=1)
+    assert (loaded.cached, loaded.tokens, loaded.logprobs) == (
+        512,
+        cold.tokens[:1],
+        pytest.approx(cold.logprobs[:1], abs=1e-3),
+    )
+    assert (engine.call(late.layers_delivered), engine.call(inside.count_preemptions)) == ([0, 1, 2, 3], 0)
+
+    from_vllm, _ = ask(engine, tokens, **UNCACHED)
+    assert (from_vllm.cached, from_vllm.equals(cold)) == (512, True)
+
+
+@pytest.mark.ci
+def test_a_load_that_fails_midway_gives_no_request_a_wrong_token(engine, saved):
+    tokens, cold = saved
+    engine.call(late.deliver_late, fails_at=2)
+    engine.call(inside.count_preemptions)
+    # The second arrives while the first is loading, and must not take its blocks from vLLM's cache.
+    results = engine.call(inside.run_together, [(tokens, {}, 4), (tokens, UNCACHED, 4)], start_alone=True)
+    assert [answer.equals(cold) for answer, _ in results.values()] == [True, True]
+    assert (engine.call(late.layers_delivered), engine.call(inside.count_preemptions)) == ([0, 1], 1)
+
+
+@pytest.mark.ci
+def test_a_model_that_calls_no_hooks_gives_the_cold_answer_and_then_waits_for_whole_loads(engine, saved):
+    tokens, cold = saved
+    engine.call(late.deliver_late)
+    engine.call(skip_the_hooks)
+    engine.call(inside.count_preemptions)
+    for _ in range(2):
+        assert ask(engine, tokens)[0].equals(cold)
+        assert engine.call(inside.count_preemptions) == 1
+        engine.call(inside.finish_copies)
+        engine.forget()
 
 
 def test_two_ranks_load_segments_from_disk_after_a_restart(tmp_path):
@@ -164,6 +232,19 @@ def test_two_ranks_load_segments_from_disk_after_a_restart(tmp_path):
             cache.flush()
     assert [answer.cached for answer in answers] == [0, loadable(segments)]
     assert answers[1].equals(answers[0])
+
+
+def test_two_ranks_load_by_layer(server):
+    settings = arguments("llama", kv_transfer_config=transfer(server.config), tensor_parallel_size=2, **OURS)
+    with Offline(settings) as engine:
+        cold = engine.ask(prompt(600))
+        engine.call(inside.finish_copies)
+        engine.forget()
+        engine.call(inside.count_preemptions)
+        engine.call(inside.count_loads_by_layer)
+        loaded = engine.ask(prompt(600))
+        assert (loaded.cached, loaded.equals(cold), engine.call(inside.count_preemptions)) == (512, True, 0)
+        assert engine.call(inside.count_loads_by_layer) == 1
 
 
 def wrong_rope(llm):
