@@ -107,3 +107,32 @@ def test_a_short_load_behind_a_long_one(benchmark, report, tensors):
 
         benchmark.pedantic(one_round, rounds=25)
     report("{ratio:.1f}x its time alone (target: 5x)", ratio=statistics.median(behind) / statistics.median(alone))
+
+
+@pytest.mark.parametrize("threads", [None, 1], ids=["all threads", "one thread"])
+@pytest.mark.parametrize("layout", ["layer outermost", "block outermost"])
+def test_by_layer(benchmark, report, tensors, layout, threads):
+    if layout == "block outermost":
+        tensors = torch.stack(tensors, dim=1).unbind(1)
+    kv = kvplug.PagedKV(tensors, BLOCK_SIZE, layers=[index // 2 for index in range(2 * LAYERS)])
+    with kvplug.Cache({**POOL, "copy": {"threads": threads}}) as cache:
+        model = cache.register("llama-3.1-8b", revision="", kv=kv)
+        wait_until(lambda: cache.status().tiers[0].details["faulted_in_bytes"] == 2 * NBYTES)
+        assert model.store(keys := model.keys(range(TOKENS)), SOURCES).result().tokens == TOKENS
+        rounds = []
+
+        def one_round():
+            with model.lookup(keys) as hit:
+                began = time.perf_counter()
+                assert model.retrieve(hit, DESTINATIONS).result().tokens == TOKENS
+                whole, began = time.perf_counter() - began, time.perf_counter()
+                load = model.retrieve(hit, DESTINATIONS, by_layer=True)
+                arrivals = [time.perf_counter() - began for layer in range(LAYERS) if load.wait_layer(layer)]
+                assert (len(arrivals), load.result().tokens) == (LAYERS, TOKENS)
+            rounds.append((whole, arrivals[0], arrivals[-1]))
+
+        benchmark.pedantic(one_round, rounds=25, warmup_rounds=1)
+    whole, first, last = map(statistics.median, zip(*rounds[1:], strict=True))
+    text = "the first layer after {first:.2f}x a whole load's {ms:.0f} ms (target: 0.2x), "
+    text += "and the last after {last:.2f}x (target: 1.15x)"
+    report(text, first=first / whole, last=last / whole, ms=whole * 1e3)

@@ -63,7 +63,8 @@ class Worker:
                 end,
                 tail_tokens=job.tail_tokens,
                 group_starts=job.group_starts,
-                by_layer=by_layer,
+                # A load that is cut short must be False in every wait.
+                by_layer=by_layer and end == job.end,
             )
 
         self._latest_loads = [self._start(job, retrieve) for job in step.loads]

@@ -47,7 +47,7 @@ class Rotation:
 
 def probe_starts(longest: int, run: int) -> list[int]:
     """Where the check's runs of `run` tokens begin. A slow frequency shows an error only at a far position."""
-    last = longest // run - 1
+    last = max(longest // run - 1, 0)
     return sorted({0, *(run * (last // 8**power) for power in range(4))})
 
 

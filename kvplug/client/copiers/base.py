@@ -32,7 +32,7 @@ class Copier(ABC):
         return LayerProgress()
 
     def hold_engine(self, progress: LayerProgress, layer: int) -> None:  # noqa: B027
-        """Called on the engine's thread once the layer is reached: the work that it queues next must follow the copy."""
+        """Called on the engine's thread once the layer is reached. The work queued next must follow the copy."""
 
     def try_memory(self, kv: PagedKV) -> None:  # noqa: B027
         """Called when an engine registers its memory. It writes nothing, and raises LayoutError if a copy fails."""

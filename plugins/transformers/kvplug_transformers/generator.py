@@ -180,6 +180,8 @@ class CachedGenerator:
                     registered.segments = Segments(self.model, registered.model, registered.shape, recomputed)
                 except kvplug.LayoutError as error:
                     registered.segments = f"this {type(self.model).__name__} cannot move KV: {error}"
+                except kvplug.ConfigError:
+                    registered.segments = "the pool is too small for one chunk of a segment"
                 except kvplug.UnavailableError as error:  # the next call tries again
                     return self._without_segments(str(error))
         found = registered.segments

@@ -116,8 +116,14 @@ def _forward(model: Any, state: Any, input_ids: torch.Tensor, positions: Sequenc
 
 def _checked_rotations(model: Any, shape: CacheShape) -> list[Rotation]:
     config, state = model.config.get_text_config(), shape.empty_cache()
-    starts = probe_starts(getattr(config, "max_position_embeddings", _PROBE_POSITIONS), _PROBE_RUN)
+    starts = probe_starts(getattr(config, "max_position_embeddings", None) or _PROBE_POSITIONS, _PROBE_RUN)
     positions = [start + step for start in starts for step in range(_PROBE_RUN)]
-    _forward(model, state, torch.full((1, len(positions)), config.vocab_size // 2, device=model.device), positions)
+    try:
+        input_ids = torch.full((1, len(positions)), config.vocab_size // 2, device=model.device)
+        _forward(model, state, input_ids, positions)
+    except (MemoryError, torch.cuda.OutOfMemoryError) as error:
+        raise kvplug.UnavailableError("there was no memory to check the model") from error
+    except Exception as error:  # the model's own code may raise anything at positions that skip
+        raise kvplug.LayoutError(f"its forward pass failed in the check: {type(error).__name__}: {error}") from error
     frequencies = [buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
     return find_rotations(by_token(state), positions, frequencies)
