@@ -195,7 +195,7 @@ def test_layers_that_come_only_when_waited_for_give_the_cold_answer(engine, save
 @pytest.mark.ci
 def test_a_load_that_fails_midway_gives_no_request_a_wrong_token(engine, saved):
     tokens, cold = saved
-    engine.call(late.deliver_late, fails_at=2)
+    engine.call(late.deliver_late, fails_at=2, junk=3.0)
     engine.call(inside.count_preemptions)
     # The second arrives while the first is loading, and must not take its blocks from vLLM's cache.
     results = engine.call(inside.run_together, [(tokens, {}, 4), (tokens, UNCACHED, 4)], start_alone=True)
@@ -206,7 +206,7 @@ def test_a_load_that_fails_midway_gives_no_request_a_wrong_token(engine, saved):
 @pytest.mark.ci
 def test_a_model_that_calls_no_hooks_gives_the_cold_answer_and_then_waits_for_whole_loads(engine, saved):
     tokens, cold = saved
-    engine.call(late.deliver_late)
+    engine.call(late.deliver_late, junk=3.0)
     engine.call(skip_the_hooks)
     engine.call(inside.count_preemptions)
     for _ in range(2):

@@ -93,5 +93,9 @@ def count_loads_by_layer(llm):
     return LayerChooser.take.call_count
 
 
+def load_whole(llm):
+    mock.patch("kvplug_vllm.by_layer.LayerChooser.choose", return_value=False).start()
+
+
 def steps_overlap(llm):
     return scheduler_of(llm).defer_block_free

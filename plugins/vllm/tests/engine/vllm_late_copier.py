@@ -29,8 +29,12 @@ class Progress:
             return self.changed.wait_for(lambda: self.reached > layer or self.has_ended, seconds)
 
 
-def deliver_late(llm, *, seconds=None, fails_at=None):
-    """Each layer comes when the engine waits for it, or else all are spread over `seconds`."""
+def deliver_late(llm, *, seconds=None, fails_at=None, junk=torch.nan):
+    """Each layer comes when the engine waits for it, or else all are spread over `seconds`.
+
+    Where the model is to read the junk, give a number. NaN would spread to other blocks, and spoil their next owners:
+    vLLM's attention multiplies a block's unused slots by zero.
+    """
     from vllm.distributed.kv_transfer import get_kv_transfer_group
 
     layers, execute = list(get_kv_transfer_group()._tensors.values()), CpuCopier.execute
@@ -44,7 +48,7 @@ def deliver_late(llm, *, seconds=None, fails_at=None):
         if seconds is None:
             kept = [layer[copy.blocks] for layer in layers]
             for layer in layers:
-                layer[copy.blocks] = torch.nan
+                layer[copy.blocks] = junk
         for index, layer in enumerate(layers):
             if seconds is None:
                 with progress.changed:
