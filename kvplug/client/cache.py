@@ -49,6 +49,11 @@ class Cache:
         return self._runtime.service.config
 
     @property
+    def server_id(self) -> str:
+        """Equal in caches that share a pool. It changes when the server restarts."""
+        return self._runtime.service.id
+
+    @property
     def faults(self) -> dict[str, int]:
         """How often each thing has failed in this process. Unlike `status`, it asks no server."""
         return self._runtime.faults.counts()

@@ -3,6 +3,7 @@
 The caller has checked the arguments. docs/architecture.md follows three requests.
 """
 
+import copy
 import math
 import secrets
 import threading
@@ -10,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
 
+from kvplug.client.connections.base import Connection
 from kvplug.client.holds import Hold
 from kvplug.client.hooks import HookedRequest
 from kvplug.client.interrupts import SafeFuture, resolved
@@ -30,7 +32,8 @@ _NO_TERMS = Terms()
 class Session:
     """One registered rank. Closing it ends every hold and lease that was taken through it."""
 
-    def __init__(self, runtime: Runtime, registration: Registration) -> None:
+    def __init__(self, runtime: Runtime, registration: Registration, parent: "Session | None" = None) -> None:
+        """Closing `parent` closes this one too."""
         self.runtime, self.registration, self.service, self.faults = (
             runtime,
             registration,
@@ -47,7 +50,17 @@ class Session:
         )
         self.load_unit = math.lcm(*units)
         """A load ends at a multiple of it: at a block's end, or at a chunk's with a state or a trimmed window."""
+        self._lookup_connection: Callable[[], Connection] = runtime.service.connection
+        self._children: list[Session] = []
         runtime.register(self.owner.number, registration)
+        if parent:
+            parent._children.append(self)
+
+    def looking_up_through(self, connection: Connection) -> "Session":
+        """The same registration, whose lookups, holds and counts go another way than to its service."""
+        other = copy.copy(self)
+        other._lookup_connection = lambda: connection  # noqa: SLF001
+        return other
 
     def check_open(self) -> None:
         self.runtime.check_open(self.owner.number, self.name)
@@ -94,7 +107,7 @@ class Session:
             call = calls.Lookup(
                 self.owner.number, digests, start, patience, pooled, tail, request, terms=terms, group_starts=starts
             )
-            return self._start_lookup(keys, call, when_done)
+            return self.start_lookup(keys, call, when_done)
 
         if (hook := self.runtime.lookup_hook) is None:
             return begin(whole_end)
@@ -104,8 +117,11 @@ class Session:
         return future or resolved(Hit(keys, start, start, Hold(self.scope)))
 
     def count_request(self, request: int, tail_tokens: int) -> None:
+        self.send(calls.CountRequest(self.owner.number, request, tail_tokens))
+
+    def send(self, call: calls.CountRequest) -> None:
         with suppress(UnavailableError):
-            self.service.connection().start(calls.CountRequest(self.owner.number, request, tail_tokens))
+            self._lookup_connection().start(call)
 
     def exists(self, digests: Sequence[bytes], group: str, as_lookup: bool) -> list[bool]:
         call = calls.Exists(self.owner.number, digests, group, self.service.config.lookup_seconds, as_lookup)
@@ -127,9 +143,11 @@ class Session:
         return result
 
     def close(self) -> None:
+        for child in self._children:
+            child.close()
         self.runtime.unregister(self.owner.number)
 
-    def _start_lookup(self, keys: Keys, call: calls.Lookup, when_done: Callable[[], None]) -> SafeFuture[Hit]:
+    def start_lookup(self, keys: Keys, call: calls.Lookup, when_done: Callable[[], None]) -> SafeFuture[Hit]:
         result: SafeFuture[Hit] = SafeFuture()
         end_range, connection = begin_range("lookup"), None
 
@@ -148,7 +166,7 @@ class Session:
             when_done()
 
         try:
-            connection = self.service.connection()
+            connection = self._lookup_connection()
         except UnavailableError as error:
             answered(error)
             return result

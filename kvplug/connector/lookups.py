@@ -67,7 +67,7 @@ class RequestLookup:
                 when_done=lambda: on_answer(self),
             ),
         )
-        _give_up(old)
+        give_up(old)
 
     def collect(self, *, wait: bool = False) -> Hit | None:
         """Takes the answer, if one has come, and gives it. One that was put off leaves no hit."""
@@ -111,11 +111,11 @@ class RequestLookup:
         assert self.hit
         hold_of(self.hit).claim(wait=False)
         self.is_loading = True
-        _give_up(self._pending)
+        give_up(self._pending)
         self._pending = None
 
     def release(self) -> None:
-        _give_up(self._pending)
+        give_up(self._pending)
         if self.hit:
             self.hit.release()
         self._pending = self.hit = None
@@ -133,6 +133,6 @@ class RequestLookup:
         return 0 if self.is_awaited else time.monotonic() - hold_of(self.hit).began_at
 
 
-def _give_up(answer: "Future[Hit] | None") -> None:
+def give_up(answer: "Future[Hit] | None") -> None:
     if answer and not answer.cancel():
         answer.result().release()

@@ -5,10 +5,13 @@ from typing import TypeAlias, overload
 
 import msgspec
 
+from kvplug.core import calls
 from kvplug.core.keys import DIGEST_BYTES
+from kvplug.core.layout import Rank
 from kvplug.core.ranges import Ranges, from_ranges
 
 RequestId: TypeAlias = str | int
+RelayedCall: TypeAlias = calls.Lookup | calls.Claim | calls.Release | calls.CountRequest
 
 
 class JoinedDigests(Sequence[bytes]):
@@ -57,12 +60,30 @@ class Job(msgspec.Struct, frozen=True, array_like=True):
         return {group: from_ranges(ranges) for group, ranges in self.ranges.items()}
 
 
+class HostCall(msgspec.Struct, frozen=True, array_like=True):
+    """For one host's server. A lookup's `number` names its answer, and stands for its ticket in later calls."""
+
+    host: int
+    call: RelayedCall
+    number: int
+
+
+class HostAnswer(msgspec.Struct, frozen=True, array_like=True):
+    number: int
+    end: int
+    is_put_off: bool
+    seconds: float
+
+
 class Step(msgspec.Struct, frozen=True, array_like=True):
     """From the scheduler to every worker."""
 
     jobs: tuple[Job, ...] = ()
     cancelled: tuple[int, ...] = ()
     """Loads that nobody needs any more, and saves of this step that must not run. They are still reported."""
+    hosts: tuple[tuple[Rank, ...], ...] = ()
+    """In the first step of an engine that uses several servers: the ranks of each."""
+    host_calls: tuple[HostCall, ...] = ()
 
     @property
     def loads(self) -> list[Job]:
@@ -88,10 +109,11 @@ class Report(msgspec.Struct, frozen=True, array_like=True):
     """From workers to the scheduler: for each rank that finished a job, the job's id and the end that it reached."""
 
     ends: tuple[tuple[int, int], ...] = ()
+    answers: tuple[HostAnswer, ...] = ()
 
     @classmethod
     def of(cls, finished: list[Finished]) -> "Report":
         return cls(tuple((item.job.id, item.end) for item in finished))
 
     def __add__(self, other: "Report") -> "Report":
-        return Report(self.ends + other.ends)
+        return Report(self.ends + other.ends, self.answers + other.answers)

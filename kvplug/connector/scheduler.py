@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from kvplug.client.blocks import Blocks
 from kvplug.client.model import Model, binding_of
 from kvplug.client.results import Hit
+from kvplug.connector.hosts import Hosts
 from kvplug.connector.jobs import Jobs
 from kvplug.connector.line import Line
 from kvplug.connector.lookups import RequestLookup
@@ -17,6 +18,7 @@ from kvplug.connector.messages import Finished, Job, Report, RequestId, Step
 from kvplug.connector.prefill import PrefillRate
 from kvplug.core.errors import InputError, checked_int, checked_seconds
 from kvplug.core.keys import Keys, Tokens
+from kvplug.core.layout import Rank
 from kvplug.core.terms import Terms
 
 _SAVE_RETRIES = 2
@@ -48,6 +50,7 @@ class Scheduler:
     `busy_seconds` says how long a request would wait for the engine even if its KV were there; see `record_prefill`.
     `windows_at_prompt_end` has the groups that are read only at a prompt's end, each with how many tokens before it.
     A load fills none of their earlier blocks.
+    `servers` has each rank's `Cache.server_id`. If some differ from the scheduler's, lookups go through the workers.
     """
 
     def __init__(
@@ -59,8 +62,14 @@ class Scheduler:
         forget_seconds: float = 600,
         busy_seconds: Callable[[], float] | None = None,
         windows_at_prompt_end: Mapping[str, int] | None = None,
+        servers: Mapping[Rank, str] | None = None,
     ) -> None:
-        self._session = binding_of(model).session
+        self._session, self._hosts = binding_of(model).session, None
+        if servers and set(servers.values()) != {self._session.service.id}:
+            if wait_seconds is not None or not reports:
+                raise InputError("an engine on several hosts must take reports, and cannot wait for a lookup")
+            self._hosts = Hosts(model, servers)
+            self._session = self._session.looking_up_through(self._hosts)
         self._wait_seconds = None if wait_seconds is None else checked_seconds("wait_seconds", wait_seconds)
         self._reports = reports
         self._windows_at_prompt_end = {
@@ -77,7 +86,11 @@ class Scheduler:
     @property
     def has_jobs(self) -> bool:
         """While true, an idle engine must keep stepping, so that reports arrive."""
-        return self._jobs.any_open
+        return self._jobs.any_open or bool(self._hosts and self._hosts.has_work)
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self._hosts is not None
 
     @property
     def hits_are_pooled(self) -> bool:
@@ -216,10 +229,12 @@ class Scheduler:
             self.finish(request)
         self._line.advance()
         self._line.renew_holds()
-        return self._jobs.take()
+        return self._hosts.add_to(self._jobs.take()) if self._hosts else self._jobs.take()
 
     def update(self, report: Report) -> list[Finished]:
         """The jobs that every rank has now finished, each once. After an incomplete load, compute the rest."""
+        if self._hosts:
+            self._hosts.update(report.answers)
         finished = self._jobs.update(report)
         for item in finished:
             if (state := self._requests.get(item.job.request)) is None:

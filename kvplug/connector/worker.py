@@ -1,7 +1,7 @@
 """A worker's half: it runs the scheduler's jobs on its own rank."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,9 @@ from kvplug.client.interrupts import SafeFuture, resolved
 from kvplug.client.layer_loads import LayerFuture
 from kvplug.client.model import Model, binding_of
 from kvplug.client.results import Stored
-from kvplug.connector.messages import Finished, Job, JoinedDigests, RequestId, Step
+from kvplug.connector.messages import Finished, Job, JoinedDigests, Report, RequestId, Step
+from kvplug.connector.relay import Relay
+from kvplug.core.layout import Rank
 
 _REMEMBERED_LOADS = 4096
 
@@ -45,6 +47,8 @@ class Worker:
         self._running: dict[int, _Running] = {}
         self._whole_loads: deque[int] = deque(maxlen=_REMEMBERED_LOADS)
         self._latest_loads: list[_Running] = []
+        self._writes_replicated = model.rank.tp == 0
+        self._relay: Relay | None = None
 
     def start_loads(self, step: Step, *, by_layer: bool = False) -> None:
         """Once the step's blocks are allocated, and any zeroing of them is queued.
@@ -67,6 +71,10 @@ class Worker:
                 by_layer=by_layer and end == job.end,
             )
 
+        if step.hosts:
+            self._join_host(step.hosts)
+        if self._relay:
+            self._relay.start(step.host_calls)
         self._latest_loads = [self._start(job, retrieve) for job in step.loads]
         for job_id in step.cancelled:
             if (running := self._running.get(job_id)) and running.future:
@@ -86,9 +94,9 @@ class Worker:
         def store(job: Job) -> SafeFuture[Any] | None:
             if job.id in step.cancelled or (job.after is not None and not self._was_whole(job.after)):
                 return None
-            # Every rank runs the job, and the first tensor-parallel rank alone writes the replicated groups.
+            # Every rank runs the job, and a host's first tensor-parallel rank alone writes the replicated groups.
             own = [
-                group for group, layout in self.model.layouts.items() if not (layout.replicated and self.model.rank.tp)
+                group for group, each in self.model.layouts.items() if self._writes_replicated or not each.replicated
             ]
             if not own:
                 return resolved(Stored(job.start, job.end))
@@ -104,6 +112,10 @@ class Worker:
         finished = [self._running.pop(job_id).finished() for job_id in over]
         self._whole_loads.extend(item.job.id for item in finished if item.job.is_load and item.complete)
         return finished
+
+    def answers(self) -> Report:
+        """With `servers` in the scheduler, add this to every step's report: what this host's server has answered."""
+        return Report(answers=self._relay.take_answers() if self._relay else ())
 
     def is_busy(self, request: RequestId) -> bool:
         """Whether a copy may still touch the request's blocks."""
@@ -121,6 +133,13 @@ class Worker:
                     running.future.wait()
         finally:
             engine_waits.clear()
+
+    def _join_host(self, hosts: Sequence[Sequence[Rank]]) -> None:
+        own = self.model.rank
+        host, ranks = next((host, ranks) for host, ranks in enumerate(hosts) if own in ranks)
+        self._writes_replicated = own.tp == min(rank.tp for rank in ranks if (rank.pp, rank.cp) == (own.pp, own.cp))
+        if own == ranks[0]:
+            self._relay = Relay(binding_of(self.model).session, host, len(ranks))
 
     def _start(self, job: Job, begin: Callable[[Job], SafeFuture[Any] | None]) -> _Running:
         running = self._running[job.id] = _Running(job)

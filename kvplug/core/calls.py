@@ -135,6 +135,10 @@ class CountRequest(OwnerCall, frozen=True):
     request: Count
     tail_tokens: Count = 0
     """What it loads of a tail, after its hit. Lookups of tails are not counted themselves."""
+    end: Count | None = None
+    """Where its hit ended, if another host had less than this one."""
+    is_counted: bool = True
+    """False if another host counts it."""
 
 
 class Claim(OwnerCall, frozen=True):

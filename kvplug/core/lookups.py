@@ -72,7 +72,7 @@ def exists(state: State, call: calls.Exists) -> Steps[list[bool]]:
 
 
 def count_request(state: State, call: calls.CountRequest) -> None:
-    state.recorder.count_request((call.owner, call.request), call.tail_tokens)
+    state.recorder.count_request(call)
 
 
 def count_pooled(state: State, call: calls.CountPooled) -> Steps[int]:

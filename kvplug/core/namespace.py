@@ -55,6 +55,8 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
     """Which ranks belong together, when identities do not tell. It is no part of any key."""
     local_ranks: int | None = None
     """How many of the engine's ranks use this service, if the others are on other hosts. In no key."""
+    looks_up_for_host: bool = False
+    """Whether a hit here needs only those `local_ranks`, since the engine asks its other hosts too. In no key."""
     set_apart: str = ""
     """Why the engine shares no KV, where only it can know. It is no part of any key either."""
 

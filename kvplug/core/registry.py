@@ -48,6 +48,8 @@ class Deployment:
     shards: list[Shard] = field(default_factory=list)
     """Of all its ranks. The list is replaced, never changed, so a handler may keep it through a pause."""
     set_apart: str = ""
+    host_ranks: int | None = None
+    """How many ranks a hit needs, if the others use other services."""
     chunk_size: int = 0
     """The room that one chunk takes on all those shards together."""
 
@@ -67,7 +69,7 @@ class Registered:
 
     @property
     def has_all_ranks(self) -> bool:
-        return len(self.deployment.ranks) == self.registration.rank.world_size
+        return len(self.deployment.ranks) >= (self.deployment.host_ranks or self.registration.rank.world_size)
 
     def shard(self, group: str) -> Shard:
         if group not in self.shards:
@@ -116,6 +118,8 @@ class Registry:
             _list_shards(deployment)
         self.deployments[key] = deployment
         deployment.set_apart = registration.set_apart or deployment.set_apart
+        if registration.looks_up_for_host:
+            deployment.host_ranks = registration.local_ranks
         deployment.references[rank] += 1
         self._by_owner[owner] = deployment.ranks[rank]
         return deployment.ranks[rank]

@@ -43,6 +43,8 @@ class Hello(_Versioned, frozen=True):
     """Of what the server decides. The values themselves may hold passwords."""
     worker_tier: WorkerTierChoice | None = None
     pool_bytes: Count = 0
+    id: str = ""
+    """Random. It tells whether two clients have the same server, which their hosts' names do not."""
 
 
 class Ping(Call, frozen=True):

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import secrets
 import signal
 import sys
 import threading
@@ -82,6 +83,7 @@ def _hello(config: Config, plugins: Plugins, service: Service) -> protocol.Hello
         fingerprints=protocol.fingerprints(config),
         worker_tier=worker_tier_choice(config, plugins),
         pool_bytes=service.pool_tier.capacity,
+        id=secrets.token_hex(8),
     )
 
 

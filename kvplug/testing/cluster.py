@@ -39,6 +39,7 @@ class MockCluster:
 
     Workers check every byte that is loaded, and overwrite each block the moment that the connector lets go of it.
     With `synchronous` lookups wait, each step waits for its copies, and the scheduler hears no reports.
+    `other_hosts` has the configs of further hosts. The ranks are then divided evenly, in order, among all the hosts.
     """
 
     def __init__(
@@ -52,26 +53,33 @@ class MockCluster:
         blocks: int = 256,
         step_tokens: int = 16,
         synchronous: bool = False,
+        other_hosts: Sequence[Mapping[str, Any]] = (),
     ) -> None:
         self.groups, self._step_tokens, self._synchronous = groups, step_tokens, synchronous
         self.instance = secrets.token_hex(8)
         places = itertools.product(range(pp_size), range(tp_size))
         ranks = [Rank(tp=tp, tp_size=tp_size, pp=pp, pp_size=pp_size) for pp, tp in places]
-        self.workers = [WorkerProcess(config, private_server, groups, blocks, rank, self.instance) for rank in ranks]
+        configs = [config, *other_hosts]
+        self.workers = [
+            WorkerProcess(configs[n * len(configs) // len(ranks)], private_server, groups, blocks, rank, self.instance)
+            for n, rank in enumerate(ranks)
+        ]
         self.cache = Cache(config, private_server=private_server)
         with torch.device("meta"):
             self._layouts = MockEngine(
                 self.cache, groups=groups, blocks=blocks, ranks=ranks[:1], instance=self.instance
             )
-        model = self._layouts.models[0]
-        self.scheduler = Scheduler(model, wait_seconds=1, reports=False) if synchronous else Scheduler(model)
+        for worker in self.workers:
+            worker.receive()
+        model, servers = self._layouts.models[0], dict(self.on_workers("server")) if other_hosts else None
+        self.scheduler = Scheduler(
+            model, wait_seconds=1 if synchronous else None, reports=not synchronous, servers=servers
+        )
         self.requests: list[Served] = []
         self._free = set(range(blocks))
         self._references: Counter[int] = Counter()
         self._orders = Orders()
         self._ids, self._random = itertools.count(), random.Random(0)
-        for worker in self.workers:
-            worker.receive()
 
     @property
     def blocks_in_use(self) -> int:

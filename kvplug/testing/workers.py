@@ -43,7 +43,7 @@ class Orders:
 
 class MockWorker:
     def __init__(self, cache: Cache, groups: Sequence[MockGroup], blocks: int, rank: Rank, instance: str) -> None:
-        self._rank = rank
+        self._cache, self._rank = cache, rank
         self._engine = MockEngine(cache, groups=groups, blocks=blocks, ranks=[rank], instance=instance)
         self._worker = Worker(self._engine.models[0])
         self._exports: dict[str, Export] = {}
@@ -68,7 +68,10 @@ class MockWorker:
         self._worker.start_saves(orders.step)
         if orders.wait:
             self._worker.wait()
-        return Report.of(self._worker.poll())
+        return Report.of(self._worker.poll()) + self._worker.answers()
+
+    def server(self) -> tuple[Rank, str]:
+        return self._rank, self._cache.server_id
 
     def pause_copies(self) -> None:
         """They stop with their leases taken, just before they move their bytes."""

@@ -12,6 +12,8 @@ from kvplug.core.namespace import Registration
 class ServiceAccess(ABC):
     config: Config
     """With what a server decides filled in."""
+    id: str
+    """Equal in all the clients of one service, and different after its restart."""
     hits_are_all_pooled: bool
     """False if a hit may lie in a tier that workers read themselves."""
 

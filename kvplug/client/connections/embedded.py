@@ -1,6 +1,7 @@
 """The service in the caller's own process."""
 
 import os
+import secrets
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
@@ -23,7 +24,7 @@ from kvplug.plugins import Plugins
 
 class EmbeddedService(ServiceAccess, Connection):
     def __init__(self, config: Config, plugins: Plugins, faults: Faults, cleanup: ExitStack) -> None:
-        self.config, self._process = config, os.getpid()
+        self.config, self.id, self._process = config, secrets.token_hex(8), os.getpid()
         self.service = create_service(config, plugins, faults, cleanup, drain_seconds=config.drain_seconds)
         self.service.events.emit(Started(partial(self.call, calls.GetStatus())))
         choice = worker_tier_choice(config, plugins)

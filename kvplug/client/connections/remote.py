@@ -150,7 +150,7 @@ class RemoteService(ServiceAccess):
             on_failure.callback(pool.close)
             path = with_worker_io(pool, hello.worker_tier, self.config.backing, self._plugins, self._faults, worker_io)
             on_failure.pop_all()
-        self.hits_are_all_pooled = hello.worker_tier is None
+        self.id, self.hits_are_all_pooled = hello.id, hello.worker_tier is None
         # Whichever rank replaces a private server that has died, the pool keeps its size.
         self._pool_bytes = hello.pool_bytes or self._pool_bytes
         return _Server(connection, pool, path, worker_io)

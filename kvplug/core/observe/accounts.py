@@ -81,9 +81,11 @@ class Accounts:
         if len(self.uncounted) > _MOST_UNCOUNTED:
             self.count_request(next(iter(self.uncounted)))
 
-    def count_request(self, request: RequestKey, tail_tokens: int = 0) -> None:
+    def count_request(self, request: RequestKey, tail_tokens: int = 0, end: int | None = None) -> None:
         if request in self.uncounted:
-            event, _ = self.uncounted.pop(request)
+            event, found_end = self.uncounted.pop(request)
+            if end is not None and found_end and found_end > end:
+                event = _with_fewer_hits(event, found_end - end)
             self._add(_with_more_hits(event, Counter({self._pool: tail_tokens}), tail_tokens) if tail_tokens else event)
 
     def remember_losses(self, keys: Sequence[bytes], cause: Cause, pooled_chunks: int) -> None:
@@ -158,6 +160,15 @@ def _with_more_hits(event: LookedUp, hits: Counter[str], tokens: int) -> LookedU
     return msgspec.structs.replace(
         event, hit_tokens=dict(Counter(event.hit_tokens) + hits), missed_tokens=dict(+misses)
     )
+
+
+def _with_fewer_hits(event: LookedUp, tokens: int) -> LookedUp:
+    """The ranks on another host lacked the last `tokens` of the hit."""
+    hits, misses = Counter(event.hit_tokens), Counter(event.missed_tokens)
+    for tier in reversed(event.hit_tokens):
+        lost = min(hits[tier], tokens)
+        hits[tier], misses["rank_missing"], tokens = hits[tier] - lost, misses["rank_missing"] + lost, tokens - lost
+    return msgspec.structs.replace(event, hit_tokens=dict(+hits), missed_tokens=dict(+misses))
 
 
 def _parts(prompt: Prompt, start: int, end: int) -> Iterator[slice]:

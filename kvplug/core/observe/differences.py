@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from kvplug.core.layout import fields_difference, groups_difference
 from kvplug.core.namespace import Registration
@@ -21,7 +21,9 @@ def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
     deployments, variants, rows, models = list(registry.deployments.values()), _Variants(), [], []
     for deployment in deployments:
         if deployment.ranks and not deployment.first.purpose:  # it may have left during a pause
-            rows.append((deployment.first, len(deployment.ranks), deployment.references.total(), deployment.set_apart))
+            first = deployment.first
+            first = replace(first, local_ranks=deployment.host_ranks) if deployment.host_ranks else first
+            rows.append((first, len(deployment.ranks), deployment.references.total(), deployment.set_apart))
             variants.add(rows[-1][0])
         yield None
     for registration in registry.departed.values():

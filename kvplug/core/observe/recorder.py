@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 
+from kvplug.core.calls import CountRequest
 from kvplug.core.events import Change, ChunksCleared, ChunksRemoved, ChunksStored, Transferred
 from kvplug.core.observe.accounts import Accounts, LookupRecord, RequestKey
 from kvplug.core.observe.changes import Journal
@@ -31,8 +32,11 @@ class Recorder:
     def has_seen(self, request: RequestKey | None) -> bool:
         return request in self._accounts.uncounted
 
-    def count_request(self, request: RequestKey, tail_tokens: int) -> None:
-        self._accounts.count_request(request, tail_tokens)
+    def count_request(self, call: CountRequest) -> None:
+        if call.is_counted:
+            self._accounts.count_request((call.owner, call.request), call.tail_tokens, call.end)
+        else:
+            self._accounts.uncounted.pop((call.owner, call.request), None)
 
     def stored(self, tier: str, keys: list[bytes]) -> None:
         if keys and (self.events.has_observers or self.journal.has_followers):

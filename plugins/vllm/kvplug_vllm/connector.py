@@ -14,7 +14,7 @@ from kvplug_vllm.scheduler import SchedulerHalf
 from kvplug_vllm.segments.scheduler import SegmentScheduler, given_segments, reply
 from kvplug_vllm.segments.startup import start_segment_scheduler, start_segment_worker
 from kvplug_vllm.segments.worker import SegmentWorker
-from kvplug_vllm.session import Identity, check_config, open_cache
+from kvplug_vllm.session import Identity, Run, check_config, open_cache
 from kvplug_vllm.tails import SchedulerWithTails, WorkerWithTails
 from kvplug_vllm.worker import WorkerHalf
 
@@ -85,11 +85,12 @@ class KVPlugConnector(internals.Connector):
     def on_kv_cache_ready(self) -> None:
         if self._off_reason:
             return
+        run = Run.of(self._engine)
         kv = internals.read_memory(self._engine, self._vllm_config, self._kv_cache_config, self._tensors)
         rank, layouts = internals.own_rank(), {name: group.layout for name, group in kv.items()}
         kv_bytes = self._engine.kv_bytes(layouts, self._kv_cache_config.num_blocks, rank, in_pool=False)
         self._cache = self._cache or open_cache(self._engine, kv_bytes)
-        identity = Identity.of(self._engine, self._cache)
+        identity = Identity.of(self._engine, self._cache, run)
         model = identity.register(self._cache, kv, rank)
         kind = WorkerWithTails if identity.has_tails else WorkerHalf
         self._worker = kind(self._engine, self._cache, model)
@@ -100,7 +101,7 @@ class KVPlugConnector(internals.Connector):
             (group,) = kv
             self._layer_worker = LayerWorker(model, internals.pages_of(group, self._kv_cache_config, self._tensors))
         blocks = min(group.block_count for group in kv.values())
-        self._hello = Hello(identity, rank, layouts, blocks, segments=token_layout)
+        self._hello = Hello(identity, rank, layouts, blocks, self._cache.server_id, token_layout)
 
     def get_handshake_metadata(self) -> Hello | StayingOff:
         if self._off_reason:
@@ -134,7 +135,9 @@ class KVPlugConnector(internals.Connector):
         self._segments = start_segment_scheduler(
             self._scheduler, self._engine, self._pool, self._vllm_config, self._cache, hellos, self._has_scheduler_class
         )
-        if self._has_scheduler_class and support.may_load_by_layer(self._vllm_config, self._engine):
+        # The whole batch waits for a load by layer, and so would wait for another host's hung server.
+        is_local = self._has_scheduler_class and not self._scheduler.spans_hosts
+        if is_local and support.may_load_by_layer(self._vllm_config, self._engine):
             self._layer_chooser = LayerChooser(self._scheduler, self._engine)
         if not self._engine.recomputes_failed_loads:
             log.warning('A failed load will fail its request. Set "kv_load_failure_policy": "recompute".')

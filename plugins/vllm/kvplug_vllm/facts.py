@@ -61,6 +61,10 @@ class Engine:
     replicas: int = 1
     """How many data-parallel replicas share this host's pool."""
     is_first_replica: bool = True
+    hosts: int = 1
+    """Over how many hosts one replica is spread, as far as vLLM's config tells."""
+    may_span_hosts: bool = False
+    """Ray places the ranks itself, so this may be true with one host."""
     most_running: int = 256
     most_step_tokens: int = 8192
 
@@ -73,15 +77,14 @@ class Engine:
         return math.lcm(*(group.block_size for group in self.groups))
 
     def kv_bytes(self, layouts: Mapping[str, kvplug.Layout], blocks: int, rank: kvplug.Rank, *, in_pool: bool) -> int:
-        """The KV cache of all ranks and replicas, estimated from one rank's. The pool keeps a replicated group once.
+        """The KV cache of this host's ranks and replicas, estimated from one rank's.
 
-        Groups share one set of blocks, so the group with the largest blocks gives the size.
+        The pool keeps a replicated group once. Groups share one set of blocks, so the largest blocks give the size.
         """
-        stage = max(
-            (each.block_bytes * (1 if in_pool and each.replicated else rank.tp_size) for each in layouts.values()),
-            default=0,
-        )
-        return stage * blocks * rank.pp_size * self.replicas
+        ranks = rank.world_size // self.hosts
+        stages = -(-ranks // rank.tp_size)
+        sizes = (each.block_bytes * (stages if in_pool and each.replicated else ranks) for each in layouts.values())
+        return max(sizes, default=0) * blocks * self.replicas
 
     def chunk_tokens(self, wanted: int) -> int:
         unit, limit = self.block_unit, min(group.longest_chunk for group in self.groups)

@@ -78,6 +78,16 @@ def own_rank() -> kvplug.Rank:
     return kvplug.Rank(tp=tp.rank_in_group, tp_size=tp.world_size, pp=pp.rank_in_group, pp_size=pp.world_size)
 
 
+def from_all_ranks(own: str) -> list[str]:
+    """In the order of the ranks. It waits until all the workers of this replica have called it."""
+    values = [own]
+    for group in get_tp_group(), get_pp_group():
+        gathered: list[list[str]] = [[]] * group.world_size
+        torch.distributed.all_gather_object(gathered, values, group.cpu_group)
+        values = [value for part in gathered for value in part]
+    return values
+
+
 def read_memory(
     engine: Engine, config: Any, kv_config: Any, tensors: Mapping[str, torch.Tensor]
 ) -> dict[str, kvplug.PagedKV]:

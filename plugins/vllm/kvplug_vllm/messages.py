@@ -1,6 +1,5 @@
 """What the two halves send each other, through vLLM."""
 
-import socket
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -19,7 +18,8 @@ class Hello(internals.HandshakeMetadata):
     rank: kvplug.Rank
     layouts: dict[str, kvplug.Layout]
     blocks: int
-    host: str = field(default_factory=socket.gethostname)
+    server: str
+    """Its `Cache.server_id`."""
     segments: TokenLayout | str = ""
     """Or why this worker cannot use segments."""
 

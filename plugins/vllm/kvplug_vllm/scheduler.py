@@ -53,7 +53,8 @@ class SchedulerHalf:
     def __init__(
         self, engine: Engine, cache: kvplug.Cache, pool: BlockPool, events: BlockEvents | None, hellos: Sequence[Hello]
     ) -> None:
-        first = self._first = _agreed(hellos)
+        first = self._first = _first_on_this_host(hellos, cache)
+        self._servers = {hello.rank: hello.server for hello in hellos}
         self._engine, self._cache, self._pool = engine, cache, pool
         self.model = first.identity.register(cache, first.layouts, first.rank)
         warn_if_not_shared(cache, first.identity.name, first.identity.revision)
@@ -63,6 +64,7 @@ class SchedulerHalf:
             forget_seconds=_DAY,
             busy_seconds=self.pace.busy_seconds,
             windows_at_prompt_end={each.name: each.window or 1 for each in engine.groups if each.is_at_prompt_end},
+            servers=self._servers,
         )
         self._announcer, self._announced_resets = Announcer(self.model, events) if events else None, 0
         self._chunk = self.model.chunk_tokens
@@ -80,6 +82,10 @@ class SchedulerHalf:
     @property
     def has_work(self) -> bool:
         return self._scheduler.has_jobs or bool(self._announcer and self._announcer.is_busy)
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self._scheduler.spans_hosts
 
     @property
     def hits_are_pooled(self) -> bool:
@@ -293,12 +299,15 @@ def blocks_of(job: Job) -> list[int]:
     return [block for ids in job.blocks.values() for block in ids if block is not None]
 
 
-def _agreed(hellos: Sequence[Hello]) -> Hello:
-    first = min(hellos, key=lambda hello: (hello.rank.pp, hello.rank.tp))
-    if len(hosts := {hello.host for hello in hellos}) > 1:
-        raise kvplug.ConfigError(f"kvplug cannot serve one engine across several hosts: {', '.join(sorted(hosts))}")
+def _first_on_this_host(hellos: Sequence[Hello], cache: kvplug.Cache) -> Hello:
+    """The scheduler registers as that rank. Raises ConfigError unless all ranks serve the same model."""
+    first = min(hellos, key=lambda hello: (hello.server != cache.server_id, hello.rank.pp, hello.rank.tp))
     for hello in hellos:
         for name, value in vars(hello.identity).items():
             if value != (expected := getattr(first.identity, name)):
-                raise kvplug.ConfigError(f"vLLM's workers disagree on the model's {name}: {expected!r} and {value!r}")
+                advice = ". Give every host the same config, and set `model_name` if the model's path differs"
+                raise kvplug.ConfigError(
+                    f"vLLM's workers disagree on the model's {name}: {expected!r} and {value!r}"
+                    + (advice if hello.server != first.server else "")
+                )
     return first

@@ -4,11 +4,12 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import kvplug
 from kvplug.connector import check_plugins, inline_config, revision_of
 from kvplug_vllm.facts import Engine
+from kvplug_vllm.internals import from_all_ranks
 from kvplug_vllm.settings import without_paths
 
 log = logging.getLogger("kvplug")
@@ -33,6 +34,25 @@ def open_cache(engine: Engine, kv_bytes: int) -> kvplug.Cache:
     return kvplug.Cache(config, private_server=f"vllm {engine.deployment}", engine_kv_bytes=kv_bytes)
 
 
+class Run(NamedTuple):
+    """What each host of an engine would otherwise name in its own way."""
+
+    id: str
+    revision: str
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Run":
+        """Every worker must call it, since it may wait for them all."""
+        gather = from_all_ranks if engine.may_span_hosts else lambda own: [own]
+        run, revision = gather(engine.id)[0], ""
+        try:
+            revision = revision_of(inline_config(engine.extra_config), engine.weights, run)
+        finally:
+            # Copies of the same weights can have different fingerprints, and each rank's KV depends on all of them.
+            revisions = gather(revision)
+        return cls(run, "+".join(dict.fromkeys(revisions)))
+
+
 @dataclass(frozen=True)
 class Identity:
     """What all the ranks of an engine must agree on."""
@@ -45,15 +65,14 @@ class Identity:
     has_tails: bool = False
 
     @classmethod
-    def of(cls, engine: Engine, cache: kvplug.Cache) -> "Identity":
-        revision = revision_of(cache.config, engine.weights, engine.id)
+    def of(cls, engine: Engine, cache: kvplug.Cache, run: Run) -> "Identity":
         chunk_tokens = engine.chunk_tokens(cache.config.chunk_tokens)
         name, settings = cache.config.model_name or engine.weights[0].name, engine.settings
         if cache.config.model_name:
             # A revision that the operator gave may not cover the draft model, so only a fingerprint replaces its path.
             settings = without_paths(settings, of_draft=cache.config.revision is None)
         has_tails = cache.config.tails and chunk_tokens > engine.block_unit
-        return cls(name, revision, settings, chunk_tokens, engine.id, has_tails)
+        return cls(name, run.revision, settings, chunk_tokens, run.id, has_tails)
 
     def register(
         self,

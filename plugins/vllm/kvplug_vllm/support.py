@@ -83,8 +83,6 @@ def check_setup(config: Any) -> None:
     parallel = config.parallel_config
     with interface():
         releases.check_sleep(config)
-        if parallel.nnodes_within_dp > 1:
-            raise _refusal("one engine across several hosts: its ranks must share one pool")
         if parallel.prefill_context_parallel_size > 1:
             raise _refusal("prefill context parallelism")
         if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:

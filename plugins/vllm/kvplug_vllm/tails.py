@@ -35,7 +35,9 @@ class SchedulerWithTails(SchedulerHalf):
     ) -> None:
         super().__init__(engine, cache, pool, events, hellos)
         self._tail_model = self.model.for_tails(engine.block_unit)
-        self._tails = Scheduler(self._tail_model, forget_seconds=_DAY, busy_seconds=self.pace.busy_seconds)
+        self._tails = Scheduler(
+            self._tail_model, forget_seconds=_DAY, busy_seconds=self.pace.busy_seconds, servers=self._servers
+        )
         self._lookups: dict[str, _Lookup] = {}
         self._prompt_lengths: dict[str, int] = {}  # of the requests whose prompts' tails are yet to be saved
         self._earlier_tail_saves: list[int] = []

@@ -39,10 +39,11 @@ class WorkerHalf:
         return {str(item.job.request) for item in loads}, {str(item.job.request) for item in loads if not item.complete}
 
     def results(self) -> Results | None:
-        if not self._finished:
+        report = Report.of(self._finished) + self._worker.answers()
+        if not (report.ends or report.answers):
             return None
         errors = sum(self._cache.faults.values())
-        results = Results(Report.of(self._finished), errors - self._reported_errors)
+        results = Results(report, errors - self._reported_errors)
         self._finished, self._reported_errors = [], errors
         return results
 

@@ -48,6 +48,8 @@ def start_segment_scheduler(
     # The class serves only the engine's one connector.
     if not (has_scheduler_class or isinstance(layout, str)):
         layout = "segments do not work inside a MultiConnector, whose other members would save approximate KV"
+    if half.spans_hosts:
+        layout = "segments do not work in an engine that spans hosts"
     settings = support.Settings.of(config, cache.config)
     if settings.marker is not None and isinstance(layout, str):
         log.warning("segment_marker is set, but %s", layout)

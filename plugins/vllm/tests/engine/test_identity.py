@@ -153,7 +153,6 @@ def test_weights_that_changed_under_the_same_path(standin, tmp_path):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (setting("parallel_config.nnodes", 2), "across several hosts"),
         (setting("parallel_config.prefill_context_parallel_size", 2), "context parallelism"),
         ({"enable_prefix_caching": False, "more_layers": recurrent_layers(False)}, "without --enable-prefix-caching"),
         ({"full_layers": 0, "managers": [RSWAManager.config(rswa_window=64)]}, "RSWAManager: the KV of an answer"),

@@ -1,0 +1,135 @@
+"""The lookups of an engine whose ranks use several servers. `relay.py` is the workers' side.
+
+The scheduler can reach only its own host's server. So its lookups travel with the engine's steps to one worker on each
+host, and the answers come back with the reports. That worker's connection answers in time even if its server hangs.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from kvplug.client.connections.base import Connection, OnAnswer
+from kvplug.client.model import Model
+from kvplug.connector.messages import HostAnswer, HostCall, RelayedCall, Step
+from kvplug.core import calls
+from kvplug.core.errors import InputError
+from kvplug.core.layout import Rank
+
+# Hosts store and evict alike, so they agree in the first or second round. Each round takes a step of the engine.
+_MOST_ROUNDS = 16
+
+
+@dataclass(eq=False)
+class _Lookup:
+    ticket: int
+    call: calls.Lookup
+    on_answer: OnAnswer
+    numbers: dict[int, int] = field(default_factory=dict)
+    """By host, the number of the lookup that it is running or holding."""
+    ends: dict[int, int] = field(default_factory=dict)
+    """By host, where its hit ends, once it has answered."""
+    rounds: int = 0
+    round_seconds: float = 0
+    """What the slowest host has taken in this round."""
+
+
+class Hosts(Connection):
+    """Stands in for a server that has all the ranks. Used from the scheduler's thread, and never waited on."""
+
+    def __init__(self, model: Model, servers: Mapping[Rank, str]) -> None:
+        if len(servers) != model.rank.world_size or any(rank.sizes != model.rank.sizes for rank in servers):
+            raise InputError(f"`servers` must name each of the engine's {model.rank.world_size} ranks")
+        by_server = defaultdict(list)
+        for rank in sorted(servers, key=lambda rank: (rank.pp, rank.tp, rank.cp)):
+            by_server[servers[rank]].append(rank)
+        self._untold = tuple(map(tuple, by_server.values()))
+        self._hosts, self._chunk_tokens = range(len(by_server)), model.chunk_tokens
+        # A window or a state belongs to one end, and another pipeline stage may have one.
+        self._can_shorten = model.rank.pp_size == 1 and all(each.kind == "full" for each in model.layouts.values())
+        self._numbers = itertools.count(1)
+        self._outbox: list[HostCall] = []
+        self._awaited: dict[int, tuple[_Lookup, int]] = {}  # by number, with the host
+        self._held: dict[int, _Lookup] = {}  # by ticket
+        self._longest_hits: dict[int, int] = {}  # by request, until it is counted
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._untold or self._outbox or self._awaited)
+
+    def start(self, call: calls.Call, on_answer: OnAnswer | None = None) -> Callable[[], None]:
+        if isinstance(call, calls.Lookup):
+            assert on_answer
+            lookup = _Lookup(next(self._numbers), call, on_answer)
+            self._ask(lookup, self._hosts)
+            return lambda: self._miss(lookup)  # called only if it is given up before its answer
+        if isinstance(call, calls.CountRequest):
+            # The first host counts for all, so that a sum over the servers has each request once.
+            end = self._longest_hits.pop(call.request, None)
+            for host in self._hosts:
+                self._send(host, replace(call, end=end, is_counted=host == 0))
+        elif isinstance(call, calls.Claim) and call.ticket in self._held:
+            for host, number in self._held[call.ticket].numbers.items():
+                self._send(host, replace(call, ticket=number))
+        elif isinstance(call, calls.Release) and call.ticket in self._held:
+            self._release(self._held.pop(call.ticket), self._hosts)
+        return lambda: None
+
+    def add_to(self, step: Step) -> Step:
+        step = replace(step, hosts=self._untold, host_calls=tuple(self._outbox))
+        self._untold, self._outbox = (), []
+        return step
+
+    def update(self, answers: Iterable[HostAnswer]) -> None:
+        for answer in answers:
+            if answer.number not in self._awaited:
+                continue
+            lookup, host = self._awaited.pop(answer.number)
+            if answer.is_put_off or answer.end <= lookup.call.start:  # the others cannot change that
+                self._miss(lookup, is_put_off=answer.is_put_off)
+                continue
+            lookup.ends[host], lookup.round_seconds = answer.end, max(lookup.round_seconds, answer.seconds)
+            if len(lookup.ends) == len(self._hosts):
+                self._agree(lookup)
+
+    def _agree(self, lookup: _Lookup) -> None:
+        """No end beyond the shortest hit is common, so asking again up to there leads to the largest that is."""
+        call, end = lookup.call, min(lookup.ends.values())
+        longer = [host for host, own in lookup.ends.items() if own > end]
+        if self._can_shorten or not longer:
+            self._held[lookup.ticket] = lookup
+            self._answer(lookup, calls.Found(end, lookup.ticket))
+        elif lookup.rounds == _MOST_ROUNDS:
+            self._miss(lookup)
+        else:
+            seconds = max(call.seconds - lookup.round_seconds, 0)
+            lookup.call = replace(call, digests=call.digests[: end // self._chunk_tokens], tail=0, seconds=seconds)
+            self._release(lookup, longer)
+            self._ask(lookup, longer)
+
+    def _ask(self, lookup: _Lookup, hosts: Iterable[int]) -> None:
+        lookup.rounds, lookup.round_seconds = lookup.rounds + 1, 0
+        for host in hosts:
+            number = lookup.numbers[host] = next(self._numbers)
+            lookup.ends.pop(host, None)
+            self._awaited[number] = lookup, host
+            self._send(host, lookup.call, number)
+
+    def _miss(self, lookup: _Lookup, *, is_put_off: bool = False) -> None:
+        self._release(lookup, self._hosts)
+        self._answer(lookup, calls.Found(lookup.call.start, is_put_off=is_put_off))
+
+    def _answer(self, lookup: _Lookup, found: calls.Found) -> None:
+        if (request := lookup.call.request) is not None:
+            self._longest_hits[request] = max(self._longest_hits.get(request, 0), found.end)
+        lookup.on_answer(found)
+
+    def _release(self, lookup: _Lookup, hosts: Iterable[int]) -> None:
+        for host in hosts:
+            self._awaited.pop(number := lookup.numbers.pop(host), None)
+            self._send(host, calls.Release(lookup.call.owner, number))
+
+    def _send(self, host: int, call: RelayedCall, number: int = 0) -> None:
+        self._outbox.append(HostCall(host, call, number))

@@ -1,0 +1,56 @@
+"""On each host of an engine that uses several servers, one worker looks up and holds for all its ranks there."""
+
+import time
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future
+
+from msgspec.structs import replace
+
+from kvplug.client.results import Hit, hold_of
+from kvplug.client.session import Session
+from kvplug.connector.lookups import give_up
+from kvplug.connector.messages import HostAnswer, HostCall
+from kvplug.core import calls
+from kvplug.core.keys import keys_from_digests
+
+
+class Relay:
+    """Used from the worker's thread."""
+
+    def __init__(self, worker: Session, host: int, ranks: int) -> None:
+        self._host = host
+        registration = replace(worker.registration, local_ranks=ranks, looks_up_for_host=True)
+        self._session = Session(worker.runtime, registration, parent=worker)
+        self._lookups: dict[int, Future[Hit]] = {}
+        self._answered: deque[tuple[int, float]] = deque()  # any thread appends
+
+    def start(self, host_calls: Iterable[HostCall]) -> None:
+        for host, call, number in ((each.host, each.call, each.number) for each in host_calls):
+            if host != self._host:
+                continue
+            if isinstance(call, calls.Lookup):
+                self._look_up(call, number)
+            elif isinstance(call, calls.Claim):
+                hold_of(self._lookups[call.ticket].result()).claim(wait=False)
+            elif isinstance(call, calls.Release):
+                give_up(self._lookups.pop(call.ticket))
+            else:
+                self._session.send(replace(call, owner=self._session.owner.number))
+
+    def take_answers(self) -> tuple[HostAnswer, ...]:
+        answers = []
+        while self._answered:
+            number, seconds = self._answered.popleft()
+            if number in self._lookups:  # else it was released first
+                hit = self._lookups[number].result()
+                answers.append(HostAnswer(number, hit.end, hold_of(hit).was_put_off, seconds))
+        return tuple(answers)
+
+    def _look_up(self, call: calls.Lookup, number: int) -> None:
+        session, began = self._session, time.monotonic()
+        self._lookups[number] = session.start_lookup(
+            keys_from_digests(session.runtime.hasher, session.chunk_tokens, call.digests),
+            replace(call, owner=session.owner.number),
+            lambda: self._answered.append((number, time.monotonic() - began)),
+        )
