@@ -106,9 +106,13 @@ def create_service(
 
     from kvplug.core.backing.tiers import BackingTiers  # only now, since asyncio is slow to import
 
+    # A tier that is only registered with its abstract class inherits no optional method.
+    descriptor = first.memory_descriptor() if hasattr(first, "memory_descriptor") else None
     for name, sealed in backing.items():
         with starting(f"giving tier {name!r} the pool"):
             sealed.tier.register_memory(first.memory())
+            if descriptor is not None and hasattr(sealed.tier, "share_pool"):
+                sealed.tier.share_pool(first.memory(), descriptor)
     tiers = BackingTiers(backing, pool, recorder, config.backing)
     cleanup.callback(tiers.close)
     service = Service(State(pool, Registry(first.footprint), recorder, tiers))
@@ -150,7 +154,9 @@ def create_backing_tier(
     tier = _create_tier(replace(choice, reserved=("codec",)), plugins, faults, cleanup, factory)
     if not isinstance(tier, BackingTier):
         raise PluginError(f"{choice}: {choice.name!r} made a pool tier (DirectTier), so its provider needs `attach`")
-    return _sealed(tier, codec_of(config, choice, NO_CODEC if isinstance(tier, WorkerReadTier) else "lz4"), plugins)
+    preferred_codec = getattr(tier, "default_codec", BackingTier.default_codec)
+    default_codec = NO_CODEC if isinstance(tier, WorkerReadTier) else preferred_codec
+    return _sealed(tier, codec_of(config, choice, default_codec), plugins)
 
 
 def _create_tier(choice: Choice, plugins: Plugins, faults: Faults, cleanup: ExitStack, factory: str = "create") -> Any:

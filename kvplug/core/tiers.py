@@ -13,7 +13,7 @@ Location: TypeAlias = bytes
 """Where a chunk lies in the pool. Only that tier reads it. No two live locations are equal."""
 
 Buffers: TypeAlias = Sequence[memoryview]
-"""One value, in pieces. They are valid until the call returns."""
+"""One value, in pieces. They are valid until the call returns or raises, and then get a new owner."""
 
 
 class BlockCopy(Protocol):
@@ -95,6 +95,10 @@ class PoolTier(ABC):
     def memory(self) -> memoryview:
         """What all of `buffers` lie in."""
 
+    def memory_descriptor(self) -> int | None:
+        """Optional. The file that `memory` is a shared mapping of, from its first byte. It stays open until `close`."""
+        return None
+
     @abstractmethod
     def details(self) -> dict[str, int]:
         """Figures of its own, for the status."""
@@ -125,7 +129,14 @@ class BackingTier(ABC):
 
     Methods block, run on several threads at once, and may raise. It keeps to its own size limit and may forget
     anything. It need check no value: the service verifies what it reads.
+
+    No byte may move into or out of a call's buffers after the call has ended, even if it failed or timed out. The
+    service then gives those pages to another chunk, and does not verify the pool again. If a transfer cannot be
+    cancelled, block until it is over. The service waits only until its deadline, but keeps the pages for the call.
     """
+
+    default_codec: str = "lz4"
+    """For a config that names no `codec`."""
 
     @abstractmethod
     def contains(self, keys: Sequence[bytes]) -> list[bool]: ...
@@ -136,7 +147,7 @@ class BackingTier(ABC):
 
     @abstractmethod
     def write(self, keys: Sequence[bytes], values: Sequence[Buffers]) -> list[bool]:
-        """Each write is all or nothing, and replaces what was there."""
+        """Each write is all or nothing, and replaces what was there. Meanwhile the key may be absent."""
 
     @abstractmethod
     def delete(self, keys: Sequence[bytes]) -> None: ...
@@ -166,6 +177,12 @@ class BackingTier(ABC):
 
     def register_memory(self, pool: memoryview) -> None:  # noqa: B027
         """Optional, for RDMA. Called once, at the start: `pool` holds all but headers and encoded chunks."""
+
+    def share_pool(self, pool: memoryview, descriptor: int) -> None:  # noqa: B027
+        """Optional, for a tier whose bytes another process moves. That process can map `descriptor` to see `pool`.
+
+        Called once, after `register_memory`, if the pool is a file. The descriptor is lent until `close`.
+        """
 
     def close(self) -> None:  # noqa: B027
         """Optional. Calls that hang may still be running. Drop any view of the pool, so that it is freed."""

@@ -1,6 +1,7 @@
 """Chunks go down to backing tiers and come back, and no fault of a tier gives wrong bytes, a hang or a leak."""
 
 import asyncio
+import os
 import sys
 from contextlib import ExitStack
 from unittest.mock import Mock
@@ -257,6 +258,43 @@ def test_a_tier_is_given_the_pool_that_its_buffers_lie_in(open_over, tier, monke
     cache.flush()
     assert seen["value"][1].obj is seen["pool"].obj
     assert (len(seen["pool"]), seen["value"][1].readonly) == (64 * CHUNK, True)
+
+
+def test_a_tier_is_lent_the_pools_file(open_over, monkeypatch):
+    seen = {}
+    monkeypatch.setattr(MockTier, "share_pool", lambda _, pool, descriptor: seen.update(pool=pool, file=descriptor))
+    MockEngine(open_over()).save(REQUEST)
+    assert os.pread(seen["file"], 65 * CHUNK, 0) == seen["pool"] != bytes(64 * CHUNK)
+
+
+def test_tiers_that_inherit_nothing_and_know_only_the_first_release(install_plugin, tier):
+    """Each is registered with its abstract class, and forwards to a real tier."""
+    source = f"""
+        from pathlib import Path
+        from kvplug.builtin.cpu import tier as cpu
+        from kvplug.testing import MockTier
+
+        class Wrapper:
+            def __init__(self, inner): self.inner = inner
+            def touch(self, keys): self.inner.touch(keys)
+            def __getattr__(self, name):
+                if name in ("default_codec", "share_pool", "memory_descriptor"):
+                    raise AttributeError(name)
+                return getattr(self.inner, name)
+
+        Pool, Backing = (kind.register(type("Old", (Wrapper,), {{}})) for kind in (kvplug.PoolTier, kvplug.BackingTier))
+
+        @kvplug.hookimpl
+        def kvplug_tiers():
+            yield kvplug.Provider("oldpool", lambda options: Pool(cpu.CpuTier(options)), cpu.Options, attach=cpu.attach)
+            yield kvplug.Provider("old", lambda _: Backing(MockTier(Path({tier.config["path"]!r}))))
+    """
+    install_plugin("oldpool", source), install_plugin("old", source)
+    for pool in "cpu", "oldpool":
+        with kvplug.Cache({"tiers": [{"type": pool, "size": "1MiB"}, "old"], "chunk_tokens": 8}) as cache:
+            engine = MockEngine(cache, pool)
+            engine.save(REQUEST), cache.flush(), cache.clear(tier=pool)
+            assert (engine.load(REQUEST), cache.status().faults) == (32, {})
 
 
 def test_observers_hear_of_writes_to_tiers(open_over, install_plugin):

@@ -9,7 +9,7 @@ import signal
 import socket
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import obstore
@@ -54,7 +54,7 @@ class Process:
 
         try:
             wait_until(holds, seconds)
-        except AssertionError:
+        except BaseException:
             self.kill()
             raise
 
@@ -63,6 +63,16 @@ class Process:
 
     def resume(self):
         self.process.send_signal(signal.SIGCONT)
+
+    @contextmanager
+    def paused(self):
+        self.pause()
+        try:
+            # The signal takes a moment to reach all of its threads.
+            os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+            yield
+        finally:
+            self.resume()
 
     def kill(self):
         self.process.kill()

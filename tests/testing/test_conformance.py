@@ -3,9 +3,10 @@
 import hashlib
 import inspect
 import itertools
+import threading
 import time
 import zlib
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 
 import pytest
 
@@ -55,6 +56,8 @@ class TestThePool(DirectTierSuite):
 def passes(suite, make):
     for name, test in inspect.getmembers(suite(), inspect.ismethod):
         cases = [mark.args[1] for mark in getattr(test, "pytestmark", ())]
+        if "stopped_store" in inspect.signature(test).parameters:
+            cases = [[nullcontext()]]
         for arguments in itertools.product(*cases) if name.startswith("test_") else ():
             try:
                 test(make(), *arguments)
@@ -145,6 +148,49 @@ BROKEN_TIERS = {
 @pytest.mark.parametrize("flaw", [None, *BROKEN_TIERS])
 def test_the_tier_suite_catches(flaw):
     assert passes(TierSuite, type("Tier", (Sound,), BROKEN_TIERS.get(flaw, {}))) == (flaw is None)
+
+
+class Stoppable(Sound):
+    """While its store is stopped, the methods in `abandons` give up and leave their transfer to finish later."""
+
+    def __init__(self, abandons, waits):
+        super().__init__()
+        self.abandons, self.waits, self.running, self.left_behind = abandons, waits, threading.Event(), []
+        self.running.set()
+
+    @contextmanager
+    def stopped(self):
+        self.running.clear()
+        yield
+        self.running.set()
+        for transfer in self.left_behind:
+            transfer()
+
+    def read(self, keys, into):
+        return self.transfer("read", lambda: Sound.read(self, keys, into))
+
+    def write(self, keys, values):
+        return self.transfer("write", lambda: Sound.write(self, keys, values))
+
+    def transfer(self, method, move):
+        if self.running.wait(None if self.waits else 0):
+            return move()
+        if method in self.abandons:
+            self.left_behind.append(move)
+        raise TimeoutError
+
+
+@pytest.mark.parametrize(
+    ("abandons", "waits", "complaint"),
+    [([], False, None), ([], True, None), (["read"], False, "bytes landed"), (["write"], False, "a write took bytes")],
+    ids=["cancels", "blocks", "reads late", "writes late"],
+)
+def test_the_tier_suite_catches_bytes_that_move_after_a_failed_call(abandons, waits, complaint):
+    suite, tier = TierSuite(), Stoppable(abandons, waits)
+    if waits:
+        suite.longest_stop_seconds = 0.1
+    with pytest.raises(AssertionError, match=complaint) if complaint else nullcontext():
+        suite.test_no_byte_moves_after_a_call_has_ended(tier, tier.stopped())
 
 
 class Deflate(kvplug.Codec):

@@ -103,6 +103,9 @@ class CpuTier(kvplug.PoolTier):
     def memory(self) -> memoryview:
         return memoryview(self._mapping.memory.buffer)
 
+    def memory_descriptor(self) -> int:
+        return self._descriptor
+
     def details(self) -> dict[str, int]:
         return {"faulted_in_bytes": self._mapping.faulted_bytes, "gpu_pinned_bytes": self._mapping.memory.pinned_bytes}
 

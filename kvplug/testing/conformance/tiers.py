@@ -2,8 +2,11 @@
 
 import gc
 import random
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
 
 import pytest
 
@@ -13,6 +16,7 @@ from kvplug.testing.conformance.comparing import assert_equal
 from kvplug.testing.conformance.pieces import cut
 
 _UNTOUCHED = b"\xa5"
+_RECOVERY_SECONDS = 60
 
 
 def _key(start: bytes = b"", end: bytes = b"") -> bytes:
@@ -31,8 +35,26 @@ def _read(tier: BackingTier, keys: Sequence[bytes], room: int = 20_000, seed: in
     return [None if n is None else bytes(memory[:n]) for n, memory in zip(lengths, memories, strict=True)]
 
 
+def _once_it_works(call: Callable[[], Any], is_done: Callable[[Any], bool]) -> Any:
+    deadline = time.monotonic() + _RECOVERY_SECONDS
+    while True:
+        with suppress(Exception):
+            if is_done(result := call()):
+                return result
+        assert time.monotonic() < deadline, "the tier has not recovered from the stop of its store"
+        time.sleep(0.05)
+
+
 class TierSuite:
     """The fixture `tier` gives an empty `BackingTier` with room for 64 MiB. One test closes it."""
+
+    longest_stop_seconds: float = 10
+    """How long the store stays stopped if a call waits for it. Make it longer than the tier's own timeout."""
+
+    @pytest.fixture
+    def stopped_store(self) -> AbstractContextManager[object]:
+        """Override it for a remote store: while this is entered, what holds the values is stopped, as by SIGSTOP."""
+        return nullcontext()
 
     def test_absent_keys_are_no_errors(self, tier: BackingTier) -> None:
         keys = [_key(b"a"), _key(b"b")]
@@ -72,6 +94,34 @@ class TierSuite:
         assert (tier.read([_key()], [[memoryview(memory)]]), bytes(memory)) == ([5000], b"a" * 5000)
         gc.collect()
         memory.clear()  # raises while a view of it is kept
+
+    def test_no_byte_moves_after_a_call_has_ended(
+        self, tier: BackingTier, stopped_store: AbstractContextManager[object]
+    ) -> None:
+        size, count = 2**18, 8
+        old, new = ({_key(start + bytes([n])): start * size for n in range(count)} for start in (b"a", b"b"))
+        _write(tier, old)
+        assert_equal(_read(tier, list(old), size), list(old.values()))  # so that its connections are open
+        into, sources = [bytearray(size) for _ in old], [bytearray(value) for value in new.values()]
+
+        def call_and_reuse(method: Callable[..., object], keys: list[bytes], memories: list[bytearray]) -> None:
+            with suppress(Exception):
+                method(keys, [[memoryview(memory)[:4096], memoryview(memory)[4096:]] for memory in memories])
+            for memory in memories:
+                memory[:] = _UNTOUCHED * size  # as its next owner would
+
+        with ThreadPoolExecutor(2) as threads, stopped_store:
+            calls = (tier.read, list(old), into), (tier.write, list(new), sources)
+            wait([threads.submit(call_and_reuse, *call) for call in calls], self.longest_stop_seconds)
+
+        # What was left under way gets the time of these calls, and a little more, to arrive.
+        _once_it_works(lambda: _read(tier, list(old), size), lambda values: values == list(old.values()))
+        time.sleep(0.1)
+        written = _once_it_works(lambda: _read(tier, list(new), size), bool)
+        late_reads = sum(memory != _UNTOUCHED * size for memory in into)
+        assert not late_reads, "bytes landed in a read's buffers after the call had ended"
+        late_writes = sum(value not in (None, b"b" * size) for value in written)
+        assert not late_writes, "a write took bytes from its buffers after the call had ended"
 
     def test_every_byte_of_a_key_counts_and_none_is_special(self, tier: BackingTier) -> None:
         odd = [b"\0", b"/", b"../", b"*", b"{", b"a", b"A", b"\n", b"\xfe", b"\xff"]
@@ -134,13 +184,18 @@ class TierSuite:
 
         def work(number: int) -> None:
             for seed in range(25):
-                _write(tier, {_key(): values[number], _key(bytes([9, number])): values[number][:seed] + b"."}, seed)
+                chance, both = random.Random(seed), [values[number], values[number][:seed] + b"."]
+                written = tier.write([_key(), _key(bytes([9, number]))], [cut(value, chance) for value in both])
+                assert written in ([True, True], [False, True])  # it may yield to another thread's write
                 shared, own = _read(tier, [_key(), _key(bytes([9, number]))], 2**19, seed)
-                assert (shared in values, own) == (True, values[number][:seed] + b".")
-                assert tier.contains([_key(b"absent")] * number + [_key()]) == [False] * number + [True]
+                # The shared key may be absent while another thread replaces it.
+                assert (shared is None or shared in values, own) == (True, values[number][:seed] + b".")
+                asked = [_key(b"absent")] * number + [_key(bytes([9, number]))]
+                assert tier.contains(asked) == [False] * number + [True]
 
         with ThreadPoolExecutor(len(values)) as threads:
             list(threads.map(work, range(len(values))))
+        assert _read(tier, [_key()], 2**19)[0] in values
 
     def test_the_optional_methods(self, tier: BackingTier) -> None:
         tier.register_memory(memoryview(bytearray(4096)))
