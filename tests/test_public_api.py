@@ -20,7 +20,7 @@ from kvplug.plugins.discovery import Installed
 ROOT = Path(__file__).parents[1]
 MODULES = "kvplug kvplug.connector kvplug.segments kvplug.testing kvplug.testing.conformance kvplug_transformers"
 MODULES += " kvplug.testing.stateful"
-MODULES += " kvplug_storage_disk kvplug_storage_gds kvplug_storage_s3 kvplug_storage_valkey"
+MODULES += " kvplug_storage_disk kvplug_storage_gds kvplug_storage_mooncake kvplug_storage_s3 kvplug_storage_valkey"
 # Their engines call them, by these names and with arguments of their own choosing.
 ADAPTERS = "kvplug_vllm kvplug_sglang kvplug_trtllm"
 # Other modules of kvplug use these, and they are no promise.

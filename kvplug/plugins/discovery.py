@@ -17,7 +17,7 @@ _OWN = {
     "codec": ("lz4", "none"),
     "eviction policy": ("lru", "reuse"),
     "plugin": ("metrics", "trace"),
-    "tier": ("cpu", "disk", "gds", "valkey", "s3", "mock"),
+    "tier": ("cpu", "disk", "gds", "valkey", "s3", "mooncake", "mock"),
     "engine": ("transformers", "vllm", "sglang", "trtllm"),
 }
 _FOLDERS = {"tier": "storage_{}", "engine": "{}"}

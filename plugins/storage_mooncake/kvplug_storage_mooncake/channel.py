@@ -1,0 +1,97 @@
+"""One connection to the client process, with staging memory for the pieces that lie outside the pool."""
+
+import ctypes
+import mmap
+import os
+import socket
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import kvplug
+from kvplug_storage_mooncake import program
+from kvplug_storage_mooncake.program import POOL, STAGING, Piece
+
+_LEAST_STAGING_BYTES = 1024**2
+
+
+class Pool(NamedTuple):
+    """Where the pool lies in this process, and the file through which the client process maps it."""
+
+    address: int
+    size: int
+    descriptor: int
+
+
+def address_of(view: memoryview) -> int:
+    """Through the C API, since ctypes' `from_buffer` refuses a read-only view."""
+    py_buffer = (ctypes.c_size_t * 16)()  # it has 11 fields at most, and the first is the address
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(view), py_buffer, 0)
+    address: int = py_buffer[0]
+    ctypes.pythonapi.PyBuffer_Release(py_buffer)
+    return address
+
+
+class Placement:
+    """Where the client process finds each piece of some values, whose lengths in the store are `sizes`.
+
+    Mooncake reads a value only into pieces of exactly its length. So spare room is left out, and what has no room
+    goes to the staging memory, and is dropped.
+    """
+
+    def __init__(self, values: Sequence[kvplug.Buffers], sizes: Sequence[int], pool: Pool | None) -> None:
+        self.staging_bytes = 0
+        self.staged: list[tuple[int, memoryview]] = []
+        """The pieces that must be copied, each with its offset in the staging memory."""
+        self._pool = pool
+        self.values = [self._place_value(value, size) for value, size in zip(values, sizes, strict=True)]
+
+    def _place_value(self, buffers: kvplug.Buffers, left: int) -> list[Piece]:
+        pieces = []
+        for buffer in buffers:
+            if used := buffer[:left]:
+                pieces.append(self._place(used))
+                left -= len(used)
+        return [*pieces, self._take_staging(left)] if left else pieces
+
+    def _place(self, buffer: memoryview) -> Piece:
+        if self._pool and 0 <= (offset := address_of(buffer) - self._pool.address) <= self._pool.size - len(buffer):
+            return POOL, offset, len(buffer)
+        self.staged.append((self.staging_bytes, buffer))
+        return self._take_staging(len(buffer))
+
+    def _take_staging(self, length: int) -> Piece:
+        self.staging_bytes += length
+        return STAGING, self.staging_bytes - length, length
+
+
+class Channel:
+    """It carries one request at a time."""
+
+    def __init__(self, control: socket.socket, staging_bytes: int) -> None:
+        # A power of two, so that it fits most later requests too.
+        self.staging_bytes = 1 << (max(staging_bytes, _LEAST_STAGING_BYTES) - 1).bit_length()
+        with ExitStack() as cleanup, ExitStack() as theirs:
+            self._socket, their_socket = socket.socketpair()
+            cleanup.enter_context(self._socket)
+            theirs.enter_context(their_socket)
+            theirs.callback(os.close, descriptor := os.memfd_create("mooncake-staging"))
+            os.ftruncate(descriptor, self.staging_bytes)
+            memory = cleanup.enter_context(mmap.mmap(descriptor, 0))
+            self._staging = cleanup.enter_context(memoryview(memory))
+            socket.send_fds(control, [b"."], [their_socket.fileno(), descriptor], socket.MSG_NOSIGNAL)
+            self._cleanup = cleanup.pop_all()
+
+    def request(self, action: str, names: Sequence[str], placement: Placement, seconds: float) -> list[int]:
+        """Raises OSError if there is no answer in time."""
+        for offset, buffer in placement.staged if action == "put" else ():
+            self._staging[offset : offset + len(buffer)] = buffer
+        self._socket.settimeout(seconds)
+        program.send(self._socket, [action, names, placement.values])
+        results: list[int] = program.receive(self._socket)
+        for offset, buffer in placement.staged if action == "get" else ():
+            buffer[:] = self._staging[offset : offset + len(buffer)]
+        return results
+
+    def close(self) -> None:
+        self._cleanup.close()

@@ -1,0 +1,50 @@
+"""The tier's settings."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+import kvplug
+
+_RDMA_DEVICES = Path("/sys/class/infiniband")
+_HOST = r"[A-Za-z0-9_.-]+"
+
+
+class Options(msgspec.Struct, frozen=True):
+    master: str
+    prefix: str = "kvplug"
+    protocol: Literal["tcp", "rdma"] = "tcp"
+    rdma_devices: tuple[str, ...] = ()
+    replicas: Annotated[int, Meta(ge=1, le=16)] = 1
+    local_host: str | None = None
+    metadata_server: Annotated[str, Meta(min_length=1)] = "P2PHANDSHAKE"
+    # Mooncake's own limits begin at 30 s. With less, it never abandons a transfer before the tier does.
+    timeout_seconds: Annotated[float, Meta(gt=0, le=25)] = 4.0
+    python: Path | None = None
+
+
+def check(options: Options) -> None:
+    """Raises ConfigError for what is wrong whether or not the store is up."""
+    master = re.fullmatch(rf"{_HOST}:([0-9]{{1,5}})", options.master)
+    if not master or not 0 < int(master[1]) < 2**16:
+        raise kvplug.ConfigError(f"master: write it as HOST:PORT, such as 'host:50051', not {options.master!r}")
+    if options.local_host is not None and not re.fullmatch(_HOST, options.local_host):
+        raise kvplug.ConfigError(f"local_host: give a name or an IPv4 address, not {options.local_host!r}")
+    if not re.fullmatch(r"[A-Za-z0-9_.:/-]+", options.prefix):
+        raise kvplug.ConfigError(f"prefix: use only letters, digits and _ . : / -, not {options.prefix!r}")
+    if options.protocol == "rdma":
+        _check_rdma_devices(options.rdma_devices)
+    elif options.rdma_devices:
+        raise kvplug.ConfigError('rdma_devices needs protocol = "rdma"')
+
+
+def _check_rdma_devices(wanted: tuple[str, ...]) -> None:
+    present = sorted(path.name for path in _RDMA_DEVICES.glob("*"))
+    if not present:
+        raise kvplug.ConfigError(f"protocol is 'rdma', but {_RDMA_DEVICES} lists no RDMA device")
+    for device in wanted:
+        if device not in present:
+            raise kvplug.ConfigError(f"rdma_devices: there is no {device!r} (this machine has {', '.join(present)})")
