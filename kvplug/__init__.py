@@ -32,6 +32,7 @@ from kvplug.core.errors import (
 )
 from kvplug.core.events import (
     Changes,
+    ChunkNote,
     ChunksCleared,
     ChunksRemoved,
     ChunksStored,
@@ -43,7 +44,7 @@ from kvplug.core.events import (
 )
 from kvplug.core.eviction import EvictionPolicy
 from kvplug.core.keys import Hasher, Key, Keys, Media
-from kvplug.core.layout import Layout, Rank
+from kvplug.core.layout import Layout, Rank, TpSlice
 from kvplug.core.sizes import Size, format_size
 from kvplug.core.status import CAUSES, Counters, ModelStatus, PinningState, Status, TierStatus, WorkerStatus
 from kvplug.core.tiers import (
@@ -76,6 +77,7 @@ __all__ = [
     "Buffers",
     "Cache",
     "Changes",
+    "ChunkNote",
     "ChunksCleared",
     "ChunksRemoved",
     "ChunksStored",
@@ -128,6 +130,7 @@ __all__ = [
     "Stopping",
     "Stored",
     "TierStatus",
+    "TpSlice",
     "Transferred",
     "UnavailableError",
     "Usage",

@@ -6,8 +6,8 @@ Implementations are not `async`, and their arguments have no defaults. Providers
 are called only on what the config lists under `plugins`. docs/plugins.md has examples.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -93,6 +93,10 @@ class Engine:
     """The engine's package, for `kvplug doctor`."""
     tested_versions: tuple[str, ...] = ()
     """What the versions that the adapter was tested with begin with, such as "0.35"."""
+    launch_args_by_role: Mapping[str, Callable[[Path | None], list[str] | str]] = field(
+        default_factory=dict, compare=False
+    )
+    """As `launch_args`, for each part that the engine can play in a fleet, such as "prefill"."""
 
 
 class Request:

@@ -16,9 +16,14 @@ def launch_args(
     engine: Annotated[str, typer.Argument(help="vllm, sglang, trtllm, or another that is installed.")],
     config: ConfigFile = None,
     as_json: AsJson = False,
+    role: Annotated[str | None, typer.Option(help="prefill or decode, for one engine of such a pair.")] = None,
 ) -> None:
     """Print what turns kvplug on in an engine: its flags, quoted for a shell, or its YAML."""
-    describe = Plugins().create(Kind.ENGINE, Choice(engine, {}, place="ENGINE")).launch_args
+    adapter = Plugins().create(Kind.ENGINE, Choice(engine, {}, place="ENGINE"))
+    roles = adapter.launch_args_by_role
+    if role is not None and role not in roles:
+        raise PluginError(f"engine {engine!r} has no role {role!r}" + (f"; it has {' and '.join(roles)}" * bool(roles)))
+    describe = adapter.launch_args if role is None else roles[role]
     if describe is None:
         raise PluginError(f"engine {engine!r} is used from Python, and has no flags")
     # The file is named and not copied, so its relative paths hold and its secrets stay off the command line.

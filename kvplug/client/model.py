@@ -14,7 +14,7 @@ from kvplug.client.layer_loads import LayerFuture
 from kvplug.client.results import Hit, Loaded, Stored, hold_of
 from kvplug.client.session import Session
 from kvplug.core.errors import InputError, LayoutError, checked_int, checked_seconds, checked_str, suggestion
-from kvplug.core.events import Changes
+from kvplug.core.events import Changes, ChunkNote
 from kvplug.core.keys import Key, Keys, Media, Tokens, empty_keys
 from kvplug.core.layout import Layout, Rank, groups_difference
 from kvplug.core.ranges import MOST_BLOCKS
@@ -160,6 +160,14 @@ class Model:
         """
         self._session.check_open()
         return self._session.changes()
+
+    def leave_notes(self, notes: Iterable[ChunkNote]) -> None:
+        """Have the service keep something about each of this rank's chunks, in memory, while a tier has the chunk.
+
+        Whoever follows `changes` gets the notes, and at its start is told of all the chunks that have one.
+        """
+        self._session.check_open()
+        self._session.leave_notes(list(notes))
 
     def export(self, name: str, blocks: Blocks) -> Export:
         """Let other processes have these computed blocks of one prompt saved, through `Cache.offload`.

@@ -17,7 +17,7 @@ from kvplug.client.regions import (
 )
 from kvplug.core.errors import LayoutError, checked_int, checked_str
 from kvplug.core.keys import fingerprint, portable
-from kvplug.core.layout import Layout
+from kvplug.core.layout import Layout, TpSlice
 
 if TYPE_CHECKING:
     import torch
@@ -31,6 +31,7 @@ class PagedKV:
     A `chunked` window starts afresh at each multiple of `window`. With `trim`, a chunk keeps only the blocks of the
     window before its end, so hits end only where chunks do.
     `replicated` says that all tensor-parallel ranks hold the same bytes. `layers` and `format` go into the keys.
+    With `tp_slice` it is one slice of a group, and engines of other tensor-parallel sizes share its chunks.
 
     Tensors on the "meta" device give a layout without addresses.
     """
@@ -51,6 +52,7 @@ class PagedKV:
         format: str = "",
         chunked: bool = False,
         trim: bool = False,
+        tp_slice: TpSlice | None = None,
     ) -> None:
         names = list(tensors) if isinstance(tensors, Mapping) else None
         if isinstance(tensors, Mapping):
@@ -68,7 +70,7 @@ class PagedKV:
             own_runs, axis_order = runs_of_tensor(f"tensor {index}", tensor)
             runs.append(own_runs)
             contents.append([str(tensor.dtype), tensor.shape[1:], axis_order, len(own_runs)])
-        group = _group(block_size, window, recurrent, replicated, layers, format) | {"chunked": bool(chunked)}
+        group = _group(block_size, window, recurrent, replicated, layers, format, chunked, tp_slice)
         block_count = len(checked[0]) if checked else 0
         self._describe(checked, runs, names or [None] * len(checked), contents, block_count, group, trim)
 
@@ -86,6 +88,7 @@ class PagedKV:
         layers: Iterable[int | str] | None = None,
         chunked: bool = False,
         trim: bool = False,
+        tp_slice: TpSlice | None = None,
     ) -> "PagedKV":
         """For memory whose axis 0 does not count blocks. Regions have no shape, so `format` must describe them."""
         block_count = checked_int("block_count", block_count, 1, LayoutError)
@@ -97,7 +100,7 @@ class PagedKV:
             runs.append(run_of_region(f"region {index}", region, block_count))
             names.append(region.layer)
         contents = [[str(tensor.dtype), run.length] for tensor, run in zip(tensors, runs, strict=True)]
-        group = _group(block_size, window, recurrent, replicated, layers, format) | {"chunked": bool(chunked)}
+        group = _group(block_size, window, recurrent, replicated, layers, format, chunked, tp_slice)
         kv = cls.__new__(cls)
         kv._describe(tensors, [[run] for run in runs], names, contents, block_count, group, trim)  # noqa: SLF001
         return kv
@@ -122,7 +125,8 @@ class PagedKV:
         self.device, self.block_count = tensors[0].device, block_count
         runs = [run for own in runs_of_each for run in own]
         refuse_overlaps(runs, block_count)
-        self._runs, joined = merge_adjacent(runs)
+        # A slice's runs touch only at some tensor-parallel sizes, and joining them would reorder a chunk's bytes.
+        self._runs, joined = (runs, [[n] for n in range(len(runs))]) if group["tp_slice"] else merge_adjacent(runs)
         self.layout = Layout(
             block_bytes=sum(run.length for run in runs),
             dtype="+".join(sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors})),
@@ -180,7 +184,11 @@ def _group(
     replicated: bool,
     layers: Iterable[int | str] | None,
     format: str,
+    chunked: bool,
+    tp_slice: TpSlice | None,
 ) -> dict[str, Any]:
+    if not isinstance(tp_slice, TpSlice | None):
+        raise LayoutError(f"tp_slice must be a kvplug.TpSlice, not {type(tp_slice).__name__}")
     if recurrent and window is not None:
         raise LayoutError("a group is either recurrent or has a window")
     if isinstance(layers, str) or not isinstance(layers, Iterable | None):
@@ -192,4 +200,6 @@ def _group(
         "replicated": bool(replicated),
         "layers": () if layers is None else tuple(portable(str(layer)) for layer in layers),
         "format": portable(checked_str("format", format)),
+        "chunked": bool(chunked),
+        "tp_slice": tp_slice,
     }

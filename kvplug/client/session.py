@@ -21,12 +21,13 @@ from kvplug.client.tracing import begin_range
 from kvplug.client.transfers import Owner
 from kvplug.core import calls
 from kvplug.core.errors import ClosedError, InputError, KVPlugError, UnavailableError
-from kvplug.core.events import Changes
+from kvplug.core.events import Changes, ChunkNote
 from kvplug.core.keys import Keys
 from kvplug.core.namespace import Registration
 from kvplug.core.terms import Terms
 
 _NO_TERMS = Terms()
+_NOTES_IN_A_CALL = 256
 
 
 class Session:
@@ -54,7 +55,7 @@ class Session:
         self._children: list[Session] = []
         runtime.register(self.owner.number, registration)
         if parent:
-            parent._children.append(self)
+            parent._children.append(self)  # noqa: SLF001
 
     def looking_up_through(self, connection: Connection) -> "Session":
         """The same registration, whose lookups, holds and counts go another way than to its service."""
@@ -141,6 +142,12 @@ class Session:
         except UnavailableError as error:
             answered(error)
         return result
+
+    def leave_notes(self, notes: list[ChunkNote]) -> None:
+        with suppress(UnavailableError):
+            for first in range(0, len(notes), _NOTES_IN_A_CALL):
+                part = notes[first : first + _NOTES_IN_A_CALL]
+                self.service.connection().start(calls.LeaveNotes(self.owner.number, part))
 
     def close(self) -> None:
         for child in self._children:

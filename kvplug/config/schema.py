@@ -48,6 +48,7 @@ class _Settings(msgspec.Struct, frozen=True, kw_only=True):
     segment_marker: Annotated[str, Meta(min_length=1)] | Annotated[int, Meta(ge=0, lt=2**32)] | None = None
     revision: str | None = None
     model_name: Annotated[str, Meta(min_length=1)] | None = None
+    tp_shards: Annotated[int, Meta(ge=1, le=1024)] | None = None
     fingerprint: Literal["quick", "content"] = "quick"
     hasher: str = "sha256"
     eviction: Entry = "lru"

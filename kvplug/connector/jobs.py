@@ -14,7 +14,8 @@ from kvplug.core.ranges import Ranges, to_ranges
 
 class Jobs:
     def __init__(self, model: Model, tracked: bool) -> None:
-        self._layouts, self._rank, self._chunk_tokens = model.layouts, model.rank, model.chunk_tokens
+        self._layouts = {layout.engine_group(name): layout for name, layout in model.layouts.items()}
+        self._rank, self._chunk_tokens = model.rank, model.chunk_tokens
         self._tracked = tracked
         self._ids = itertools.count(1)
         self._running: dict[int, tuple[Job, list[int]]] = {}  # with the ends that ranks have reported

@@ -14,7 +14,15 @@ from kvplug.core.sizes import format_size
 
 log = logging.getLogger("kvplug")
 
-_ENGINE_KEYS = ("revision", "model_name", "fingerprint", "tails", "segment_recompute_tokens", "segment_marker")
+_ENGINE_KEYS = (
+    "revision",
+    "model_name",
+    "fingerprint",
+    "tp_shards",
+    "tails",
+    "segment_recompute_tokens",
+    "segment_marker",
+)
 
 
 class Weights(NamedTuple):
@@ -30,7 +38,7 @@ class Weights(NamedTuple):
 def inline_config(inline: Mapping[str, Any]) -> Config:
     """From an engine's own settings: the config itself, or else the file that `config` or KVPLUG_CONFIG names.
 
-    The keys that name the weights, `tails` and the settings of segments may stand beside either.
+    The keys that name the weights, `tp_shards`, `tails` and the settings of segments may stand beside either.
     """
     own = {key: inline[key] for key in _ENGINE_KEYS if key in inline}
     settings = {key: value for key, value in inline.items() if key not in ("config", *_ENGINE_KEYS)}

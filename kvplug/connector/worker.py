@@ -11,7 +11,7 @@ from kvplug.client.model import Model, binding_of
 from kvplug.client.results import Stored
 from kvplug.connector.messages import Finished, Job, JoinedDigests, Report, RequestId, Step
 from kvplug.connector.relay import Relay
-from kvplug.core.layout import Rank
+from kvplug.core.layout import Layout, Rank
 
 _REMEMBERED_LOADS = 4096
 
@@ -47,7 +47,7 @@ class Worker:
         self._running: dict[int, _Running] = {}
         self._whole_loads: deque[int] = deque(maxlen=_REMEMBERED_LOADS)
         self._latest_loads: list[_Running] = []
-        self._writes_replicated = model.rank.tp == 0
+        self._first_tp_on_host = 0
         self._relay: Relay | None = None
 
     def start_loads(self, step: Step, *, by_layer: bool = False) -> None:
@@ -94,13 +94,10 @@ class Worker:
         def store(job: Job) -> SafeFuture[Any] | None:
             if job.id in step.cancelled or (job.after is not None and not self._was_whole(job.after)):
                 return None
-            # Every rank runs the job, and a host's first tensor-parallel rank alone writes the replicated groups.
-            own = [
-                group for group, each in self.model.layouts.items() if self._writes_replicated or not each.replicated
-            ]
+            own = [group for group, layout in self.model.layouts.items() if self._is_writer(layout)]
             if not own:
                 return resolved(Stored(job.start, job.end))
-            blocks = {group: ids for group, ids in job.blocks.items() if group in own}
+            blocks = {group: ids for group, ids in self._blocks(job).items() if group in own}
             return binding_of(self.model).store(JoinedDigests(job.joined_digests), blocks, job.start, job.end, own)
 
         for job in step.saves:
@@ -137,9 +134,14 @@ class Worker:
     def _join_host(self, hosts: Sequence[Sequence[Rank]]) -> None:
         own = self.model.rank
         host, ranks = next((host, ranks) for host, ranks in enumerate(hosts) if own in ranks)
-        self._writes_replicated = own.tp == min(rank.tp for rank in ranks if (rank.pp, rank.cp) == (own.pp, own.cp))
+        self._first_tp_on_host = min(rank.tp for rank in ranks if (rank.pp, rank.cp) == (own.pp, own.cp))
         if own == ranks[0]:
             self._relay = Relay(binding_of(self.model).session, host, len(ranks))
+
+    def _is_writer(self, layout: Layout) -> bool:
+        """Of the ranks on a host that have the same bytes, only the first writes them."""
+        rank = self.model.rank
+        return rank.tp == self._first_tp_on_host or rank.tp % layout.ranks_with_same_bytes(rank.tp_size) == 0
 
     def _start(self, job: Job, begin: Callable[[Job], SafeFuture[Any] | None]) -> _Running:
         running = self._running[job.id] = _Running(job)
@@ -157,5 +159,5 @@ class Worker:
 
     def _blocks(self, job: Job) -> dict[str, list[int | None]]:
         """A pipeline stage may lack some of the engine's groups."""
-        layouts = self.model.layouts
-        return {group: ids for group, ids in job.blocks.items() if group in layouts}
+        blocks, sources = job.blocks, {name: each.engine_group(name) for name, each in self.model.layouts.items()}
+        return {name: blocks[source] for name, source in sources.items() if source in blocks}

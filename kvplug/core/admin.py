@@ -74,6 +74,13 @@ def take_changes(state: State, call: calls.TakeChanges) -> Changes:
     return state.recorder.journal.take(call.owner, [shard.namespace for shard in shards])
 
 
+def leave_notes(state: State, call: calls.LeaveNotes) -> None:
+    namespaces = tuple(shard.namespace for shard in state.registry.get(call.owner).shards.values())
+    notes = [note for note in call.notes if note.key.startswith(namespaces)]
+    pooled = [note.key for note in notes if state.pool.index.location_of(note.key)]
+    state.recorder.journal.add_notes(call.owner, notes, pooled)
+
+
 def report_pinning(state: State, call: calls.ReportPinning) -> list[WorkerStatus]:
     state.recorder.workers.report(call.client, call.worker)
     return state.recorder.workers.status()

@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 import msgspec
 from msgspec import Meta
 
-from kvplug.core.events import Changes
+from kvplug.core.events import Changes, ChunkNote
 from kvplug.core.keys import DIGEST_BYTES
 from kvplug.core.namespace import Registration
 from kvplug.core.status import Status, WorkerStatus
@@ -259,6 +259,10 @@ class CountPooled(OwnerCall, frozen=True):
 
 class TakeChanges(OwnerCall, frozen=True):
     answer = Changes
+
+
+class LeaveNotes(OwnerCall, frozen=True):
+    notes: list[ChunkNote]
 
 
 class Flush(Call, frozen=True):

@@ -67,6 +67,14 @@ Event: TypeAlias = Change | LookedUp | Transferred | Started | Stopping
 Observer: TypeAlias = Callable[[Sequence[Event]], object]
 
 
+class ChunkNote(msgspec.Struct, frozen=True, array_like=True):
+    """What an engine says of the chunk at `position` in a prompt. The service does not read `data`."""
+
+    key: bytes
+    position: int
+    data: bytes
+
+
 class Changes(msgspec.Struct, frozen=True):
     """What has happened to one rank's chunks since it last asked."""
 
@@ -75,3 +83,5 @@ class Changes(msgspec.Struct, frozen=True):
     """The name of the first tier."""
     is_whole: bool
     """False the first time, after a restart of the server, and after asking too seldom: earlier news may be stale."""
+    notes: list[ChunkNote] = []
+    """What other engines, or an earlier run, have said of the chunks that `events` list as stored."""

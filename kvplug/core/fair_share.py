@@ -48,9 +48,10 @@ def _expected(prompt: Prompt, span: Span, shard: Shard) -> list[bool]:
     alike = [found for other, found in prompt.locations.items() if other.group == shard.group]
     expected = list(map(any, zip(*alike, strict=True)))
     # Other ranks store the groups that this one lacks, and the replicated ones that it leaves to the first.
-    rank = registered.registration.rank
-    is_first = not any(other.pp == rank.pp and other.tp < rank.tp for other in registered.deployment.ranks)
-    is_left = shard.layout.replicated and shard.group not in span.chunks and not is_first
+    is_left = shard.group not in span.chunks and any(
+        rank.tp < registered.registration.rank.tp and other.shards.get(shard.group) is shard
+        for rank, other in registered.deployment.ranks.items()
+    )
     is_ours = shard.group in registered.shards and not is_left
     for chunk in span.chunks.get(shard.group, ()) if is_ours else range(len(span.digests)):
         expected[span.first + chunk] = True

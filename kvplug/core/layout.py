@@ -8,6 +8,21 @@ import msgspec
 from kvplug.core.errors import LayoutError, checked_int
 
 
+class TpSlice(msgspec.Struct, frozen=True):
+    """Slice `index` of the `count` into which an engine's `group` is cut. It is the same at any tensor-parallel size.
+
+    The ranks have the slices in order. Where there are more ranks than slices, neighbours have the same one.
+    """
+
+    group: str
+    index: int
+    count: int
+
+    def __post_init__(self) -> None:
+        if type(self.index) is not int or type(self.count) is not int or not 0 <= self.index < self.count < 2**31:
+            raise LayoutError(f"a slice needs integers with 0 <= index < count, not {self.index!r} and {self.count!r}")
+
+
 class Layout(msgspec.Struct, frozen=True, kw_only=True):
     """One group of layers on one rank, as `PagedKV.layout` derives it. msgspec can carry it to a scheduler."""
 
@@ -29,6 +44,8 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the window starts afresh at each multiple of `window`, and does not slide."""
     trimmed_regions: tuple[int, ...] = ()
     """Set if a chunk keeps only the blocks of the window before its end. These are a block's bytes in each region."""
+    tp_slice: TpSlice | None = None
+    """If set, the keys leave out the tensor-parallel rank and size."""
 
     def __post_init__(self) -> None:
         checked_int("block_size", self.block_size, 1, LayoutError)
@@ -49,6 +66,15 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_whole_only_at_chunk_ends(self) -> bool:
         return self.kind == "recurrent" or bool(self.trimmed_regions)
+
+    def engine_group(self, name: str) -> str:
+        """The group whose blocks it uses, given its own name."""
+        return self.tp_slice.group if self.tp_slice else name
+
+    def ranks_with_same_bytes(self, tp_size: int) -> int:
+        if self.replicated:
+            return tp_size
+        return max(tp_size // self.tp_slice.count, 1) if self.tp_slice else 1
 
     def blocks_per_chunk(self, chunk_tokens: int) -> int:
         """A recurrent group stores only the state at a chunk's end."""

@@ -6,7 +6,7 @@ import msgspec
 
 from kvplug.core.errors import LayoutError
 from kvplug.core.keys import NAMESPACE_BYTES, fingerprint
-from kvplug.core.layout import Layout, Rank
+from kvplug.core.layout import Layout, Rank, TpSlice
 
 _MODEL_PREFIX_BYTES = 8
 
@@ -68,10 +68,14 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
                 raise LayoutError(f"a chunk of {self.chunk_tokens} tokens is not whole blocks of group {name!r}")
             if self.rank.pp_size > 1 and not layout.layers:
                 raise LayoutError(f"group {name!r} must name its `layers`: pipelines can be split in many ways")
+            if (part := layout.tp_slice) and not _is_on_rank(part, self.rank):
+                raise LayoutError(f"group {name!r} is slice {part.index} of {part.count}, which is not on {self.rank}")
 
     def namespace(self, group: str, *, untrimmed: bool = False) -> bytes:
         layout = msgspec.structs.replace(self.groups[group], trimmed_regions=()) if untrimmed else self.groups[group]
         rank = msgspec.structs.replace(self.rank, tp=0) if layout.replicated else self.rank
+        if layout.tp_slice:
+            rank = msgspec.structs.replace(rank, tp=0, tp_size=1)
         described = [
             _hashed_fields(self.identity, _IDENTITY_FIELDS),
             _hashed_fields(layout, _LAYOUT_FIELDS),
@@ -81,11 +85,17 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
         return (model_prefix(self.identity.name) + digest)[:NAMESPACE_BYTES]
 
 
+def _is_on_rank(part: TpSlice, rank: Rank) -> bool:
+    if part.count >= rank.tp_size:
+        return part.count % rank.tp_size == 0 and part.index * rank.tp_size // part.count == rank.tp
+    return rank.tp_size % part.count == 0 and rank.tp * part.count // rank.tp_size == part.index
+
+
 def _hashed_fields(value: msgspec.Struct, always: tuple[str, ...]) -> dict[str, object]:
     """A field that was added later counts only when it is set, so that the keys of those who do not use it stay."""
     defaults = _defaults(type(value))
     return {
-        name: field
+        name: msgspec.structs.astuple(field) if isinstance(field, msgspec.Struct) else field
         for name, field in msgspec.structs.asdict(value).items()
         if name in always or field != defaults[name]
     }

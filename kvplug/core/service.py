@@ -35,6 +35,7 @@ HANDLERS: dict[type[calls.Call], Callable[[State, Any], Any]] = {
     calls.Clear: admin.clear,
     calls.GetStatus: admin.status,
     calls.TakeChanges: admin.take_changes,
+    calls.LeaveNotes: admin.leave_notes,
     calls.ReportPinning: admin.report_pinning,
     calls.ForgetWorker: admin.forget_worker,
     calls.BeginWorkerWrite: admin.begin_worker_write,

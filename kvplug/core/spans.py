@@ -139,7 +139,7 @@ def _missing_chunks(pool: Pool, registered: Registered, span: Span) -> tuple[dic
         for digest, chunk in reversed(list(absent)):
             if not pool.index.is_reserved(shard.namespace + digest):
                 missing.setdefault(chunk, []).append(shard)
-            elif shard.layout.replicated and registered.registration.rank.tp_size > 1:
+            elif shard.layout.ranks_with_same_bytes(registered.registration.rank.tp_size) > 1:
                 other_rank_writes = True
     return dict(sorted(missing.items())), other_rank_writes
 

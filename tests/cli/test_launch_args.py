@@ -34,6 +34,16 @@ def test_the_flags_survive_a_shell_and_lead_to_the_config(file, engine, monkeypa
     assert "config" not in json.loads(shlex.split(printed(engine))[-1])
 
 
+@pytest.mark.parametrize(
+    ("role", "roles"), [("prefill", ["kv_producer", "kv_both"]), ("decode", ["kv_consumer", "kv_producer"])]
+)
+def test_each_engine_of_a_pair_lists_nixl_first(file, role, roles):
+    settings = json.loads(shlex.split(printed("vllm", "--role", role, "--config", file))[-1])
+    nixl, own = settings["kv_connector_extra_config"]["connectors"]
+    assert (nixl["kv_connector"], [nixl["kv_role"], own["kv_role"]]) == ("NixlConnector", roles)
+    assert inline_config(own["kv_connector_extra_config"]).chunk_tokens == 48
+
+
 def test_tensorrt_llm_gets_yaml(file):
     text = printed("trtllm", "--config", file)
     assert yaml.safe_load(text)["kv_connector_config"]["connector_module"] == "kvplug_trtllm"
@@ -42,7 +52,13 @@ def test_tensorrt_llm_gets_yaml(file):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["vlm"], "nearest is 'vllm'"), (["transformers"], "no flags"), (["vllm", "--config", "no.toml"], "cannot read")],
+    [
+        (["vlm"], "nearest is 'vllm'"),
+        (["vllm", "--role", "both"], "it has prefill and decode"),
+        (["sglang", "--role", "decode"], "no role 'decode'$"),
+        (["transformers"], "no flags"),
+        (["vllm", "--config", "no.toml"], "cannot read"),
+    ],
 )
 def test_mistakes(arguments, message):
     with pytest.raises(kvplug.ConfigError, match=message):

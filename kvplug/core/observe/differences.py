@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from kvplug.core.layout import fields_difference, groups_difference
+from kvplug.core.layout import Layout, fields_difference, groups_difference
 from kvplug.core.namespace import Registration
 from kvplug.core.registry import Registry
 from kvplug.core.status import ModelStatus
@@ -117,9 +117,12 @@ def _difference(here: Registration, there: Registration) -> str | None:
     def plain(registration: Registration) -> dict[str, Any]:
         identity, sizes = asdict(registration.identity), ("tp_size", "pp_size", "cp_size")
         fields = {name: identity[name] for name in ("engine", "revision", "hasher")}
+        is_sliced = all(layout.tp_slice for layout in registration.groups.values())
         return {
             **fields,
+            "tp_shards": "set" if is_sliced else "unset",
             **dict(zip(sizes, registration.rank.sizes, strict=True)),
+            **({"tp_size": 1} if is_sliced else {}),
             "chunk_tokens": registration.chunk_tokens,
         }
 
@@ -132,7 +135,15 @@ def _difference(here: Registration, there: Registration) -> str | None:
     if here.identity.settings != there.identity.settings:
         # Only the path, since an engine's settings may hold secrets.
         return f"{_path('settings', _parsed(here), _parsed(there))} differs"
-    return groups_difference(here.groups, there.groups) if here.rank.pp == there.rank.pp else None
+    return groups_difference(_first_slices(here), _first_slices(there)) if here.rank.pp == there.rank.pp else None
+
+
+def _first_slices(registration: Registration) -> dict[str, Layout]:
+    """By the engine's groups. The slices of one differ only in their index."""
+    return {
+        layout.engine_group(name): replace(layout, tp_slice=layout.tp_slice and replace(layout.tp_slice, index=0))
+        for name, layout in registration.groups.items()
+    }
 
 
 def _parsed(registration: Registration) -> object:

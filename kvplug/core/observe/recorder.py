@@ -24,8 +24,8 @@ class Recorder:
         self._pooled_chunks = 0
 
     def looked_up(self, record: LookupRecord) -> Steps[None]:
-        if record.owner is not None and self.journal.is_followed_by(record.owner):
-            yield from self._tell_follower(record.owner, record)
+        if record.owner is not None and self.journal.wants_hits_of(record.owner):
+            yield from self._tell_journal(record.owner, record)
         if not record.prompt.registered.registration.purpose:
             yield from self._accounts.count(record)
 
@@ -39,7 +39,7 @@ class Recorder:
             self._accounts.uncounted.pop((call.owner, call.request), None)
 
     def stored(self, tier: str, keys: list[bytes]) -> None:
-        if keys and (self.events.has_observers or self.journal.has_followers):
+        if keys and (self.events.has_observers or self.journal.is_in_use):
             self._publish(ChunksStored(tier, keys))
         if tier == self._pool:
             self._pooled_chunks += len(keys)
@@ -79,7 +79,7 @@ class Recorder:
         self.events.emit(change)
         self.journal.add(change)
 
-    def _tell_follower(self, owner: int, record: LookupRecord) -> Steps[None]:
+    def _tell_journal(self, owner: int, record: LookupRecord) -> Steps[None]:
         prompt, search = record.prompt, record.search
         for part in slices(0, record.end // prompt.chunk_tokens, len(prompt.shards)):
             keys = prompt.present_keys(part)

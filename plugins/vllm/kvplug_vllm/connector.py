@@ -1,12 +1,13 @@
 """vLLM's hooks, each handed to the half that it belongs to."""
 
 import logging
+from collections.abc import Callable
 from functools import cached_property, partial, reduce
 from typing import Any
 
 import kvplug
 from kvplug.connector import Step, inline_config, warn_if_pool_is_small
-from kvplug_vllm import engine, internals, kinds, releases, support
+from kvplug_vllm import engine, internals, kinds, memory, releases, slices, support
 from kvplug_vllm.by_layer import LayerChooser, LayerWorker
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.messages import COUNTERS, Hello, Plan, Results, Stats, StayingOff
@@ -36,6 +37,7 @@ class KVPlugConnector(internals.Connector):
     _has_scheduler_class = False
     _segments: SegmentScheduler | None = None
     _layer_chooser: LayerChooser | None = None
+    _publish_events: Callable[[list[Any]], None] | None = None
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
@@ -72,11 +74,13 @@ class KVPlugConnector(internals.Connector):
         return True
 
     @classmethod
-    def get_required_kvcache_layout(cls, vllm_config: Any) -> None:
-        """Called once the weights are loaded. Any layout will do."""
-        inline_config(vllm_config.kv_transfer_config.kv_connector_extra_config)
-        if not support.why_off(vllm_config):
-            support.check_setup(vllm_config)
+    def get_required_kvcache_layout(cls, vllm_config: Any) -> str | None:
+        """Called once the weights are loaded. Any layout will do, unless heads must be cut into slices."""
+        shards = inline_config(vllm_config.kv_transfer_config.kv_connector_extra_config).tp_shards
+        if support.why_off(vllm_config):
+            return None
+        support.check_setup(vllm_config)
+        return slices.LAYOUT if shards and not vllm_config.model_config.use_mla else None
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         releases.check_neighbours(self)
@@ -86,7 +90,8 @@ class KVPlugConnector(internals.Connector):
         if self._off_reason:
             return
         run = Run.of(self._engine)
-        kv = internals.read_memory(self._engine, self._vllm_config, self._kv_cache_config, self._tensors)
+        shards = inline_config(self._engine.extra_config).tp_shards
+        kv = memory.read_memory(self._engine, self._vllm_config, self._kv_cache_config, self._tensors, shards)
         rank, layouts = internals.own_rank(), {name: group.layout for name, group in kv.items()}
         kv_bytes = self._engine.kv_bytes(layouts, self._kv_cache_config.num_blocks, rank, in_pool=False)
         self._cache = self._cache or open_cache(self._engine, kv_bytes)
@@ -98,8 +103,8 @@ class KVPlugConnector(internals.Connector):
             self._engine, self._vllm_config, self._kv_cache_config, self._tensors, model
         )
         if support.may_load_by_layer(self._vllm_config, self._engine):
-            (group,) = kv
-            self._layer_worker = LayerWorker(model, internals.pages_of(group, self._kv_cache_config, self._tensors))
+            pages = memory.pages_of(self._engine.groups[0].name, self._kv_cache_config, self._tensors)
+            self._layer_worker = LayerWorker(model, pages)
         blocks = min(group.block_count for group in kv.values())
         self._hello = Hello(identity, rank, layouts, blocks, self._cache.server_id, token_layout)
 
@@ -135,10 +140,12 @@ class KVPlugConnector(internals.Connector):
         self._segments = start_segment_scheduler(
             self._scheduler, self._engine, self._pool, self._vllm_config, self._cache, hellos, self._has_scheduler_class
         )
-        # The whole batch waits for a load by layer, and so would wait for another host's hung server.
-        is_local = self._has_scheduler_class and not self._scheduler.spans_hosts
-        if is_local and support.may_load_by_layer(self._vllm_config, self._engine):
+        # The whole batch waits for a load by layer: for another host's hung server, or for one slice after another.
+        is_quick = not self._scheduler.spans_hosts and len(hellos[0].layouts) == 1
+        if self._has_scheduler_class and is_quick and support.may_load_by_layer(self._vllm_config, self._engine):
             self._layer_chooser = LayerChooser(self._scheduler, self._engine)
+        if self._publish_events:
+            self._scheduler.publish_events_while_idle(self._publish_events)
         if not self._engine.recomputes_failed_loads:
             log.warning('A failed load will fail its request. Set "kv_load_failure_policy": "recompute".')
 

@@ -1,6 +1,7 @@
 """What the adapter knows of an engine and its requests, in its own terms. `engine` and `internals` read it."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -83,8 +84,10 @@ class Engine:
         """
         ranks = rank.world_size // self.hosts
         stages = -(-ranks // rank.tp_size)
-        sizes = (each.block_bytes * (stages if in_pool and each.replicated else ranks) for each in layouts.values())
-        return max(sizes, default=0) * blocks * self.replicas
+        sizes: Counter[str] = Counter()
+        for name, each in layouts.items():
+            sizes[each.engine_group(name)] += each.block_bytes * (stages if in_pool and each.replicated else ranks)
+        return max(sizes.values(), default=0) * blocks * self.replicas
 
     def chunk_tokens(self, wanted: int) -> int:
         unit, limit = self.block_unit, min(group.longest_chunk for group in self.groups)

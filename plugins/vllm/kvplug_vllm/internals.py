@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
+import msgspec
 import torch
 import vllm
 from msgspec.structs import replace
@@ -33,11 +34,9 @@ def interface() -> Iterator[None]:
 
 
 with interface():
-    from vllm import envs
     from vllm.distributed import get_pp_group, get_tp_group, kv_events
     from vllm.distributed.kv_transfer.kv_connector.v1 import base, metrics
     from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
-    from vllm.platforms import current_platform
     from vllm.v1.core import single_type_kv_cache_manager as managers
     from vllm.v1.core.kv_cache_utils import get_block_hash, maybe_convert_block_hash, resolve_block_hashes
     from vllm.v1.core.sched.output import KVConnectorBlockState, SchedulerOutput
@@ -88,69 +87,6 @@ def from_all_ranks(own: str) -> list[str]:
     return values
 
 
-def read_memory(
-    engine: Engine, config: Any, kv_config: Any, tensors: Mapping[str, torch.Tensor]
-) -> dict[str, kvplug.PagedKV]:
-    """The groups of which this pipeline stage has layers."""
-    memory = {}
-    with interface():
-        modules = layer_modules(config)
-        for group in engine.groups:
-            if layers := pages_of(group.name, kv_config, tensors):
-                backends = sorted({_backend(modules.get(layer)) for layer in layers})
-                memory[group.name] = kvplug.PagedKV(
-                    layers,
-                    group.block_size,
-                    window=group.window,
-                    recurrent=group.recurrent,
-                    replicated=group.replicated,
-                    chunked=group.chunked,
-                    trim=group.trim,
-                    format=" ".join([_device(), *backends, *_state_order(group.recurrent)]),
-                )
-    return memory
-
-
-def layer_modules(config: Any) -> Mapping[str, Any]:
-    return config.compilation_config.static_forward_context  # type: ignore[no-any-return]
-
-
-def pages_of(group: str, kv_config: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """By layer. A layer that shares another's KV is left out."""
-    engine_group, by_address = releases.groups(kv_config)[int(group)], dict[int, str]()
-    for layer in engine_group.layer_names:
-        by_address.setdefault(tensors[layer].data_ptr(), layer)
-    return {layer: _pages(layer, engine_group.kv_cache_specs[layer], tensors[layer]) for layer in by_address.values()}
-
-
-def _pages(layer: str, spec: Any, tensor: torch.Tensor) -> torch.Tensor:
-    """With the scheduler's blocks along axis 0. A kernel may split each into several."""
-    if isinstance(tensor, torch.Tensor) and tensor.dim() == 4 and spec.num_states % tensor.shape[2] == 0:
-        split = spec.num_states // tensor.shape[2]
-        if tensor[0].nbytes * split == spec.num_heads * spec.num_states * spec.state_content_size_bytes:
-            return torch.unflatten(tensor[: len(tensor) // split * split], 0, (-1, split))
-    shape = tuple(getattr(tensor, "shape", ()))
-    raise kvplug.LayoutError(f"the KV of {layer} has the shape {shape}, not vLLM's [block, head, token, content]")
-
-
-def _backend(module: Any) -> str:
-    return str(module.get_attn_backend().__name__) if hasattr(module, "get_attn_backend") else ""
-
-
-def _state_order(is_recurrent: bool) -> list[str]:
-    """A state is an opaque page, of the same size in either order. The default has no name in keys."""
-    order = envs.VLLM_SSM_CONV_STATE_LAYOUT
-    return [f"conv state {order}"] if is_recurrent and order not in (None, "SD") else []
-
-
-def _device() -> str:
-    """Kernels order a block's bytes to suit the processor."""
-    if current_platform.is_cpu():
-        amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)()
-        return f"cpu {torch.backends.cpu.get_cpu_capability()}{' AMX' * amx}"
-    return f"{current_platform.device_name} {tuple(current_platform.get_device_capability() or ())}"
-
-
 def transfer_results(ended: set[str], failed: set[str]) -> Any:
     """By request, not by block: vLLM stops if it is told of a hybrid model's bad blocks."""
     return KVConnectorTransferResults(finished_recving=ended, failed_recving=failed)
@@ -193,6 +129,15 @@ class Request:
     @property
     def params(self) -> Mapping[str, Any]:
         return self._request.kv_transfer_params or {}
+
+    @property
+    def is_prefilled_elsewhere(self) -> bool:
+        """Until its KV is on its way: NIXL then clears the flag."""
+        return bool(self.params.get("do_remote_prefill"))
+
+    @property
+    def is_salted(self) -> bool:
+        return bool(self._request.cache_salt)
 
     @property
     def has_more_than_text(self) -> bool:
@@ -395,6 +340,17 @@ class BlockEvents:
         )
         event.kv_cache_spec_kind, event.kv_cache_spec_sliding_window = self._kinds[group]
         return replace(event, token_ids=array("I", event.token_ids), session_id=None)
+
+    def encode(self, blocks: Any) -> bytes:
+        return msgspec.msgpack.encode(replace(blocks, token_ids=blocks.token_ids.tolist()))
+
+    def decode(self, data: bytes) -> Any:
+        """None if it is not what `encode` gives."""
+        try:
+            event = msgspec.msgpack.decode(data, type=kv_events.BlockStored)
+            return replace(event, token_ids=array("I", event.token_ids))
+        except (msgspec.DecodeError, OverflowError):
+            return None
 
     def stored(self, blocks: Any, medium: str) -> Any:
         return replace(blocks, token_ids=blocks.token_ids.tolist(), medium=medium)

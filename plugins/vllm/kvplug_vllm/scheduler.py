@@ -5,7 +5,7 @@ import secrets
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -66,7 +66,8 @@ class SchedulerHalf:
             windows_at_prompt_end={each.name: each.window or 1 for each in engine.groups if each.is_at_prompt_end},
             servers=self._servers,
         )
-        self._announcer, self._announced_resets = Announcer(self.model, events) if events else None, 0
+        self._announcer = Announcer(self.model, events, loads=engine.loads) if events else None
+        self._announced_resets = 0
         self._chunk = self.model.chunk_tokens
         self._requests: dict[str, Tracked] = {}
         self._refusals: dict[str, str] = {}
@@ -133,11 +134,13 @@ class SchedulerHalf:
             return self._refuse(request, error)
         loads, saves = self._engine.loads and options.load and request.may_load, self._engine.saves and options.save
         saves = saves and self._pool.resets != self._stale_at
-        computed = self._pool.cached_tokens(request) if loads else 0
-        self._scheduler.begin(request.id, keys, request.tokens, load=loads, save=saves, computed=computed)
+        # A MultiConnector would wait for our lookup even though NIXL has the whole prompt.
+        loads = loads and not request.is_prefilled_elsewhere
         # vLLM's hashes leave tags out, so a router would take that KV for any request's.
         if announcer := None if options.tags else self._announcer:
             announcer.learn(request, keys.digests)
+        computed = self._pool.cached_tokens(request) if loads else 0
+        self._scheduler.begin(request.id, keys, request.tokens, load=loads, save=saves, computed=computed)
         known = Tracked(request, recipe, request.tokens, adapter and adapter.id, loads, saves, self._chunk, announcer)
         return self._track(known, computed)
 
@@ -151,7 +154,10 @@ class SchedulerHalf:
     def match(self, request_id: str, computed: int) -> int | None:
         self._look_up_named_requests()
         if request_id in self._unnamed:
-            return None
+            if not (request := self._unnamed[request_id][0]).is_prefilled_elsewhere:
+                return None
+            del self._unnamed[request_id]
+            self._refuse(request, kvplug.InputError("its LoRA's files were still being read when its KV came"))
         if (known := self._requests.get(request_id)) and known.running:
             # Preempted by a reset, which vLLM names only after it has scheduled the request again.
             self._preempt(known)
@@ -223,7 +229,7 @@ class SchedulerHalf:
         self._tags = {"reset": secrets.token_hex(16)}
         self._stale_at = self._pool.resets if self._pool.refused_reset else None
         if self._announcer:
-            self._announcer.withdraw(forget=True)
+            self._announcer.set_apart()
         waiting = [known.request for known in self._requests.values() if not known.request.computed]
         waiting += [request for request, _, _ in self._unnamed.values()]
         self._drop(self._requests.values())
@@ -235,8 +241,12 @@ class SchedulerHalf:
             return []
         if self._announced_resets != self._pool.resets:  # vLLM has told routers that everything is gone
             self._announced_resets = self._pool.resets
-            self._announcer.withdraw(forget=False)
+            self._announcer.repeat()
         return self._announcer.take()
+
+    def publish_events_while_idle(self, publish: Callable[[list[Any]], None]) -> None:
+        if self._announcer:
+            self._announcer.publish_while_idle(publish)
 
     def take_counts(self) -> dict[str, int]:
         errors = sum(self._cache.faults.values())

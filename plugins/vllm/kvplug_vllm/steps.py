@@ -1,10 +1,12 @@
-"""The class for vLLM's `--scheduler-cls`. It adds the two things that a connector cannot do.
+"""The class for vLLM's `--scheduler-cls`. It adds what a connector cannot do.
 
-It computes the gaps between segments as extra rows of a batch, and drops a token that came from a failed load by layer.
+It computes the gaps between segments as extra rows of a batch, drops a token that came from a failed load by layer, and
+lets KV events be published while the engine is idle.
 """
 
 import itertools
 import time
+from functools import partial
 from typing import Any
 
 from kvplug_vllm import releases
@@ -15,6 +17,7 @@ from kvplug_vllm.segments.rows import RowBudget
 
 with interface():
     from vllm import SamplingParams, outputs
+    from vllm.distributed.kv_events import KVEventBatch
     from vllm.v1.core.sched import async_scheduler, scheduler
     from vllm.v1.core.sched.interface import PauseState
     from vllm.v1.core.sched.output import NewRequestData
@@ -32,7 +35,14 @@ def make_scheduler(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
     made = kind(vllm_config, *args, **kwargs)
     if releases.has("scheduler_cls") and isinstance(made.connector, KVPlugConnector):
         Steps(made)
+    for connector in getattr(made.connector, "_connectors", [made.connector]):  # those of a MultiConnector
+        if isinstance(connector, KVPlugConnector):
+            connector._publish_events = partial(_publish, made)
     return made
+
+
+def _publish(made: Any, events: list[Any]) -> None:
+    made.kv_event_publisher.publish(KVEventBatch(time.time(), events))
 
 
 class Steps:

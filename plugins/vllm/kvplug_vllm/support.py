@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import kvplug
-from kvplug_vllm import releases
+from kvplug.connector import inline_config
+from kvplug_vllm import releases, slices
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.internals import interface
 from kvplug_vllm.plugin import SCHEDULER_CLASS
@@ -83,6 +84,8 @@ def check_setup(config: Any) -> None:
     parallel = config.parallel_config
     with interface():
         releases.check_sleep(config)
+        if shards := inline_config(config.kv_transfer_config.kv_connector_extra_config).tp_shards:
+            slices.check_setup(config, shards)
         if parallel.prefill_context_parallel_size > 1:
             raise _refusal("prefill context parallelism")
         if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import kvplug
-from kvplug_vllm import internals
+from kvplug_vllm import internals, memory
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.messages import Hello
 from kvplug_vllm.scheduler import SchedulerHalf
@@ -27,9 +27,9 @@ def start_segment_worker(
     if reason := support.why_not(config, engine):
         return None, reason
     (group,) = engine.groups
-    pages = internals.pages_of(group.name, kv_config, tensors)
+    pages = memory.pages_of(group.name, kv_config, tensors)
     try:
-        slots = Slots(internals.layer_modules(config), pages, group.block_size, config.model_config.dtype)
+        slots = Slots(memory.layer_modules(config), pages, group.block_size, config.model_config.dtype)
         return SegmentWorker(model, slots, partial(support.frequencies, config)), slots.layout
     except kvplug.LayoutError as error:
         return None, str(error)

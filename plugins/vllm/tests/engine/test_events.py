@@ -1,5 +1,6 @@
 """What a cache-aware router learns from vLLM's event stream."""
 
+import json
 import signal
 import time
 
@@ -21,6 +22,8 @@ class Router:
     def __init__(self):
         self.blocks = {"GPU": set(), "CPU": set(), "STORAGE": set()}
         self.block_size, self._described = 0, {}
+        self.orphans = 0
+        """Events whose parent it did not know, which llm-d drops."""
 
     def publish(self, batch):
         for event in msgspec.msgpack.decode(msgspec.msgpack.encode(batch), type=KVEventBatch).events:
@@ -40,6 +43,8 @@ class Router:
     def _stored(self, event):
         parents = [event.parent_block_hash, *event.block_hashes]
         self.block_size = size = event.block_size
+        parent = event.group_idx, event.parent_block_hash
+        self.orphans += not (event.parent_block_hash is None or any(parent in each for each in self.blocks.values()))
         for at, each in enumerate(event.block_hashes):
             own = [rows and rows[at] for rows in (event.extra_keys, getattr(event, "lookahead_token_ids", None))]
             facts = (parents[at], event.token_ids[at * size :][:size], *own, event.kv_cache_spec_kind, event.lora_name)
@@ -97,7 +102,7 @@ def test_each_way_of_leaving_a_tier(watched, closing, tmp_path):
     assert counts_after(prompt(5)) == (0, 0)
 
 
-def test_what_another_engine_stored_is_announced_at_its_first_hit_and_again_after_a_reset(watched, server, standin):
+def test_what_an_engine_without_events_stored_is_announced_at_its_first_hit(watched, server, standin):
     standin({"chunk_tokens": 32}).ask(prompt(70))
     engine, router = watched(server)
     for _ in range(2):
@@ -108,13 +113,62 @@ def test_what_another_engine_stored_is_announced_at_its_first_hit_and_again_afte
     assert router.counts() == (0, 0)
 
 
+def step_until(engine, condition):
+    def stepped():
+        engine.scheduler.connector._scheduler._announcer.linger()
+        engine.step()
+        return condition()
+
+    wait_until(stepped)
+
+
+@pytest.mark.parametrize("more", [{}, {"drafts": True}, {"window": 64}], ids=str)
+def test_a_restarted_engine_announces_all_that_the_server_has(watched, closing, tmp_path, more):
+    server = closing(ServerProcess({"tiers": [{"type": "cpu", "size": "64MiB"}, MockTier(tmp_path).config]}))
+    (first, before), cache = watched(server, **more), closing(kvplug.Cache(server.config))
+    for seed in range(3):
+        first.add(prompt(3300, seed), 1)
+        first.run()
+    cache.flush()
+    blocks = 3 * 206 * (2 if "window" in more else 1)
+    step_until(first, lambda: before.counts() == (blocks, blocks))
+
+    second, after = watched(server, **more)
+    after._described = before._described
+    step_until(second, lambda: after.counts() == (blocks, blocks))
+    assert (after.blocks["CPU"], after.orphans) == (before.blocks["CPU"], 0)
+    cache.clear(tier="cpu")
+    step_until(second, lambda: after.counts() == (0, blocks))
+
+    # This router subscribed only once the engine was ready.
+    second.scheduler.kv_event_publisher = late = Router()
+    second.add(prompt(5))
+    step_until(second, lambda: late.counts() == (0, blocks))
+    assert second.scheduler.reset_prefix_cache()
+    second.run()
+    assert (late.counts(), late.orphans) == ((0, blocks), 0)
+
+
+def test_a_neighbours_stores_are_announced_unless_salted_or_of_other_weights(watched, server):
+    (first, own), (second, router) = watched(server), watched(server)
+    first.add(prompt(70, seed=1), cache_salt="secret")
+    first.add(prompt(70))
+    step_until(first, lambda: own.counts() == (8, 0))
+    step_until(second, lambda: router.counts() == (4, 0))
+    assert first.scheduler.reset_prefix_cache(reset_connector=True)
+    first.ask(prompt(200, seed=2))
+    assert own.counts() == (12, 0)
+    second.ask(prompt(70, seed=3))
+    first.ask(prompt(5))
+    assert (own.counts(), router.counts()) == ((12, 0), (8, 0))
+
+
 def test_a_subscriber_to_real_vllm(closing, tmp_path):
     disk = {"type": "disk", "path": str(tmp_path / "kv"), "size": "1GiB"}
     server = closing(ServerProcess({"tiers": [{"type": "cpu", "size": "24MiB"}, disk]}))  # two chunks of SmolLM2
-    flags = ["--kv-transfer-config", msgspec.json.encode(transfer(server.config)).decode()]
     events = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": f"ipc://{tmp_path}/events"}
-    engine = closing(Served(tmp_path / "log", *flags, "--kv-events-config", msgspec.json.encode(events).decode()))
-    engine.http("/health")
+    flags = ["--kv-transfer-config", json.dumps(transfer(server.config)), "--kv-events-config", json.dumps(events)]
+    flags += ["--scheduler-cls", "kvplug_vllm.Scheduler"]
     subscriber, router = closing(closing(zmq.Context()).socket(zmq.SUB)), Router()
     subscriber.connect(events["endpoint"])
     subscriber.subscribe(b"")
@@ -124,10 +178,20 @@ def test_a_subscriber_to_real_vllm(closing, tmp_path):
             router.publish(msgspec.msgpack.decode(subscriber.recv_multipart()[-1], type=KVEventBatch))
         return tuple(count * router.block_size for count in router.counts())
 
-    engine.ask(prompt(520))
-    wait_until(lambda: tokens() == (512, 512))
-    first = set(router.blocks["CPU"])
-    assert first <= router.blocks["GPU"]
-    engine.ask(prompt(520, seed=1))
-    wait_until(lambda: tokens() == (512, 1024))
-    assert first.isdisjoint(router.blocks["CPU"])
+    with Served(tmp_path / "log", *flags) as engine:
+        engine.ask(prompt(520))
+        wait_until(lambda: tokens() == (512, 512))
+        first = set(router.blocks["CPU"])
+        assert first <= router.blocks["GPU"]
+        engine.ask(prompt(520, seed=1))
+        wait_until(lambda: tokens() == (512, 1024))
+        assert first.isdisjoint(router.blocks["CPU"])
+
+    before, router = router, Router()
+    with Served(tmp_path / "log", *flags) as engine, kvplug.Cache(server.config) as cache:
+        engine.http("/health")
+        wait_until(lambda: tokens() == (512, 1024))
+        assert (router.blocks["STORAGE"], router.orphans) == (before.blocks["STORAGE"], 0)
+        time.sleep(2)  # until the engine has stopped stepping
+        cache.clear(tier="disk")
+        wait_until(lambda: tokens() == (512, 0))

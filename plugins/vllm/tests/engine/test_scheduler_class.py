@@ -220,7 +220,7 @@ def test_two_ranks_load_segments_from_disk_after_a_restart(tmp_path):
     tokens, segments = documents(1, 2, 3, 4)
     config = {
         "chunk_tokens": 2048,
-        "tiers": [{"type": "cpu", "size": "256MiB"}, {"type": "disk", "path": str(tmp_path)}],
+        "tiers": [{"type": "cpu", "size": "256MiB"}, {"type": "disk", "path": str(tmp_path), "size": "1GiB"}],
     }
     answers = []
     for _ in range(2):

@@ -1,0 +1,74 @@
+"""What engines have said about chunks, kept for other engines and for their own next run.
+
+The service knows a chunk only by its key. A router needs the chunk's tokens, which only an engine has seen.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvplug.core.events import Change, ChunksCleared, ChunksStored
+
+_MOST_BYTES = 2**27
+_BYTES_OF_AN_ENTRY = 400
+
+
+@dataclass(slots=True)
+class Note:
+    data: bytes
+    position: int
+    """Of its chunk in the prompt."""
+    tiers: tuple[str, ...]
+    """Those that the chunk is known to be in."""
+    known_to: tuple[int, ...]
+    """The followers that have it."""
+
+
+class Notes:
+    """A note goes when its chunk leaves its last tier. Beyond the limit, those stored or hit longest ago go first."""
+
+    def __init__(self) -> None:
+        self.by_key: OrderedDict[bytes, Note] = OrderedDict()
+        self._bytes = 0
+
+    def add(self, owner: int, key: bytes, data: bytes, position: int) -> None:
+        tiers = self._remove(key).tiers if key in self.by_key else ()
+        self.by_key[key] = Note(data, position, tiers, (owner,))
+        self._bytes += len(data) + _BYTES_OF_AN_ENTRY
+        while self._bytes > _MOST_BYTES:
+            self._remove(next(iter(self.by_key)))
+
+    def follow(self, change: Change) -> None:
+        if isinstance(change, ChunksStored):
+            self.found_in(change.tier, change.keys)
+            return
+        if isinstance(change, ChunksCleared):
+            keys = [key for key in self.by_key if key.startswith(change.prefix)]
+        else:
+            keys = change.keys
+        for key in keys:
+            if note := self.by_key.get(key):
+                note.tiers = tuple(tier for tier in note.tiers if tier != change.tier)
+                if not note.tiers:
+                    self._remove(key)
+
+    def found_in(self, tier: str, keys: Iterable[bytes]) -> list[bytes]:
+        """Gives the keys of the notes to which that is news."""
+        news = []
+        for key in keys:
+            if note := self.by_key.get(key):
+                self.by_key.move_to_end(key)
+                if tier not in note.tiers:
+                    note.tiers += (tier,)
+                    news.append(key)
+        return news
+
+    def keys_in(self, namespaces: tuple[bytes, ...]) -> list[bytes]:
+        """Prompts' last chunks come first, so that popping gives each chunk after the one before it."""
+        keys = [key for key in self.by_key if key.startswith(namespaces)]
+        return sorted(keys, key=lambda key: -self.by_key[key].position)
+
+    def _remove(self, key: bytes) -> Note:
+        note = self.by_key.pop(key)
+        self._bytes -= len(note.data) + _BYTES_OF_AN_ENTRY
+        return note
