@@ -9,7 +9,7 @@ CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba; command -v
 export PATH := $(abspath $(BIN)):$(PATH)
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-engines test-releases test-gpu test-cufile test-packages test-pythons test-sanitizers soak bench-peers servers dist bench bench-engines lint install
+.PHONY: demo test test-engines test-releases test-gpu test-cufile test-packages test-pythons test-sanitizers soak bench-peers servers dist bench bench-mooncake bench-engines lint install
 
 demo: install
 	$(BIN)/kvplug demo --segments $(ARGS)
@@ -45,6 +45,10 @@ test-sanitizers: install
 
 bench: install
 	$(BIN)/pytest benchmarks --benchmark-columns=median,iqr,rounds $(ARGS)
+
+# Mooncake listens on all interfaces.
+bench-mooncake: install
+	engines/loopback.sh $(BIN)/pytest benchmarks/test_mooncake.py --benchmark-columns=median,iqr,rounds $(ARGS)
 
 # Valkey and SeaweedFS, for the tests of the remote tiers.
 servers: build/servers/bin/weed

@@ -21,6 +21,15 @@ class Pool(NamedTuple):
     address: int
     size: int
     descriptor: int
+    least_piece_bytes: int
+    """Shorter pieces are copied, so that they join their neighbours in the staging memory."""
+
+    def offset_of(self, buffer: memoryview) -> int | None:
+        """None for a piece that must be copied."""
+        if len(buffer) < self.least_piece_bytes:
+            return None
+        offset = address_of(buffer) - self.address
+        return offset if 0 <= offset <= self.size - len(buffer) else None
 
 
 def address_of(view: memoryview) -> int:
@@ -47,22 +56,24 @@ class Placement:
         self.values = [self._place_value(value, size) for value, size in zip(values, sizes, strict=True)]
 
     def _place_value(self, buffers: kvplug.Buffers, left: int) -> list[Piece]:
-        pieces = []
+        pieces: list[Piece] = []
         for buffer in buffers:
-            if used := buffer[:left]:
-                pieces.append(self._place(used))
-                left -= len(used)
-        return [*pieces, self._take_staging(left)] if left else pieces
+            if not (used := buffer[:left]):
+                continue
+            left -= len(used)
+            if self._pool and (offset := self._pool.offset_of(used)) is not None:
+                pieces.append((POOL, offset, len(used)))
+            else:
+                self.staged.append((self.staging_bytes, used))
+                self._add_staging(pieces, len(used))
+        if left:
+            self._add_staging(pieces, left)
+        return pieces
 
-    def _place(self, buffer: memoryview) -> Piece:
-        if self._pool and 0 <= (offset := address_of(buffer) - self._pool.address) <= self._pool.size - len(buffer):
-            return POOL, offset, len(buffer)
-        self.staged.append((self.staging_bytes, buffer))
-        return self._take_staging(len(buffer))
-
-    def _take_staging(self, length: int) -> Piece:
+    def _add_staging(self, pieces: list[Piece], length: int) -> None:
+        start = pieces.pop()[1] if pieces and pieces[-1][0] == STAGING else self.staging_bytes
         self.staging_bytes += length
-        return STAGING, self.staging_bytes - length, length
+        pieces.append((STAGING, start, self.staging_bytes - start))
 
 
 class Channel:

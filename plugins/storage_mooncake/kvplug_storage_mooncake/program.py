@@ -12,10 +12,11 @@ import signal
 import socket
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple, NoReturn
 
-# How the line begins with which it ends its start.
+# When its start is over, it prints a line that begins with one of these.
 READY, DOWN, WRONG_SETTING = "kvplug ready", "kvplug down: ", "kvplug wrong setting: "
 
 POOL, STAGING = 0, 1
@@ -25,6 +26,7 @@ Piece = tuple[int, int, int]
 _LENGTH_BYTES = 4
 _CONNECT_SECONDS = 2
 _PR_SET_PDEATHSIG = 1
+_WAITING_NICENESS = 10
 
 
 class Settings(NamedTuple):
@@ -63,8 +65,9 @@ class _Store:
         self._store, self._settings = mooncake.MooncakeDistributedStore(), settings
         self._replication = mooncake.ReplicateConfig()
         self._replication.replica_num = settings.replicas
-        # A call that waits for its transfer keeps a core busy. Too many starve the threads that move the bytes.
-        self._transfers = threading.Semaphore(max(len(os.sched_getaffinity(0)) // 2, 1))
+        # A call spins while it waits for its transfer, so it must yield to the threads that move the bytes.
+        # On Linux, `nice` applies to one thread.
+        self._transfers = ThreadPoolExecutor(initializer=os.nice, initargs=(_WAITING_NICENESS,))
         self._pool_address = 0
         self._pool = ExitStack()
 
@@ -110,11 +113,10 @@ class _Store:
             case "remove_matches":
                 return [store.remove_by_regex(pattern, force=True) for pattern in names]
             case "get":
-                with self._transfers:
-                    return store.batch_get_into_multi_buffers(names, pointers, lengths)
+                return self._transfers.submit(store.batch_get_into_multi_buffers, names, pointers, lengths).result()
             case "put":
-                with self._transfers:
-                    return store.batch_put_from_multi_buffers(names, pointers, lengths, self._replication)
+                arguments = names, pointers, lengths, self._replication
+                return self._transfers.submit(store.batch_put_from_multi_buffers, *arguments).result()
         raise ValueError(f"unknown action {action!r}")
 
     def _sizes(self, names: list[str]) -> list[int]:

@@ -14,6 +14,8 @@ from kvplug_storage_mooncake.removals import Removals
 log = logging.getLogger("kvplug")
 
 _ABSENT = codes.NOT_FOUND, codes.BEING_WRITTEN
+# Over TCP each piece is a request of its own, which costs about as much as copying this many bytes.
+_LEAST_TCP_PIECE_BYTES = 512 * 1024
 # The master goes through all of its keys.
 _CLEAR_PATIENCE = 8
 # Between looks at a value that another server is writing.
@@ -27,11 +29,12 @@ class MooncakeTier(kvplug.BackingTier):
     def __init__(self, options: Options) -> None:
         check(options)
         self._prefix = f"{options.prefix}@"  # no prefix has an @, so none takes in another's keys
+        self._least_piece_bytes = _LEAST_TCP_PIECE_BYTES if options.protocol == "tcp" else 0
         self._client, self._removals = Client(options), Removals()
         self._was_up = self._connect()
 
     def share_pool(self, pool: memoryview, descriptor: int) -> None:
-        self._client.use_pool(Pool(address_of(pool), len(pool), descriptor))
+        self._client.use_pool(Pool(address_of(pool), len(pool), descriptor, self._least_piece_bytes))
         if self._was_up:
             self._connect()
 
