@@ -27,7 +27,6 @@ _DEFAULT_VARIABLES = {
     # A batch from a fragmented pool has thousands of pieces, and what overflows these queues fails.
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
     "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
-    "GLOG_minloglevel": "1",
 }
 
 

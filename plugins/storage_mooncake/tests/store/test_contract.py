@@ -1,6 +1,7 @@
 """The tier's own methods."""
 
 import random
+from itertools import pairwise
 
 import pytest
 from mooncake_store import MooncakeStore
@@ -23,6 +24,7 @@ class TestTheContract(TierSuite):
         return store.nodes[0].paused()
 
 
+@pytest.mark.usefixtures("no_copies")
 def test_a_value_in_thousands_of_pieces_of_the_pool(settings, open_tier, give_pool):
     pool = give_pool(tier := open_tier(settings, timeout_seconds=20))
     pool[: 2**24] = value = random.Random(0).randbytes(2**24)
@@ -31,6 +33,16 @@ def test_a_value_in_thousands_of_pieces_of_the_pool(settings, open_tier, give_po
     assert (tier.read([KEY], [target]), pool[2**24 :] == value) == ([2**24], True)
 
 
+def test_long_and_short_pieces_of_the_pool_in_one_value(settings, open_tier, give_pool):
+    pool = give_pool(tier := open_tier(settings))
+    pool[: 2**22] = value = random.Random(0).randbytes(2**22)
+    source = [pool[start:end] for start, end in pairwise([0, 10, 5000, 2**20, 2**20 + 1, 2**22])]
+    target = [pool[2**22 + start : 2**22 + end] for start, end in pairwise([0, 2**21, 2**21 + 7, 2**21 + 9, 2**23])]
+    assert (tier.write([KEY], [source]), tier.read([KEY], [target])) == ([True], [2**22])
+    assert pool[2**22 : 2**24] == value + bytes(2**23)
+
+
+@pytest.mark.usefixtures("no_copies")
 def test_a_read_touches_no_more_of_the_pool_than_its_buffers(settings, open_tier, give_pool):
     pool = give_pool(tier := open_tier(settings))
     tier.write([b"long", b"short"], [[memoryview(b"L" * 100)], [memoryview(b"S" * 3)]])

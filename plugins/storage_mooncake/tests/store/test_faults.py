@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ import kvplug
 from kvplug.testing import MockEngine, MockRequest, assert_idle, wait_until
 
 REQUEST = MockRequest(range(64))
-KEYS = [bytes([number]) for number in range(64)]
+KEYS = [bytes([number]) for number in range(16)]
 
 
 def client_processes(parent="self"):
@@ -40,17 +41,18 @@ def saved(cache):
 def test_nothing_lands_in_the_pool_when_a_stopped_node_resumes(store, settings, open_tier, give_pool):
     pool = give_pool(tier := open_tier(settings, timeout_seconds=2))
     pool[: 2**24] = stored = random.Random(0).randbytes(2**24)
-    first_half, second_half = ([[pool[start + n * 2**18 :][: 2**18]] for n in range(64)] for start in (0, 2**24))
+    first_half, second_half = ([[pool[start + n * 2**20 :][: 2**20]] for n in range(16)] for start in (0, 2**24))
     assert all(tier.write(KEYS, first_half))
     with store.nodes[0].paused():
         with pytest.raises(kvplug.UnavailableError, match="no answer to 'get'"):
             tier.read(KEYS, first_half)
         assert client_processes() == []
         pool[: 2**24] = next_owners = b"\xa5" * 2**24
-    assert tier.read(KEYS, second_half) == [2**18] * 64
+    assert tier.read(KEYS, second_half) == [2**20] * 16
     assert (pool[: 2**24] == next_owners, pool[2**24 :] == stored) == (True, True)
 
 
+@pytest.mark.usefixtures("no_copies")
 def test_a_stopped_node_costs_a_miss_and_harms_no_other_prompt(store, settings, open_cache):
     cache = open_cache(settings, timeout_seconds=2)
     engine, whole_pool = saved(cache), MockRequest(range(1000, 1000 + 256 * 8))
@@ -58,6 +60,7 @@ def test_a_stopped_node_costs_a_miss_and_harms_no_other_prompt(store, settings, 
         assert engine.load(REQUEST) == 0
         assert_idle(cache)
         assert engine.save(whole_pool) == 2048  # so it has the pages of the failed read
+    time.sleep(0.5)  # for any late bytes to arrive
     cache.flush()
     assert engine.load(whole_pool) == 2048  # which raises on a wrong byte
     wait_until(lambda: engine.load(REQUEST) == 64, 30)
