@@ -11,6 +11,7 @@ import torch
 from mooncake_store import HOST, MooncakeStore, is_in_a_network_namespace
 
 import kvplug
+from kvplug._native import create_sealed_memory
 from kvplug.testing import wait_until
 from kvplug_storage_mooncake import MooncakeTier, Options
 from kvplug_storage_mooncake.channel import address_of
@@ -85,8 +86,7 @@ def against_the_bare_client(against_floor, cleanup, store, chunk_bytes, operatio
 def test_the_tier_alone(against_the_bare_client, cleanup, store, chunk_bytes, operation):
     """Called as the service calls it: four threads, batches of 16 MiB, and a header outside the pool for each chunk."""
     tier = cleanup.enter_context(closing(MooncakeTier(Options(store.master.address, timeout_seconds=25))))
-    cleanup.callback(os.close, descriptor := os.memfd_create("pool"))
-    os.ftruncate(descriptor, TOTAL_BYTES)
+    cleanup.callback(os.close, descriptor := create_sealed_memory("pool", TOTAL_BYTES))
     pool = memoryview(mmap.mmap(descriptor, 0))
     pool[:] = os.urandom(TOTAL_BYTES)
     tier.share_pool(pool, descriptor)

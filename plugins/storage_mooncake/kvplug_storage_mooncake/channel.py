@@ -13,6 +13,7 @@ from kvplug_storage_mooncake import program
 from kvplug_storage_mooncake.program import POOL, STAGING, Piece
 
 _LEAST_STAGING_BYTES = 1024**2
+_MFD_CLOEXEC = 1
 
 
 class Pool(NamedTuple):
@@ -39,6 +40,14 @@ def address_of(view: memoryview) -> int:
     address: int = py_buffer[0]
     ctypes.pythonapi.PyBuffer_Release(py_buffer)
     return address
+
+
+def _create_memory_file() -> int:
+    """Through the C library, since conda's Pythons may lack `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"mooncake-staging", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class Placement:
@@ -86,7 +95,7 @@ class Channel:
             self._socket, their_socket = socket.socketpair()
             cleanup.enter_context(self._socket)
             theirs.enter_context(their_socket)
-            theirs.callback(os.close, descriptor := os.memfd_create("mooncake-staging"))
+            theirs.callback(os.close, descriptor := _create_memory_file())
             os.ftruncate(descriptor, self.staging_bytes)
             memory = cleanup.enter_context(mmap.mmap(descriptor, 0))
             self._staging = cleanup.enter_context(memoryview(memory))

@@ -115,8 +115,8 @@ class _Store:
             case "get":
                 return self._transfers.submit(store.batch_get_into_multi_buffers, names, pointers, lengths).result()
             case "put":
-                arguments = names, pointers, lengths, self._replication
-                return self._transfers.submit(store.batch_put_from_multi_buffers, *arguments).result()
+                put = store.batch_put_from_multi_buffers
+                return self._transfers.submit(put, names, pointers, lengths, self._replication).result()
         raise ValueError(f"unknown action {action!r}")
 
     def _sizes(self, names: list[str]) -> list[int]:

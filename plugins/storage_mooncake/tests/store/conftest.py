@@ -7,6 +7,7 @@ import pytest
 from mooncake_store import MooncakeStore
 
 import kvplug
+from kvplug._native import create_sealed_memory
 from kvplug.config import Choice
 from kvplug.plugins import Kind, Plugins
 from kvplug.testing import assert_idle
@@ -66,8 +67,7 @@ def give_pool(cleanup):
     """Gives a tier a pool of 32 MiB, as the service does, and returns it."""
 
     def give_pool(tier):
-        cleanup.callback(os.close, descriptor := os.memfd_create("pool"))
-        os.ftruncate(descriptor, 2**25)
+        cleanup.callback(os.close, descriptor := create_sealed_memory("pool", 2**25))
         tier.share_pool(pool := memoryview(mmap.mmap(descriptor, 0)), descriptor)
         return pool
 
