@@ -17,6 +17,7 @@ import pytest
 import stores
 from hypothesis import settings
 from hypothesis.stateful import run_state_machine_as_test
+from mooncake_store import MooncakeStore
 
 import kvplug
 from kvplug import _native
@@ -198,6 +199,15 @@ class TestRemoteTiers(TierSuite):
 def test_kv_through_a_remote_tier(request, store):
     with kvplug.Cache({"tiers": [POOL, request.getfixturevalue(store).config()]}) as cache:
         store_and_load(cache, drop_from_pool=True)
+
+
+def test_kv_through_mooncake():
+    if sys.version_info >= (3, 14):  # for which Mooncake has no wheel
+        with pytest.raises(kvplug.ConfigError, match="set `python` to a Python that has it"):
+            open_tier({"type": "mooncake", "master": "127.0.0.1:1", "timeout_seconds": 25})
+    else:
+        with MooncakeStore() as store, kvplug.Cache({"tiers": [POOL, store.config(timeout_seconds=25)]}) as cache:
+            store_and_load(cache, drop_from_pool=True)
 
 
 def test_s3_credentials_from_a_profile(s3, monkeypatch):
