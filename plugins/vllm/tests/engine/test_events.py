@@ -127,10 +127,10 @@ def test_a_restarted_engine_announces_all_that_the_server_has(watched, closing, 
     server = closing(ServerProcess({"tiers": [{"type": "cpu", "size": "64MiB"}, MockTier(tmp_path).config]}))
     (first, before), cache = watched(server, **more), closing(kvplug.Cache(server.config))
     for seed in range(3):
-        first.add(prompt(3300, seed), 1)
+        first.add(prompt(3000, seed), 1)
         first.run()
     cache.flush()
-    blocks = 3 * 206 * (2 if "window" in more else 1)
+    blocks = 3 * 186 * (2 if "window" in more else 1)
     step_until(first, lambda: before.counts() == (blocks, blocks))
 
     second, after = watched(server, **more)
@@ -144,6 +144,7 @@ def test_a_restarted_engine_announces_all_that_the_server_has(watched, closing, 
     second.scheduler.kv_event_publisher = late = Router()
     second.add(prompt(5))
     step_until(second, lambda: late.counts() == (0, blocks))
+    second.run()
     assert second.scheduler.reset_prefix_cache()
     second.run()
     assert (late.counts(), late.orphans) == ((0, blocks), 0)
