@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -43,7 +43,7 @@ class Announcer:
         }
         self._chunks: OrderedDict[bytes, _Chunk] = OrderedDict()
         self._out: list[Any] = []
-        self._to_repeat: list[_Chunk] = []
+        self._to_repeat: deque[_Chunk] = deque()
         self._leaves_notes, self._reads_notes = True, loads
         self._has_announced = self._has_had_request = False
         self._asked: Future[kvplug.Changes] | None = model.changes()
@@ -82,7 +82,7 @@ class Announcer:
         """For a router that has forgotten or missed what was announced."""
         with self._lock:
             announced = (chunk for chunk in self._chunks.values() if chunk.tiers)
-            self._to_repeat = sorted(announced, key=lambda chunk: -chunk.position)
+            self._to_repeat = deque(sorted(announced, key=lambda chunk: chunk.position))
 
     def set_apart(self) -> None:
         """From now on the engine uses keys of its own, so it neither gains from others' chunks nor they from its."""
@@ -122,7 +122,7 @@ class Announcer:
         if self._asked is None and (now := time.monotonic()) >= self._ask_at:
             self._asked, self._ask_at = self._model.changes(), now + _POLL_SECONDS
         for _ in range(min(len(self._to_repeat), _MOST_REPEATED_IN_A_STEP)):
-            chunk = self._to_repeat.pop()
+            chunk = self._to_repeat.popleft()
             for medium in set(chunk.tiers.values()):
                 # A router may count how often a block was stored, and then wait for as many removals.
                 self._out += [*self._events.removed([chunk.blocks], medium), self._events.stored(chunk.blocks, medium)]
@@ -143,6 +143,9 @@ class Announcer:
             else:
                 medium = self._events.medium(is_pool=event.tier == changes.pool)
                 for chunk in filter(None, map(self._chunks.get, event.keys)):
+                    # Its parent may be yet to be repeated, and llm-d drops a block whose parent it does not know.
+                    if self._to_repeat and not chunk.tiers:
+                        self._to_repeat.append(chunk)
                     if medium not in chunk.tiers.values():
                         self._out.append(self._events.stored(chunk.blocks, medium))
                     chunk.tiers[event.tier], self._has_announced = medium, True

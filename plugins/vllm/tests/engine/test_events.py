@@ -19,7 +19,8 @@ from kvplug.testing import MockEngine, MockGroup, MockRequest, MockTier, ServerP
 class Router:
     """It fails on an event of kvplug's that does not say of a block what vLLM's own did."""
 
-    def __init__(self):
+    def __init__(self, drops_orphans=False):
+        self._drops_orphans = drops_orphans
         self.blocks = {"GPU": set(), "CPU": set(), "STORAGE": set()}
         self.block_size, self._described = 0, {}
         self.orphans = 0
@@ -44,7 +45,10 @@ class Router:
         parents = [event.parent_block_hash, *event.block_hashes]
         self.block_size = size = event.block_size
         parent = event.group_idx, event.parent_block_hash
-        self.orphans += not (event.parent_block_hash is None or any(parent in each for each in self.blocks.values()))
+        if not (event.parent_block_hash is None or any(parent in each for each in self.blocks.values())):
+            self.orphans += 1
+            if self._drops_orphans:
+                return
         for at, each in enumerate(event.block_hashes):
             own = [rows and rows[at] for rows in (event.extra_keys, getattr(event, "lookahead_token_ids", None))]
             facts = (parents[at], event.token_ids[at * size :][:size], *own, event.kv_cache_spec_kind, event.lora_name)
@@ -156,12 +160,39 @@ def test_a_neighbours_stores_are_announced_unless_salted_or_of_other_weights(wat
     first.add(prompt(70))
     step_until(first, lambda: own.counts() == (8, 0))
     step_until(second, lambda: router.counts() == (4, 0))
+    first.run()
     assert first.scheduler.reset_prefix_cache(reset_connector=True)
     first.ask(prompt(200, seed=2))
     assert own.counts() == (12, 0)
     second.ask(prompt(70, seed=3))
     first.ask(prompt(5))
     assert (own.counts(), router.counts()) == ((12, 0), (8, 0))
+
+
+def test_a_neighbours_chunks_come_after_their_parents(watched, closing, tmp_path):
+    server = closing(ServerProcess({"tiers": [{"type": "cpu", "size": "64MiB"}, MockTier(tmp_path).config]}))
+    (first, _), (second, router) = watched(server), watched(server)
+    step_until(second, lambda: second.ask(prompt(5)) == 0)
+    first.ask(prompt(1000))
+    step_until(second, lambda: router.counts() == (62, 62))
+    assert router.orphans == 0
+
+
+def test_a_router_that_subscribes_amid_the_announcements_gets_every_parent_first(watched, server, monkeypatch):
+    first, before = watched(server)
+    for seed in range(6):
+        first.add(prompt(3300, seed), 1)
+        first.run()
+    blocks = 6 * 206
+    step_until(first, lambda: before.counts() == (blocks, 0))
+
+    monkeypatch.setattr("kvplug_vllm.events._MOST_REPEATED_IN_A_STEP", 1)
+    second, early = watched(server)
+    step_until(second, lambda: early.counts()[0])
+    assert early.counts()[0] < blocks
+    second.scheduler.kv_event_publisher = late = Router(drops_orphans=True)
+    second.add(prompt(5))
+    step_until(second, lambda: late.counts() == (blocks, 0))
 
 
 def test_a_subscriber_to_real_vllm(closing, tmp_path):
@@ -188,6 +219,7 @@ def test_a_subscriber_to_real_vllm(closing, tmp_path):
         wait_until(lambda: tokens() == (512, 1024))
         assert first.isdisjoint(router.blocks["CPU"])
 
+    tokens()  # a ZMQ socket renews its subscription only when it is used after the disconnection
     before, router = router, Router()
     with Served(tmp_path / "log", *flags) as engine, kvplug.Cache(server.config) as cache:
         engine.http("/health")
