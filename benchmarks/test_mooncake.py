@@ -21,8 +21,8 @@ TOTAL_BYTES, BATCH_BYTES, HEADER_BYTES, ROUNDS = 256 * 2**20, 16 * 2**20, 4096, 
 pytestmark = [
     pytest.mark.skipif(not is_in_a_network_namespace(), reason="`make bench-mooncake` runs it"),
     pytest.mark.parametrize("operation", ["write", "read"]),
-    # 256 tokens of Llama-3.1-8B, and a chunk so small that the cost of each key shows.
-    pytest.mark.parametrize("chunk_bytes", [32 * 2**20, 2**18], ids=["32MiB", "256KiB"]),
+    # 256 tokens of Llama-3.1-8B, one rank's share of them at TP 8, and a chunk so small that each key's cost shows.
+    pytest.mark.parametrize("chunk_bytes", [2**25, 2**22, 2**18], ids=["32MiB", "4MiB", "256KiB"]),
 ]
 
 
@@ -38,7 +38,7 @@ def store(cleanup):
 
 
 class BareClient:
-    """One thread and one call for all values, which is its fastest way."""
+    """With default settings, one thread and one call for all values. Smaller calls are slower."""
 
     def __init__(self, store, chunk_bytes):
         from mooncake.store import MooncakeDistributedStore
