@@ -53,8 +53,8 @@ class Binding:
         for group, table in tables.items():
             table.engine_end = end + tail_tokens if tail_tokens else 0
             table.group_start = (group_starts or {}).get(group, 0)
-        if by_layer and not any(layer_order(source.kv).index_of for source in self.sources.values()):
-            raise InputError("to load by layer, name the layers: give PagedKV a mapping of tensors, or `layers`")
+        if by_layer and not all(layer_order(source.kv).index_of for source in self.sources.values()):
+            raise InputError("to load by layer, name the layers: give each PagedKV a mapping of tensors, or `layers`")
         return self._begin(RetrieveByLayer if by_layer else Retrieve, keys, tables, start, end, hold)
 
     def put(self, keys: Keys, blocks: Blocks, group: str) -> SafeFuture[list[bool]]:

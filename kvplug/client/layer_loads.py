@@ -46,18 +46,18 @@ class LayerFuture(SafeFuture[Loaded]):
             raise InputError(f"the KV has no layer {name!r}; {suggestion(text, known)}")
         if not self.done():
             refuse_in_callback()
-            if all(self._has_come(group, group.index_of[text]) for group in groups):
+            if all(self._wait_in_group(group, group.index_of[text]) for group in groups):
                 return True
         self.wait()
         return not self.cancelled() and self.result().end == self._end
 
-    def _has_come(self, group: _Group, index: int) -> bool:
+    def _wait_in_group(self, group: _Group, index: int) -> bool:
         """False if the load ended first, or does not go by layer."""
         while group.progress.reached <= index:
             if group.progress.wait(index, _WAIT_SECONDS) and group.progress.reached <= index:
                 return False
         with self._faults.contained("waiting for a layer"):
-            group.copier.hold_engine(group.progress, index)
+            group.copier.make_engine_wait(group.progress, index)
             return True
         return False
 

@@ -118,9 +118,9 @@ class Session:
         return future or resolved(Hit(keys, start, start, Hold(self.scope)))
 
     def count_request(self, request: int, tail_tokens: int) -> None:
-        self.send(calls.CountRequest(self.owner.number, request, tail_tokens))
+        self.send_count(calls.CountRequest(self.owner.number, request, tail_tokens))
 
-    def send(self, call: calls.CountRequest) -> None:
+    def send_count(self, call: calls.CountRequest) -> None:
         with suppress(UnavailableError):
             self._lookup_connection().start(call)
 

@@ -5,6 +5,7 @@ host, and the answers come back with the reports. That worker's connection answe
 """
 
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,14 +13,16 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from kvplug.client.connections.base import Connection, OnAnswer
-from kvplug.client.model import Model
+from kvplug.client.model import Model, binding_of
 from kvplug.connector.messages import HostAnswer, HostCall, RelayedCall, Step
 from kvplug.core import calls
-from kvplug.core.errors import InputError
+from kvplug.core.errors import InputError, UnavailableError
 from kvplug.core.layout import Rank
 
 # Hosts store and evict alike, so they agree in the first or second round. Each round takes a step of the engine.
 _MOST_ROUNDS = 16
+# A worker that has not answered after both this long past the deadline and this many steps never will.
+_LOST_SECONDS, _LOST_STEPS = 5, 32
 
 
 @dataclass(eq=False)
@@ -34,6 +37,8 @@ class _Lookup:
     rounds: int = 0
     round_seconds: float = 0
     """What the slowest host has taken in this round."""
+    lost_at: float = 0
+    lost_at_step: int = 0
 
 
 class Hosts(Connection):
@@ -45,11 +50,11 @@ class Hosts(Connection):
         by_server = defaultdict(list)
         for rank in sorted(servers, key=lambda rank: (rank.pp, rank.tp, rank.cp)):
             by_server[servers[rank]].append(rank)
-        self._untold = tuple(map(tuple, by_server.values()))
+        self._unsent_hosts = tuple(map(tuple, by_server.values()))
         self._hosts, self._chunk_tokens = range(len(by_server)), model.chunk_tokens
         # A window or a state belongs to one end, and another pipeline stage may have one.
         self._can_shorten = model.rank.pp_size == 1 and all(each.kind == "full" for each in model.layouts.values())
-        self._numbers = itertools.count(1)
+        self._numbers, self._steps, self._faults = itertools.count(1), 0, binding_of(model).session.faults
         self._outbox: list[HostCall] = []
         self._awaited: dict[int, tuple[_Lookup, int]] = {}  # by number, with the host
         self._held: dict[int, _Lookup] = {}  # by ticket
@@ -57,7 +62,7 @@ class Hosts(Connection):
 
     @property
     def has_work(self) -> bool:
-        return bool(self._untold or self._outbox or self._awaited)
+        return bool(self._unsent_hosts or self._outbox or self._awaited)
 
     def start(self, call: calls.Call, on_answer: OnAnswer | None = None) -> Callable[[], None]:
         if isinstance(call, calls.Lookup):
@@ -78,8 +83,15 @@ class Hosts(Connection):
         return lambda: None
 
     def add_to(self, step: Step) -> Step:
-        step = replace(step, hosts=self._untold, host_calls=tuple(self._outbox))
-        self._untold, self._outbox = (), []
+        self._steps += 1
+        while self._awaited:
+            oldest, host = next(iter(self._awaited.values()))
+            if self._steps < oldest.lost_at_step or time.monotonic() < oldest.lost_at:
+                break
+            self._faults.record("lookup", UnavailableError(f"no worker has answered for host {host}"))
+            self._miss(oldest)
+        step = replace(step, hosts=self._unsent_hosts, host_calls=tuple(self._outbox))
+        self._unsent_hosts, self._outbox = (), []
         return step
 
     def update(self, answers: Iterable[HostAnswer]) -> None:
@@ -111,6 +123,8 @@ class Hosts(Connection):
 
     def _ask(self, lookup: _Lookup, hosts: Iterable[int]) -> None:
         lookup.rounds, lookup.round_seconds = lookup.rounds + 1, 0
+        lookup.lost_at = time.monotonic() + lookup.call.seconds + _LOST_SECONDS
+        lookup.lost_at_step = self._steps + _LOST_STEPS
         for host in hosts:
             number = lookup.numbers[host] = next(self._numbers)
             lookup.ends.pop(host, None)

@@ -36,7 +36,7 @@ class Relay:
             elif isinstance(call, calls.Release):
                 give_up(self._lookups.pop(call.ticket))
             else:
-                self._session.send(replace(call, owner=self._session.owner.number))
+                self._session.send_count(replace(call, owner=self._session.owner.number))
 
     def take_answers(self) -> tuple[HostAnswer, ...]:
         answers = []

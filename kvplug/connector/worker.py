@@ -136,7 +136,8 @@ class Worker:
         host, ranks = next((host, ranks) for host, ranks in enumerate(hosts) if own in ranks)
         self._first_tp_on_host = min(rank.tp for rank in ranks if (rank.pp, rank.cp) == (own.pp, own.cp))
         if own == ranks[0]:
-            self._relay = Relay(binding_of(self.model).session, host, len(ranks))
+            with (session := binding_of(self.model).session).faults.contained("registering for the host"):
+                self._relay = Relay(session, host, len(ranks))
 
     def _is_writer(self, layout: Layout) -> bool:
         """Of the ranks on a host that have the same bytes, only the first writes them."""

@@ -84,4 +84,6 @@ class Changes(msgspec.Struct, frozen=True):
     is_whole: bool
     """False the first time, after a restart of the server, and after asking too seldom: earlier news may be stale."""
     notes: list[ChunkNote] = []
-    """What other engines, or an earlier run, have said of the chunks that `events` list as stored."""
+    """What other engines have said of the chunks that `events` list as stored."""
+    earlier_notes: list[ChunkNote] = []
+    """The same, for chunks that were there before the first call. Prompts' first chunks come first."""

@@ -52,7 +52,7 @@ class SegmentStore:
         self._most_chunks = max(_MOST_BATCH_BYTES // layout.block_bytes, 1)
 
     def keys(self, tokens: Tokens, *, salt: str | None = None, tags: Mapping[str, str] | None = None) -> Keys:
-        """Each covers the whole segment, so that two which begin alike share nothing."""
+        """Each key covers the whole segment, so that two segments which begin alike share nothing."""
         ids = as_list("tokens", tokens)
         padded = [len(ids), *ids, *[0] * (-(len(ids) + 1) % _CHUNK_TOKENS)]
         whole = self.model.keys(padded, salt=salt, tags=tags).digests[-1]

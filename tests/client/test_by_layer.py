@@ -186,6 +186,9 @@ def test_wrong_names_are_refused(cache):
         load(stored(cache, named(layers))).wait_layer("layers.3.atn")
     with pytest.raises(kvplug.InputError, match="name the layers"):
         load(stored(cache, kvplug.PagedKV(layers, 2)))
+    model = cache.register("two groups", revision="1", kv={"a": named(layers), "b": kvplug.PagedKV(layers_of(), 2)})
+    with model.lookup(model.keys([])) as hit, pytest.raises(kvplug.InputError, match="name the layers"):
+        model.retrieve(hit, {"a": [], "b": []}, by_layer=True)
 
 
 def step_that_loads(engine, requests):

@@ -170,6 +170,15 @@ def test_a_burst_takes_a_small_pool_on_one_host_in_turn(open_cache, tmp_path):
     assert set(hits.values()) == {80}
 
 
+def test_a_worker_that_never_answers_costs_a_miss(open_cache, monkeypatch):
+    monkeypatch.setattr("kvplug.connector.hosts._LOST_SECONDS", 0)
+    caches = [open_cache(faults=True, lookup_seconds=0), open_cache()]
+    engine = Engine(caches)
+    engine.serve()
+    engine.workers[4].answers = Report
+    assert (engine.serve(), caches[0].faults) == (0, {"lookup": 1})
+
+
 def test_the_servers_are_checked(cache):
     model = MockEngine(cache, tp_size=2).models[0]
     with pytest.raises(kvplug.InputError, match="each of the engine's 2 ranks"):

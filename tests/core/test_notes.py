@@ -21,7 +21,7 @@ def follower(cache, name="mock"):
 def news(model):
     """The position and tier of each stored chunk that came with a note."""
     changes = model.changes().result()
-    positions = {note.key: note.position for note in changes.notes}
+    positions = {note.key: note.position for note in changes.notes + changes.earlier_notes}
     stored = (event for event in changes.events if isinstance(event, kvplug.ChunksStored))
     return [(positions[key], event.tier) for event in stored for key in event.keys if key in positions]
 
@@ -71,3 +71,14 @@ def test_a_long_backlog_comes_in_pages_and_the_oldest_notes_are_dropped(open_cac
         engine.save(request)
     model = follower(cache)
     assert [len(news(model)) for _ in range(3)] == [256, 44, 0]
+
+
+def test_news_comes_in_pages_too_and_again_for_a_follower_that_fell_behind(cache, monkeypatch):
+    engine, model = MockEngine(cache), follower(cache)
+    for first in range(100):
+        leave_notes(engine, request := MockRequest([first, *range(31)]))
+        engine.save(request)
+    assert [len(news(model)) for _ in range(3)] == [256, 144, 0]
+    monkeypatch.setattr("kvplug.core.observe.changes._MOST_UNTAKEN_KEYS", 2)
+    engine.save(MockRequest(range(500, 532)))
+    assert [len(news(model)) for _ in range(4)] == [0, 256, 144, 0]

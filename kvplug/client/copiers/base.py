@@ -31,7 +31,7 @@ class Copier(ABC):
         """For one load by layer. If `execute` does not advance it, the engine waits for the whole load."""
         return LayerProgress()
 
-    def hold_engine(self, progress: LayerProgress, layer: int) -> None:  # noqa: B027
+    def make_engine_wait(self, progress: LayerProgress, layer: int) -> None:  # noqa: B027
         """Called on the engine's thread once the layer is reached. The work queued next must follow the copy."""
 
     def try_memory(self, kv: PagedKV) -> None:  # noqa: B027

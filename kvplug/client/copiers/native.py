@@ -79,7 +79,7 @@ class CudaCopier(Copier):
     def layer_progress(self, layers: int) -> _native.LayerProgress:
         return _native.LayerEvents(self._device.index, layers)
 
-    def hold_engine(self, progress: _native.LayerProgress, layer: int) -> None:
+    def make_engine_wait(self, progress: _native.LayerProgress, layer: int) -> None:
         import torch
 
         assert isinstance(progress, _native.LayerEvents)

@@ -1,5 +1,7 @@
 """What has entered and left the tiers, for engines that follow it through `Model.changes`."""
 
+import itertools
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +9,8 @@ from kvplug.core.events import Change, Changes, ChunkNote, ChunksCleared, Chunks
 from kvplug.core.observe.notes import Notes
 
 _MOST_UNTAKEN_KEYS = 2**17
-_BACKLOG_PAGE = 256
+# An answer ends with the event that takes it past this many notes.
+_NOTES_IN_AN_ANSWER = 256
 
 
 @dataclass
@@ -15,8 +18,10 @@ class _Follower:
     namespaces: tuple[bytes, ...]
     backlog: list[bytes]
     """The chunks that had notes when it began, and that it has yet to be told of."""
-    events: list[Change] = field(default_factory=list)
+    events: deque[Change] = field(default_factory=deque)
     keys: int = 0
+    number: int = field(default_factory=itertools.count(1).__next__)
+    """An owner that follows anew gets another, since its last answer may have been lost."""
 
 
 class Journal:
@@ -31,47 +36,53 @@ class Journal:
     def is_in_use(self) -> bool:
         return bool(self._followers or self._notes.by_key)
 
-    def wants_hits_of(self, owner: int) -> bool:
-        return owner in self._followers or bool(self._notes.by_key)
+    def wants_hits_of(self, owner: int | None) -> bool:
+        return self.is_in_use if owner is None else owner in self._followers or bool(self._notes.by_key)
 
     def add(self, change: Change) -> None:
         if self._notes.by_key:
             self._notes.follow(change)
         self._tell_all(change)
 
-    def add_hit(self, owner: int, keys_by_tier: Mapping[str, list[bytes]]) -> None:
-        """A hit may be on chunks that were stored before anyone knew their prompt."""
+    def add_hit(self, owner: int | None, keys_by_tier: Mapping[str, list[bytes]]) -> None:
+        """A hit may be on chunks that were stored before anyone knew their prompt. With no owner, all are told."""
         for tier, keys in keys_by_tier.items():
-            if news := self._notes.found_in(tier, keys):
-                self._tell_all(ChunksStored(tier, news))
+            news = self._notes.found_in(tier, keys)
+            self._tell_all(ChunksStored(tier, keys if owner is None else news))
             if owner in self._followers:  # until it has been told too much
                 self._tell(owner, ChunksStored(tier, keys))
 
     def add_notes(self, owner: int, notes: Sequence[ChunkNote], pooled: list[bytes]) -> None:
+        known_to = (self._followers[owner].number,) if owner in self._followers else ()
         for note in notes:
-            self._notes.add(owner, note.key, note.data, note.position)
+            self._notes.add(note, known_to)
         self._tell_all(ChunksStored(self._pool, self._notes.found_in(self._pool, pooled)))
 
     def take(self, owner: int, namespaces: Sequence[bytes]) -> Changes:
         if (follower := self._followers.get(owner)) is None:
             self._followers[owner] = _Follower(own := tuple(namespaces), self._notes.keys_in(own))
             return Changes([], self._pool, is_whole=False)
-        events, follower.events, follower.keys = follower.events, [], 0
-        stored = [key for event in events if isinstance(event, ChunksStored) for key in event.keys]
-        for _ in range(min(len(follower.backlog), _BACKLOG_PAGE)):
+        changes = Changes([], self._pool, is_whole=True)
+        while follower.events and len(changes.notes) < _NOTES_IN_AN_ANSWER:
+            changes.events.append(event := follower.events.popleft())
+            follower.keys -= 1 if isinstance(event, ChunksCleared) else len(event.keys)
+            if isinstance(event, ChunksStored) and self._notes.by_key:
+                changes.notes.extend(self._unknown_notes(follower, event.keys))
+        # The backlog says where chunks are now, so no older event may come after it.
+        for _ in range(0 if follower.events else min(len(follower.backlog), _NOTES_IN_AN_ANSWER)):
             if note := self._notes.by_key.get(key := follower.backlog.pop()):
-                events += [ChunksStored(tier, [key]) for tier in note.tiers]
-                stored.append(key)
-        return Changes(events, self._pool, is_whole=True, notes=self._unknown_notes(owner, stored))
+                changes.events.extend(ChunksStored(tier, [key]) for tier in note.tiers)
+                changes.earlier_notes.extend(self._unknown_notes(follower, [key]))
+        return changes
 
     def forget(self, owner: int) -> None:
         self._followers.pop(owner, None)
 
-    def _unknown_notes(self, owner: int, keys: Sequence[bytes]) -> list[ChunkNote]:
-        found = []
+    def _unknown_notes(self, follower: _Follower, keys: Sequence[bytes]) -> list[ChunkNote]:
+        found, present = [], {other.number for other in self._followers.values()}
         for key in keys:
-            if (note := self._notes.by_key.get(key)) and note.tiers and owner not in note.known_to:
-                note.known_to = (*filter(self._followers.__contains__, note.known_to), owner)
+            if (note := self._notes.by_key.get(key)) and note.tiers and follower.number not in note.known_to:
+                note.known_to = (*present.intersection(note.known_to), follower.number)
                 found.append(ChunkNote(key, note.position, note.data))
         return found
 

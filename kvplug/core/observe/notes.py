@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvplug.core.events import Change, ChunksCleared, ChunksStored
+from kvplug.core.events import Change, ChunkNote, ChunksCleared, ChunksStored
 
 _MOST_BYTES = 2**27
 _BYTES_OF_AN_ENTRY = 400
@@ -31,10 +31,10 @@ class Notes:
         self.by_key: OrderedDict[bytes, Note] = OrderedDict()
         self._bytes = 0
 
-    def add(self, owner: int, key: bytes, data: bytes, position: int) -> None:
-        tiers = self._remove(key).tiers if key in self.by_key else ()
-        self.by_key[key] = Note(data, position, tiers, (owner,))
-        self._bytes += len(data) + _BYTES_OF_AN_ENTRY
+    def add(self, note: ChunkNote, known_to: tuple[int, ...]) -> None:
+        tiers = self._remove(note.key).tiers if note.key in self.by_key else ()
+        self.by_key[note.key] = Note(note.data, note.position, tiers, known_to)
+        self._bytes += len(note.data) + _BYTES_OF_AN_ENTRY
         while self._bytes > _MOST_BYTES:
             self._remove(next(iter(self.by_key)))
 

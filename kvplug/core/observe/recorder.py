@@ -24,8 +24,10 @@ class Recorder:
         self._pooled_chunks = 0
 
     def looked_up(self, record: LookupRecord) -> Steps[None]:
-        if record.owner is not None and self.journal.wants_hits_of(record.owner):
-            yield from self._tell_journal(record.owner, record)
+        # On several hosts a worker makes the lookups, and the scheduler follows the changes.
+        follower = None if record.prompt.registered.deployment.host_ranks else record.owner
+        if record.owner is not None and self.journal.wants_hits_of(follower):
+            yield from self._tell_journal(follower, record)
         if not record.prompt.registered.registration.purpose:
             yield from self._accounts.count(record)
 
@@ -79,7 +81,7 @@ class Recorder:
         self.events.emit(change)
         self.journal.add(change)
 
-    def _tell_journal(self, owner: int, record: LookupRecord) -> Steps[None]:
+    def _tell_journal(self, owner: int | None, record: LookupRecord) -> Steps[None]:
         prompt, search = record.prompt, record.search
         for part in slices(0, record.end // prompt.chunk_tokens, len(prompt.shards)):
             keys = prompt.present_keys(part)

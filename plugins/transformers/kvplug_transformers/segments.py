@@ -16,7 +16,7 @@ _PROBE_POSITIONS = 32768
 
 
 class Segments:
-    """Of one model. Raises LayoutError if its KV cannot be moved to another position."""
+    """One model's segments. Raises LayoutError if its KV cannot be moved to another position."""
 
     def __init__(self, model: Any, registered: kvplug.Model, shape: CacheShape, recomputed: int) -> None:
         self.model, self.recomputed = model, recomputed

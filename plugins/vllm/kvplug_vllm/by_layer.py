@@ -21,7 +21,7 @@ _KEPT_TIMES = 32
 
 
 @dataclass
-class Unproven:
+class LayerLoad:
     """A request that is loaded by layer, or has been offered that."""
 
     request: Request
@@ -37,7 +37,7 @@ class LayerChooser:
         self._half, self._engine = half, engine
         self._began: dict[int, float] = {}
         self._load_seconds_per_token: deque[float] = deque(maxlen=_KEPT_TIMES)
-        self.unproven: Unproven | None = None
+        self.unproven: LayerLoad | None = None
 
     def choose(self, request_id: str, computed: int, tokens: int) -> bool:
         """Whether a hit of `tokens` is to go by layer."""
@@ -48,7 +48,7 @@ class LayerChooser:
         if not self._is_quicker(tokens, min(known.request.tokens - computed - tokens, self._engine.most_step_tokens)):
             return False
         known.request.hide_hashes(computed)
-        self.unproven = Unproven(known.request, known.request.preemptions)
+        self.unproven = LayerLoad(known.request, known.request.preemptions)
         return True
 
     def plan(self, plan: Plan) -> None:
@@ -70,7 +70,7 @@ class LayerChooser:
             if self.unproven and job is self.unproven.job:
                 self.unproven.is_whole = item.complete
 
-    def take(self) -> Unproven:
+    def take(self) -> LayerLoad:
         """Once the step of the load has been reported."""
         unproven, self.unproven = self.unproven, None
         assert unproven

@@ -15,7 +15,7 @@ from kvplug_vllm.scheduler import SchedulerHalf
 from kvplug_vllm.segments.scheduler import SegmentScheduler, given_segments, reply
 from kvplug_vllm.segments.startup import start_segment_scheduler, start_segment_worker
 from kvplug_vllm.segments.worker import SegmentWorker
-from kvplug_vllm.session import Identity, Run, check_config, open_cache
+from kvplug_vllm.session import Identity, SharedNames, check_config, open_cache
 from kvplug_vllm.tails import SchedulerWithTails, WorkerWithTails
 from kvplug_vllm.worker import WorkerHalf
 
@@ -87,15 +87,17 @@ class KVPlugConnector(internals.Connector):
         self._tensors = kv_caches
 
     def on_kv_cache_ready(self) -> None:
+        if engine.may_span_hosts(self._vllm_config):  # the others would wait for a worker that stayed off alone
+            self._off_reason = next(filter(None, internals.from_all_ranks(self._off_reason or "")), None)
         if self._off_reason:
             return
-        run = Run.of(self._engine)
+        shared = SharedNames.of(self._engine)
         shards = inline_config(self._engine.extra_config).tp_shards
         kv = memory.read_memory(self._engine, self._vllm_config, self._kv_cache_config, self._tensors, shards)
         rank, layouts = internals.own_rank(), {name: group.layout for name, group in kv.items()}
         kv_bytes = self._engine.kv_bytes(layouts, self._kv_cache_config.num_blocks, rank, in_pool=False)
         self._cache = self._cache or open_cache(self._engine, kv_bytes)
-        identity = Identity.of(self._engine, self._cache, run)
+        identity = Identity.of(self._engine, self._cache, shared)
         model = identity.register(self._cache, kv, rank)
         kind = WorkerWithTails if identity.has_tails else WorkerHalf
         self._worker = kind(self._engine, self._cache, model)
@@ -109,11 +111,9 @@ class KVPlugConnector(internals.Connector):
         self._hello = Hello(identity, rank, layouts, blocks, self._cache.server_id, token_layout)
 
     def get_handshake_metadata(self) -> Hello | StayingOff:
-        if self._off_reason:
-            return StayingOff(self._off_reason)
         if not releases.has("on_kv_cache_ready") and not self._worker:
             self.on_kv_cache_ready()
-        return self._hello
+        return StayingOff(self._off_reason) if self._off_reason else self._hello
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         self._manager = kv_cache_manager
@@ -141,8 +141,12 @@ class KVPlugConnector(internals.Connector):
             self._scheduler, self._engine, self._pool, self._vllm_config, self._cache, hellos, self._has_scheduler_class
         )
         # The whole batch waits for a load by layer: for another host's hung server, or for one slice after another.
-        is_quick = not self._scheduler.spans_hosts and len(hellos[0].layouts) == 1
-        if self._has_scheduler_class and is_quick and support.may_load_by_layer(self._vllm_config, self._engine):
+        layers_come_soon = not self._scheduler.spans_hosts and len(hellos[0].layouts) == 1
+        if (
+            self._has_scheduler_class
+            and layers_come_soon
+            and support.may_load_by_layer(self._vllm_config, self._engine)
+        ):
             self._layer_chooser = LayerChooser(self._scheduler, self._engine)
         if self._publish_events:
             self._scheduler.publish_events_while_idle(self._publish_events)
@@ -239,7 +243,7 @@ class KVPlugConnector(internals.Connector):
 
     def _segments_of(self, request_id: str) -> SegmentScheduler | None:
         """None unless that request asks for segments."""
-        return self._segments if self._segments and self._segments.is_asking(request_id) else None
+        return self._segments if self._segments and self._segments.has_segments(request_id) else None
 
     # A worker. vLLM runs steps to warm up before the cache is ready.
 

@@ -41,11 +41,16 @@ def read_engine(config: Any, kv_config: Any) -> Engine:
             delays_saves=not current_platform.is_cpu() and envs.VLLM_ENABLE_V1_MULTIPROCESSING,
             replicas=_local_replicas(config.parallel_config),
             is_first_replica=not config.parallel_config.data_parallel_rank_local,
-            hosts=(parallel := config.parallel_config).nnodes_within_dp,
-            may_span_hosts=parallel.world_size > 1 and (parallel.nnodes_within_dp > 1 or parallel.use_ray),
+            hosts=config.parallel_config.nnodes_within_dp,
+            may_span_hosts=may_span_hosts(config),
             most_running=config.scheduler_config.max_num_seqs,
             most_step_tokens=config.scheduler_config.max_num_batched_tokens,
         )
+
+
+def may_span_hosts(config: Any) -> bool:
+    parallel = config.parallel_config
+    return bool(parallel.world_size > 1 and (parallel.nnodes_within_dp > 1 or parallel.use_ray))
 
 
 def _local_replicas(parallel: Any) -> int:

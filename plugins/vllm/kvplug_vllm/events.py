@@ -29,8 +29,10 @@ class _Chunk:
 
 
 class Announcer:
-    """Only a request tells a chunk's tokens and hashes. So each engine leaves them with the server, as the chunk's
-    note, for the host's other engines and for its own next run.
+    """Turns the server's changes into events.
+
+    Only a request tells a chunk's tokens and hashes. So each engine leaves them with the server, as the chunk's note,
+    for the host's other engines and for its own next run.
     """
 
     def __init__(self, model: kvplug.Model, events: BlockEvents, *, loads: bool) -> None:
@@ -57,8 +59,8 @@ class Announcer:
     def linger(self) -> None:
         self._busy_until = time.monotonic() + _LINGER_SECONDS
 
-    def learn(self, request: Request, digests: Sequence[bytes], first: int = 0) -> None:
-        """Before those chunks are looked up or stored."""
+    def learn(self, request: Request, digests: Sequence[bytes], first: int = 0, *, saves: bool = True) -> None:
+        """Before those chunks are looked up or stored. A request that is not saved leaves no tokens with the server."""
         size, notes = self._model.chunk_tokens, []
         with self._lock:
             if not self._has_had_request:  # a router may have subscribed only when the engine was ready
@@ -73,7 +75,7 @@ class Announcer:
                         chunk = self._chunks[key] = _Chunk(blocks, position)
                     self._chunks.move_to_end(key)
                     # An event has the salt in it, which must not reach the server.
-                    if self._leaves_notes and not (chunk.tiers or request.is_salted):
+                    if saves and self._leaves_notes and not (chunk.tiers or request.is_salted):
                         notes.append(kvplug.ChunkNote(key, position, self._events.encode(chunk.blocks)))
             self._keep_to_limit()
         self._model.leave_notes(notes)
@@ -132,9 +134,12 @@ class Announcer:
     def _apply(self, changes: kvplug.Changes) -> None:
         if not changes.is_whole:
             self._withdraw()
-        for note in changes.notes if self._reads_notes else ():
-            if note.key not in self._chunks and (blocks := self._events.decode(note.data)):
-                self._chunks[note.key] = _Chunk(blocks, note.position)
+        for notes, is_recent in ((changes.notes, True), (changes.earlier_notes, False)) if self._reads_notes else ():
+            for note in notes:
+                if note.key not in self._chunks and (blocks := self._events.decode(note.data)):
+                    self._chunks[note.key] = _Chunk(blocks, note.position)
+                    # Earlier ones come head first, so their prompts' ends are the first to be dropped at the limit.
+                    self._chunks.move_to_end(note.key, last=is_recent)
         for event in changes.events:
             if isinstance(event, kvplug.ChunksCleared):
                 self._remove(self._chunks.values(), event.tier)
@@ -150,7 +155,7 @@ class Announcer:
                         self._out.append(self._events.stored(chunk.blocks, medium))
                     chunk.tiers[event.tier], self._has_announced = medium, True
         self._keep_to_limit()
-        if changes.notes:  # more may follow
+        if changes.notes or changes.earlier_notes:  # more may follow
             self.linger()
 
     def _keep_to_limit(self) -> None:

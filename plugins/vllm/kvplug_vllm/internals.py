@@ -152,7 +152,7 @@ class Request:
         return int(self._request.num_preemptions)
 
     def end_hashes(self, tokens: int) -> None:
-        """For good. vLLM caches no block for which a request has no hash."""
+        """Drops the hashes from that token on, for good. vLLM caches no block for which a request has no hash."""
         del self._request.block_hashes[tokens // self._hash_block_size :]
         self._request._block_hasher = None
 

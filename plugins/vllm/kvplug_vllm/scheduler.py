@@ -138,7 +138,7 @@ class SchedulerHalf:
         loads = loads and not request.is_prefilled_elsewhere
         # vLLM's hashes leave tags out, so a router would take that KV for any request's.
         if announcer := None if options.tags else self._announcer:
-            announcer.learn(request, keys.digests)
+            announcer.learn(request, keys.digests, saves=saves)
         computed = self._pool.cached_tokens(request) if loads else 0
         self._scheduler.begin(request.id, keys, request.tokens, load=loads, save=saves, computed=computed)
         known = Tracked(request, recipe, request.tokens, adapter and adapter.id, loads, saves, self._chunk, announcer)

@@ -34,14 +34,14 @@ def open_cache(engine: Engine, kv_bytes: int) -> kvplug.Cache:
     return kvplug.Cache(config, private_server=f"vllm {engine.deployment}", engine_kv_bytes=kv_bytes)
 
 
-class Run(NamedTuple):
-    """What each host of an engine would otherwise name in its own way."""
+class SharedNames(NamedTuple):
+    """The names of this run and of its weights, on which the workers of all hosts have agreed."""
 
-    id: str
+    run: str
     revision: str
 
     @classmethod
-    def of(cls, engine: Engine) -> "Run":
+    def of(cls, engine: Engine) -> "SharedNames":
         """Every worker must call it, since it may wait for them all."""
         gather = from_all_ranks if engine.may_span_hosts else lambda own: [own]
         run, revision = gather(engine.id)[0], ""
@@ -65,14 +65,14 @@ class Identity:
     has_tails: bool = False
 
     @classmethod
-    def of(cls, engine: Engine, cache: kvplug.Cache, run: Run) -> "Identity":
+    def of(cls, engine: Engine, cache: kvplug.Cache, shared: SharedNames) -> "Identity":
         chunk_tokens = engine.chunk_tokens(cache.config.chunk_tokens)
         name, settings = cache.config.model_name or engine.weights[0].name, engine.settings
         if cache.config.model_name:
             # A revision that the operator gave may not cover the draft model, so only a fingerprint replaces its path.
             settings = without_paths(settings, of_draft=cache.config.revision is None)
         has_tails = cache.config.tails and chunk_tokens > engine.block_unit
-        return cls(name, run.revision, settings, chunk_tokens, run.id, has_tails)
+        return cls(name, shared.revision, settings, chunk_tokens, shared.run, has_tails)
 
     def register(
         self,

@@ -32,26 +32,26 @@ def make_scheduler(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
         from vllm.v1.core.sched import diffusion_scheduler as diffusion
 
         kind = diffusion.DiffusionAsyncScheduler if overlaps else diffusion.DiffusionScheduler
-    made = kind(vllm_config, *args, **kwargs)
-    if releases.has("scheduler_cls") and isinstance(made.connector, KVPlugConnector):
-        Steps(made)
-    for connector in getattr(made.connector, "_connectors", [made.connector]):  # those of a MultiConnector
+    created = kind(vllm_config, *args, **kwargs)
+    if releases.has("scheduler_cls") and isinstance(created.connector, KVPlugConnector):
+        Steps(created)
+    for connector in getattr(created.connector, "_connectors", [created.connector]):  # those of a MultiConnector
         if isinstance(connector, KVPlugConnector):
-            connector._publish_events = partial(_publish, made)
-    return made
+            connector._publish_events = partial(_publish, created)
+    return created
 
 
-def _publish(made: Any, events: list[Any]) -> None:
-    made.kv_event_publisher.publish(KVEventBatch(time.time(), events))
+def _publish(created: Any, events: list[Any]) -> None:
+    created.kv_event_publisher.publish(KVEventBatch(time.time(), events))
 
 
 class Steps:
     """Wraps two methods of one scheduler."""
 
-    def __init__(self, made: Any) -> None:
-        self._scheduler, self._connector = made, made.connector
-        self._schedule, self._update = made.schedule, made.update_from_output
-        made.schedule, made.update_from_output = self.schedule, self.update_from_output
+    def __init__(self, created: Any) -> None:
+        self._scheduler, self._connector = created, created.connector
+        self._schedule, self._update = created.schedule, created.update_from_output
+        created.schedule, created.update_from_output = self.schedule, self.update_from_output
         self._row_ids = itertools.count()
         self._connector._has_scheduler_class = True
 
@@ -87,7 +87,7 @@ class Steps:
                 error = outputs.RequestError(code="validation_error", message=message)
                 self._scheduler.grammar_compile_error_reqs[request_id] = error
         if output.kv_connector_metadata.by_layer:
-            self._judge_load_by_layer(reported)
+            self._finish_layer_load(reported)
         return self._update(output, result)
 
     def _add_row(self, output: Any, row: Row) -> None:
@@ -115,7 +115,7 @@ class Steps:
         output.total_num_scheduled_tokens += row.end - row.start
         own.finished_req_ids.add(row_id)
 
-    def _judge_load_by_layer(self, reported: Any) -> None:
+    def _finish_layer_load(self, reported: Any) -> None:
         """Before vLLM reads the step's token."""
         own = self._scheduler
         if reported:
@@ -130,5 +130,6 @@ class Steps:
         elif load.is_whole:
             own.kv_cache_manager.cache_blocks(request, min(request.num_computed_tokens, request.num_tokens))
         else:
+            load.request.count_as_cached(own=load.job.start, external=0)
             own.running.remove(request)
             own._preempt_request(request, time.monotonic(), drop_stale_output=True)

@@ -50,7 +50,7 @@ class Load:
         return [*gaps(self.exact_end, loaded), *filter(None, [last])]
 
 
-class AskingRequest:
+class SegmentRequest:
     def __init__(self, request: Request, segments: list[range]) -> None:
         self.request, self.segments = request, segments
         self.approximate_tokens = 0

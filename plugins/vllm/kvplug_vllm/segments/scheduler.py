@@ -23,7 +23,7 @@ from kvplug_vllm.messages import Results
 from kvplug_vllm.scheduler import SchedulerHalf
 from kvplug_vllm.segments.messages import Copy, Row, SegmentPlan, TokenLayout
 from kvplug_vllm.segments.probe import Probe
-from kvplug_vllm.segments.requests import AskingRequest, Load
+from kvplug_vllm.segments.requests import Load, SegmentRequest
 from kvplug_vllm.segments.rows import RowBudget
 from kvplug_vllm.segments.support import Settings
 
@@ -36,7 +36,7 @@ _MOST_SEGMENTS = 1024
 
 
 def given_segments(request: Request) -> Any:
-    """As the request wrote them, or None."""
+    """The ranges in the request's parameters, unchecked. None if it gave none."""
     options = request.params.get("kvplug")
     return options.get("segments") if isinstance(options, dict) else None
 
@@ -64,13 +64,14 @@ class SegmentScheduler:
         self._unusable = layout if isinstance(layout, str) else None
         self._store = None if isinstance(layout, str) else SegmentStore(half.model, *layout)
         self._probe = Probe(pool, settings, self._group.block_size, self._ranks)
-        self._asking: dict[str, AskingRequest] = {}
-        self._holding: dict[str, AskingRequest] = {}
+        self._asking: dict[str, SegmentRequest] = {}
+        self._holding: dict[str, SegmentRequest] = {}
         self._loads: dict[str, Load] = {}  # of parked requests, also aborted ones
         self._load_of_piece: dict[int, Load | None] = {}  # None for a save
         self._reported_ends: dict[int, list[int]] = defaultdict(list)
         self._ids, self._plan = itertools.count(), SegmentPlan()
         self._logged: set[str] = set()
+        self._wrong_requests = 0
         self.invalid: dict[str, str] = {}
         """What is wrong with the ranges of requests, which the scheduler class turns into errors."""
 
@@ -78,7 +79,7 @@ class SegmentScheduler:
     def has_work(self) -> bool:
         return bool(self._load_of_piece) or self._probe.is_with_workers
 
-    def is_asking(self, request_id: str) -> bool:
+    def has_segments(self, request_id: str) -> bool:
         return request_id in self._asking
 
     def begin(self, request: Request) -> None:
@@ -87,8 +88,11 @@ class SegmentScheduler:
             try:
                 segments = checked_segments(given, request.tokens)
             except kvplug.InputError as error:
-                asking = self._asking[request.id] = AskingRequest(request, [])
+                asking = self._asking[request.id] = SegmentRequest(request, [])
                 asking.not_used = f"kv_transfer_params.kvplug.segments: {error}"
+                self._wrong_requests += 1
+                if self._wrong_requests.bit_count() == 1:  # `LLM.generate` does not pass the message on
+                    log.warning("request %s (%d such so far): %s", request.id, self._wrong_requests, asking.not_used)
                 if self._can_fail_requests:
                     self.invalid[request.id] = asking.not_used
                 return
@@ -96,7 +100,7 @@ class SegmentScheduler:
             return
         useful = [segment for segment in segments if len(segment) > self._settings.recomputed]
         longest = sorted(heapq.nlargest(_MOST_SEGMENTS, useful, key=len), key=lambda segment: segment.start)
-        self._asking[request.id] = AskingRequest(request, longest)
+        self._asking[request.id] = SegmentRequest(request, longest)
 
     def match(self, request_id: str, computed: int, exact_tokens: int) -> int | None:
         """For a request that asks: the tokens of its exact hit, its gaps and its segments. None if not known yet."""
@@ -105,7 +109,7 @@ class SegmentScheduler:
         asking, known = self._asking[request_id], self._half.tracked(request_id)
         asking.offer, prefix = None, computed + exact_tokens
         if reason := asking.not_used or self._why_not(asking):
-            self._go_without(asking, reason)
+            self._compute_exactly(asking, reason)
             return exact_tokens
         if not (asking.segments and known and self._store):
             return exact_tokens
@@ -160,7 +164,7 @@ class SegmentScheduler:
                     self._pool.release(("segment", piece_id))
 
     def finish(self, request_id: str) -> dict[str, Any]:
-        """What its reply says."""
+        """Returns what the request's reply says about its segments."""
         if (asking := self._asking.pop(request_id, None)) is None:
             return {}
         self._release(request_id)
@@ -201,7 +205,7 @@ class SegmentScheduler:
                 del self._loads[request_id]
         return ready
 
-    def _accept(self, asking: AskingRequest, load: Load) -> deque[Row]:
+    def _accept(self, asking: SegmentRequest, load: Load) -> deque[Row]:
         """All the copies are over, so it is known which tokens are approximate. Gives the gaps."""
         request, loaded = asking.request, load.approximate()
         self._release(request.id)
@@ -215,7 +219,7 @@ class SegmentScheduler:
         prompt = list(request.tokens_from(0)[: load.end + 1])
         return deque(Row(prompt, load.blocks, gap.start, gap.stop, request.id) for gap in load.gaps())
 
-    def _why_not(self, asking: AskingRequest) -> str | None:
+    def _why_not(self, asking: SegmentRequest) -> str | None:
         request = asking.request
         if reason := self._unusable or self._probe.failure:
             return reason
@@ -225,7 +229,7 @@ class SegmentScheduler:
             return "vLLM computes the whole prompt of a request like this, such as one with prompt_logprobs"
         return None if self._half.tracked(request.id) else "the request is not cached"
 
-    def _go_without(self, asking: AskingRequest, reason: str) -> None:
+    def _compute_exactly(self, asking: SegmentRequest, reason: str) -> None:
         self._release(asking.request.id)
         if not asking.not_used and reason not in self._logged:
             self._logged.add(reason)

@@ -154,6 +154,17 @@ def test_a_restarted_engine_announces_all_that_the_server_has(watched, closing, 
     assert (late.counts(), late.orphans) == ((0, blocks), 0)
 
 
+def test_past_its_limit_a_restarted_engine_keeps_the_heads_of_prompts(watched, server, monkeypatch):
+    first, _ = watched(server)
+    for seed in range(4):
+        first.ask(prompt(330, seed))
+    monkeypatch.setattr("kvplug_vllm.events._MOST_CHUNKS", 20)
+    second, router = watched(server)
+    step_until(second, lambda: router.counts() == (40, 0))
+    chunks = second.scheduler.connector._scheduler._announcer._chunks.values()
+    assert sorted(chunk.position for chunk in chunks) == sorted([0, 1, 2, 3, 4] * 4)
+
+
 def test_a_neighbours_stores_are_announced_unless_salted_or_of_other_weights(watched, server):
     (first, own), (second, router) = watched(server), watched(server)
     first.add(prompt(70, seed=1), cache_salt="secret")

@@ -4,8 +4,8 @@ import signal
 import time
 
 import pytest
-from vllm_hosts import SecondHost
-from vllm_process import Offline, arguments, prompt, transfer
+from vllm_hosts import FIRST, TWO_HOSTS, SecondHost, flags_of, network
+from vllm_process import Offline, Served, arguments, prompt, transfer
 
 import kvplug
 from kvplug.testing import ServerProcess, assert_idle, wait_until
@@ -71,6 +71,8 @@ def test_a_prefix_is_reused_and_a_lost_server_costs_only_hits(start, servers, cl
             wait_until(lambda: hits() == 1024, 60)
 
         servers[1].zero_pool()
+        assert not ask_afresh(engine).equals(cold), "the second host's bytes are used"
+        servers[0].zero_pool()
         assert ask_afresh(engine).distance(cold) > 0.02
         for cache in caches:
             assert_idle(cache)
@@ -105,3 +107,18 @@ def test_one_rank_loads_what_two_hosts_wrote_to_a_shared_tier(start, closing, tm
     with Offline(arguments("llama", kv_transfer_config=transfer({**servers[0].config, "tp_shards": 2}))) as engine:
         loaded = engine.ask(PROMPT)
     assert (loaded.cached, loaded.equals(cold)) == (1024, True)
+
+
+def test_data_parallel_replicas_each_use_their_own_hosts_server(servers, closing, tmp_path):
+    settings = arguments("llama", kv_transfer_config=transfer(), data_parallel_size=2, data_parallel_address=FIRST)
+    flags, model = flags_of({**settings, **TWO_HOSTS}), settings["model"]
+    first, second = ({"KVPLUG_CONFIG": str(each.config_file)} for each in servers)
+    closing(closing(SecondHost()).headless(model, flags, second))
+    engine = closing(Served(tmp_path / "log", *flags, model=model, env={**network(FIRST), **first}))
+    for replica, server in enumerate(servers):
+        cache, headers = closing(kvplug.Cache(server.config)), {"X-data-parallel-rank": str(replica)}
+        cold = engine.ask(PROMPT, headers)
+        wait_until(lambda cache=cache: cache.status().tiers[0].chunks == 4)
+        engine.forget()
+        loaded = engine.ask(PROMPT, headers)
+        assert (loaded.equals(cold), cache.status().counters.hit_tokens) == (True, 1024)

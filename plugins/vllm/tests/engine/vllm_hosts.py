@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from vllm_process import Offline
 
 FIRST, SECOND = "10.77.0.1", "10.77.0.2"
+TWO_HOSTS = {"nnodes": 2, "master_addr": FIRST, "distributed_executor_backend": "mp"}
 _PREPARE = "hostname second && ip link set lo up && mount -t tmpfs tmpfs /dev/shm && echo ready && exec sleep infinity"
 
 
@@ -27,29 +28,28 @@ class SecondHost:
             )
 
     @contextmanager
-    def engine(self, monkeypatch, settings, first_env=None, second_env=None):
-        """Half of its ranks run here, under `vllm serve --headless`."""
-        settings = {**settings, "nnodes": 2, "master_addr": FIRST, "distributed_executor_backend": "mp"}
-        settings["worker_extension_cls"] = "vllm_process.Pages"
-        flags = [
-            f"--{name.replace('_', '-')}" + ("" if value is True else f"={_text(value)}")
-            for name, value in settings.items()
-            if name != "model"
-        ]
-        env = {**os.environ, **_network(SECOND), "PYTHONPATH": os.path.dirname(__file__), **(second_env or {})}
-        command = [*self.enter, "vllm", "serve", settings["model"], *flags, "--node-rank=1", "--headless"]
-        headless = subprocess.Popen(command, env=env, start_new_session=True)
+    def headless(self, model, flags, env):
+        env = {**os.environ, **network(SECOND), "PYTHONPATH": os.path.dirname(__file__), **env}
+        command = [*self.enter, "vllm", "serve", model, *flags, "--node-rank=1", "--headless"]
+        process = subprocess.Popen(command, env=env, start_new_session=True)
         try:
+            yield
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    @contextmanager
+    def engine(self, monkeypatch, settings, first_env=None, second_env=None):
+        """Half of its ranks run on the second host."""
+        settings = {**settings, **TWO_HOSTS, "worker_extension_cls": "vllm_process.Pages"}
+        with self.headless(settings["model"], flags_of(settings), second_env or {}):
             with monkeypatch.context() as patch:
-                for name, value in {**_network(FIRST), **(first_env or {})}.items():
+                for name, value in {**network(FIRST), **(first_env or {})}.items():
                     patch.setenv(name, value)
                 engine = Offline(settings, in_process=False)
             with engine:
                 yield engine
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(headless.pid, signal.SIGKILL)
-            headless.wait()
 
     def __enter__(self):
         return self
@@ -60,8 +60,16 @@ class SecondHost:
         self._holder.communicate()
 
 
-def _network(address):
+def network(address):
     return {"VLLM_HOST_IP": address, "GLOO_SOCKET_IFNAME": "wire"}
+
+
+def flags_of(settings):
+    return [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={_text(value)}")
+        for name, value in settings.items()
+        if name != "model"
+    ]
 
 
 def _text(value):
