@@ -27,6 +27,8 @@ _DEFAULT_VARIABLES = {
     # A batch from a fragmented pool has thousands of pieces, and what overflows these queues fails.
     "MC_TCP_MAX_QUEUED_TRANSFERS_PER_PEER": "65535",
     "MC_TCP_MAX_PENDING_ADMISSIONS_PER_PEER": "65535",
+    # Fewer system calls than with its default of 64 KiB.
+    "MC_TCP_SLICE_SIZE": "262144",
 }
 
 
