@@ -183,7 +183,6 @@ def _launch(options: Options, pool_descriptor: int | None, control: socket.socke
             errors="replace",
             env=variables,
             pass_fds=() if pool_descriptor is None else (pool_descriptor,),
-            start_new_session=True,  # after a Ctrl-C the last chunks are still to be written
         )
     except (FileNotFoundError, PermissionError) as error:
         raise kvplug.ConfigError(f"python: cannot run {error.filename}: {error.strerror}") from None

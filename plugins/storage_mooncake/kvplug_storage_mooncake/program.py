@@ -179,6 +179,8 @@ def _start(settings: Settings) -> _Store:
 def _main() -> None:
     # Mooncake may hold the GIL for a minute, so it is the kernel that ends this process with its parent.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    # After a Ctrl-C the last chunks are still to be written. A new session would be scheduled apart, despite `nice`.
+    os.setpgid(0, 0)
     store = _start(Settings(*json.loads(sys.argv[1])))
     _say(READY)
     control = socket.socket(fileno=sys.stdin.fileno())

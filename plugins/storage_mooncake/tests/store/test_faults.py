@@ -132,6 +132,7 @@ def test_the_client_process_ends_with_a_killed_owner_even_if_it_is_stuck(setting
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
         owner.stdout.readline()
         (client,) = client_processes(owner.pid)
+        assert os.getpgid(client) != os.getpgid(owner.pid)  # so that a Ctrl-C does not reach it
         os.kill(client, signal.SIGSTOP)
         owner.kill()
     wait_until(lambda: not command_line(client))
