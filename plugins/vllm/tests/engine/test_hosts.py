@@ -23,9 +23,10 @@ def servers(closing):
 def start(closing, monkeypatch):
     host = closing(SecondHost())
 
-    def start(model, servers, extra=None, **more):
+    def start(model, servers, extra=None, in_process=False, **more):
         settings = arguments(model, kv_transfer_config=transfer(extra), **more)
-        return host.engine(monkeypatch, settings, *({"KVPLUG_CONFIG": str(each.config_file)} for each in servers))
+        envs = ({"KVPLUG_CONFIG": str(each.config_file)} for each in servers)
+        return host.engine(monkeypatch, settings, *envs, in_process=in_process)
 
     return start
 
@@ -80,10 +81,10 @@ def test_a_prefix_is_reused_and_a_lost_server_costs_only_hits(start, servers, cl
 
 def test_every_rank_gets_the_bytes_of_latent_attention(start, servers, monkeypatch):
     monkeypatch.setenv("KVPLUG_TEST_REUSE_CPU_MLA", "1")
-    with start("deepseek-v2", servers, **TP2) as engine:
+    with start("deepseek-v2", servers, in_process=True, **TP2) as engine:
         engine.ask(prompt(513), 4)
         computed = engine.call("collective_rpc", "page_digests")
-    with start("deepseek-v2", servers, **TP2) as engine:
+    with start("deepseek-v2", servers, in_process=True, **TP2) as engine:
         assert engine.ask(prompt(513), 4).cached == 512
         loaded = engine.call("collective_rpc", "page_digests")
     assert [len(set(before) & set(after)) >= 2 * 512 // 16 for before, after in zip(computed, loaded, strict=True)] == [

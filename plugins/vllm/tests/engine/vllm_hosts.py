@@ -40,14 +40,14 @@ class SecondHost:
             process.wait()
 
     @contextmanager
-    def engine(self, monkeypatch, settings, first_env=None, second_env=None):
+    def engine(self, monkeypatch, settings, first_env=None, second_env=None, in_process=False):
         """Half of its ranks run on the second host."""
         settings = {**settings, **TWO_HOSTS, "worker_extension_cls": "vllm_process.Pages"}
         with self.headless(settings["model"], flags_of(settings), second_env or {}):
             with monkeypatch.context() as patch:
                 for name, value in {**network(FIRST), **(first_env or {})}.items():
                     patch.setenv(name, value)
-                engine = Offline(settings, in_process=False)
+                engine = Offline(settings, in_process)
             with engine:
                 yield engine
 
