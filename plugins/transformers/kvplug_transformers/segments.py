@@ -1,6 +1,5 @@
 """Documents that are reused at any position of a prompt."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +7,8 @@ import torch
 
 import kvplug
 from kvplug.segments import Piece, Rotation, SegmentStore, find_rotations, part_to_load, probe_starts
-from kvplug_transformers.tensors import CACHE_ARGUMENT, CacheShape, append, by_token
+from kvplug_transformers import gaps
+from kvplug_transformers.tensors import CacheShape, by_token
 
 _PROBE_RUN = 8
 # For a model whose config gives no limit.
@@ -21,6 +21,7 @@ class Segments:
     def __init__(self, model: Any, registered: kvplug.Model, shape: CacheShape, recomputed: int) -> None:
         self.model, self.recomputed = model, recomputed
         self.rotations = _checked_rotations(model, shape)
+        self.fills_at_once = gaps.can_fill_at_once(model, shape)
         self.store = SegmentStore(registered, shape.heads_and_sizes, shape.dtype)
 
 
@@ -69,15 +70,20 @@ class PromptSegments:
                 if not lookup.cancel():
                     lookup.result().release()
 
-        layers, row = list(batch.layers(self._shared.rotations)), 0
+        layers, row, arrived = list(batch.layers(self._shared.rotations)), 0, list[int]()
         del batch
         for piece, end in zip(pieces.values(), ends, strict=True):
             if end > piece.start:
-                self._compute(state, piece.start, rows)
-                own = slice(row, row + end - piece.start)
-                append(state, [(keys[own], values[own]) for keys, values in layers], rows)
+                arrived += range(row, row + end - piece.start)
                 self.loaded.append(range(piece.start, end))
             row += piece.end - piece.start
+        if not arrived:
+            return
+        if len(arrived) < row:
+            layers = [(keys[arrived], values[arrived]) for keys, values in layers]
+        is_short = self.loaded[-1].stop - prefix - len(arrived) <= gaps.MOST_TOKENS_IN_ONE_PASS
+        fill = gaps.fill_at_once if is_short and self._shared.fills_at_once else gaps.fill_in_turn
+        fill(self._shared.model, state, self._input_ids.expand(rows, -1), self.loaded, layers)
 
     def save(self, state: Any) -> None:
         """What the lookups did not find. That was computed, so no KV is stored a second time."""
@@ -93,26 +99,6 @@ class PromptSegments:
             # Waited for, so that the very next call hits.
             self._store.save(pieces, layers, self._shared.rotations, device).ends()
 
-    def _compute(self, state: Any, end: int, rows: int) -> None:
-        if (start := state.get_seq_length()) < end:
-            input_ids = self._input_ids.expand(rows, -1)
-            _forward(self._shared.model, state, input_ids[:, start:end], range(start, end))
-
-
-def _forward(model: Any, state: Any, input_ids: torch.Tensor, positions: Sequence[int]) -> None:
-    rows, device = len(input_ids), model.device
-    optional = {"logits_to_keep": 1, "position_ids": torch.tensor([positions], device=device).expand(rows, -1)}
-    # PEFT's wrapper passes on whatever it is given.
-    known = inspect.signature(getattr(model, "get_base_model", lambda: model)().forward).parameters
-    with torch.no_grad():
-        model(
-            input_ids=input_ids,
-            attention_mask=torch.ones(rows, state.get_seq_length() + len(positions), dtype=torch.long, device=device),
-            use_cache=True,
-            **{name: value for name, value in optional.items() if name in known},
-            **{CACHE_ARGUMENT: state},
-        )
-
 
 def _checked_rotations(model: Any, shape: CacheShape) -> list[Rotation]:
     config, state = model.config.get_text_config(), shape.empty_cache()
@@ -120,7 +106,7 @@ def _checked_rotations(model: Any, shape: CacheShape) -> list[Rotation]:
     positions = [start + step for start in starts for step in range(_PROBE_RUN)]
     try:
         input_ids = torch.full((1, len(positions)), config.vocab_size // 2, device=model.device)
-        _forward(model, state, input_ids, positions)
+        gaps.forward(model, state, input_ids, positions)
     except (MemoryError, torch.cuda.OutOfMemoryError) as error:
         raise kvplug.UnavailableError("there was no memory to check the model") from error
     except Exception as error:  # the model's own code may raise anything at positions that skip

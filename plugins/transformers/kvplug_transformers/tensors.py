@@ -87,6 +87,11 @@ def append(cache: Any, layers: Sequence[tuple[torch.Tensor, torch.Tensor]], rows
         layer.update(*(tensor.transpose(0, 1).expand(rows, -1, -1, -1) for tensor in tensors))
 
 
+def reorder(cache: Any, tokens: torch.Tensor) -> None:
+    for layer in attention_layers(cache):
+        layer.keys, layer.values = layer.keys.index_select(2, tokens), layer.values.index_select(2, tokens)
+
+
 def as_blocks(tensors: Sequence[torch.Tensor], block_size: int) -> kvplug.PagedKV:
     """Tokens run along axis 2, so each head is a region, in which blocks follow one another."""
     regions = []

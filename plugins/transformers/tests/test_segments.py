@@ -83,6 +83,24 @@ def test_a_new_order_gives_the_cold_runs_kv_where_no_context_enters(no_prefixes,
         torch.testing.assert_close(found, getattr(cold.layers[0], part), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize(("kind", "passes"), [("llama", 2), ("partial", 2), ("sliding window", 4), ("ALiBi", 4)])
+def test_short_gaps_take_one_pass_where_the_model_allows_and_give_the_same(no_prefixes, monkeypatch, kind, passes):
+    family, settings = MOVABLE[kind]
+    generator, calls = CachedGenerator(tiny(family, **settings), no_prefixes), []
+    error(generator, *prompt(A, B, C))
+    generator.model.register_forward_hook(lambda *_: calls.append(None))
+
+    def logits():
+        ids, segments = prompt(C, A, B)
+        return generator.generate(ids, segments=segments, **{**SCORED, "max_new_tokens": 1}).logits[0]
+
+    at_once = logits()
+    assert len(calls) == passes
+    monkeypatch.setattr("kvplug_transformers.gaps.MOST_TOKENS_IN_ONE_PASS", 0)
+    torch.testing.assert_close(logits(), at_once, atol=1e-4, rtol=0)
+    assert len(calls) == passes + 4
+
+
 def test_an_exact_call_after_a_blended_one_is_exact(cache):
     generator = CachedGenerator(tiny(), cache)
     error(generator, *prompt(A, B, C))
