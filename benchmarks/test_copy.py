@@ -118,7 +118,8 @@ def test_by_layer(benchmark, report, tensors, layout, threads):
     with kvplug.Cache({**POOL, "copy": {"threads": threads}}) as cache:
         model = cache.register("llama-3.1-8b", revision="", kv=kv)
         wait_until(lambda: cache.status().tiers[0].details["faulted_in_bytes"] == 2 * NBYTES)
-        assert model.store(keys := model.keys(range(TOKENS)), SOURCES).result().tokens == TOKENS
+        keys = model.keys(range(TOKENS))
+        assert model.store(keys, SOURCES).result().tokens == TOKENS
         rounds = []
 
         def one_round():

@@ -1,5 +1,6 @@
 """What operations give back."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from kvplug.client.holds import Hold
@@ -57,3 +58,9 @@ class Hit:
 def hold_of(hit: Hit) -> Hold:
     """The way from a public hit to the internal API."""
     return hit._hold  # noqa: SLF001
+
+
+def give_up(answer: "Future[Hit] | None") -> None:
+    """Cancels a lookup, or releases its hit if that is too late."""
+    if answer and not answer.cancel():
+        answer.result().release()

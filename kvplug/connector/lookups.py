@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
-from kvplug.client.results import Hit, hold_of
+from kvplug.client.results import Hit, give_up, hold_of
 from kvplug.client.session import Session
 from kvplug.core.keys import Keys
 from kvplug.core.terms import Terms
@@ -131,8 +131,3 @@ class RequestLookup:
         """An answer that the engine was waiting for is taken however old, or a slow engine would wait for ever."""
         assert self.hit
         return 0 if self.is_awaited else time.monotonic() - hold_of(self.hit).began_at
-
-
-def give_up(answer: "Future[Hit] | None") -> None:
-    if answer and not answer.cancel():
-        answer.result().release()

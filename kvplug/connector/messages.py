@@ -5,13 +5,12 @@ from typing import TypeAlias, overload
 
 import msgspec
 
-from kvplug.core import calls
+from kvplug.client.hosts.messages import HostAnswer, HostCall
 from kvplug.core.keys import DIGEST_BYTES
 from kvplug.core.layout import Rank
 from kvplug.core.ranges import Ranges, from_ranges
 
 RequestId: TypeAlias = str | int
-RelayedCall: TypeAlias = calls.Lookup | calls.Claim | calls.Release | calls.CountRequest
 
 
 class JoinedDigests(Sequence[bytes]):
@@ -58,21 +57,6 @@ class Job(msgspec.Struct, frozen=True, array_like=True):
     def blocks(self) -> dict[str, list[int | None]]:
         """By group, the request's blocks, with None for those before the job's first chunk."""
         return {group: from_ranges(ranges) for group, ranges in self.ranges.items()}
-
-
-class HostCall(msgspec.Struct, frozen=True, array_like=True):
-    """For one host's server. A lookup's `number` names its answer, and stands for its ticket in later calls."""
-
-    host: int
-    call: RelayedCall
-    number: int
-
-
-class HostAnswer(msgspec.Struct, frozen=True, array_like=True):
-    number: int
-    end: int
-    is_put_off: bool
-    seconds: float
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):

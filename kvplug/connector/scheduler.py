@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from kvplug.client.blocks import Blocks
+from kvplug.client.hosts.lookups import Hosts
 from kvplug.client.model import Model, binding_of
 from kvplug.client.results import Hit
-from kvplug.connector.hosts import Hosts
 from kvplug.connector.jobs import Jobs
 from kvplug.connector.line import Line
 from kvplug.connector.lookups import RequestLookup
@@ -68,7 +68,7 @@ class Scheduler:
         if servers and set(servers.values()) != {self._session.service.id}:
             if wait_seconds is not None or not reports:
                 raise InputError("an engine on several hosts must take reports, and cannot wait for a lookup")
-            self._hosts = Hosts(model, servers)
+            self._hosts = Hosts(self._session, servers)
             self._session = self._session.looking_up_through(self._hosts)
         self._wait_seconds = None if wait_seconds is None else checked_seconds("wait_seconds", wait_seconds)
         self._reports = reports
@@ -229,7 +229,8 @@ class Scheduler:
             self.finish(request)
         self._line.advance()
         self._line.renew_holds()
-        return self._hosts.add_to(self._jobs.take()) if self._hosts else self._jobs.take()
+        step = self._jobs.take()
+        return Step(step.jobs, step.cancelled, *self._hosts.take()) if self._hosts else step
 
     def update(self, report: Report) -> list[Finished]:
         """The jobs that every rank has now finished, each once. After an incomplete load, compute the rest."""

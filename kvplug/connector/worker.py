@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvplug.client.hosts.relay import Relay
 from kvplug.client.interrupts import SafeFuture, resolved
 from kvplug.client.layer_loads import LayerFuture
 from kvplug.client.model import Model, binding_of
 from kvplug.client.results import Stored
 from kvplug.connector.messages import Finished, Job, JoinedDigests, Report, RequestId, Step
-from kvplug.connector.relay import Relay
 from kvplug.core.layout import Layout, Rank
 
 _REMEMBERED_LOADS = 4096

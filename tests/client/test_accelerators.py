@@ -37,10 +37,10 @@ def gpu(monkeypatch):
             if gpu.broken != f"{name} does nothing" and (gpu.broken != "loads do nothing" or len(gpu.calls) % 2):
                 copy()
 
-        def run_dma(self, plan, ready, strided):
+        def run_dma(self, plan, ready, strided, layers=None):
             self.run("strided" if strided else "dma", ready, lambda: plan.run_on_cpu(1, "memcpy"))
 
-        def run_kernel(self, plan, ready, thread_blocks):
+        def run_kernel(self, plan, ready, thread_blocks, layers=None):
             self.run("kernel", ready, lambda: plan.run_kernel_on_cpu(thread_blocks))
 
     def pin(memory, device):

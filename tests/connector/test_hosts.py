@@ -171,7 +171,7 @@ def test_a_burst_takes_a_small_pool_on_one_host_in_turn(open_cache, tmp_path):
 
 
 def test_a_worker_that_never_answers_costs_a_miss(open_cache, monkeypatch):
-    monkeypatch.setattr("kvplug.connector.hosts._LOST_SECONDS", 0)
+    monkeypatch.setattr("kvplug.client.hosts.lookups._LOST_SECONDS", 0)
     caches = [open_cache(faults=True, lookup_seconds=0), open_cache()]
     engine = Engine(caches)
     engine.serve()

@@ -1,4 +1,4 @@
-"""The lookups of an engine whose ranks use several servers. `relay.py` is the workers' side.
+"""The scheduler's side.
 
 The scheduler can reach only its own host's server. So its lookups travel with the engine's steps to one worker on each
 host, and the answers come back with the reports. That worker's connection answers in time even if its server hangs.
@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from kvplug.client.connections.base import Connection, OnAnswer
-from kvplug.client.model import Model, binding_of
-from kvplug.connector.messages import HostAnswer, HostCall, RelayedCall, Step
+from kvplug.client.hosts.messages import HostAnswer, HostCall, RelayedCall
+from kvplug.client.session import Session
 from kvplug.core import calls
 from kvplug.core.errors import InputError, UnavailableError
 from kvplug.core.layout import Rank
@@ -44,17 +44,18 @@ class _Lookup:
 class Hosts(Connection):
     """Stands in for a server that has all the ranks. Used from the scheduler's thread, and never waited on."""
 
-    def __init__(self, model: Model, servers: Mapping[Rank, str]) -> None:
-        if len(servers) != model.rank.world_size or any(rank.sizes != model.rank.sizes for rank in servers):
-            raise InputError(f"`servers` must name each of the engine's {model.rank.world_size} ranks")
+    def __init__(self, session: Session, servers: Mapping[Rank, str]) -> None:
+        own, layouts = session.registration.rank, session.registration.groups.values()
+        if len(servers) != own.world_size or any(rank.sizes != own.sizes for rank in servers):
+            raise InputError(f"`servers` must name each of the engine's {own.world_size} ranks")
         by_server = defaultdict(list)
         for rank in sorted(servers, key=lambda rank: (rank.pp, rank.tp, rank.cp)):
             by_server[servers[rank]].append(rank)
         self._unsent_hosts = tuple(map(tuple, by_server.values()))
-        self._hosts, self._chunk_tokens = range(len(by_server)), model.chunk_tokens
+        self._hosts, self._chunk_tokens = range(len(by_server)), session.chunk_tokens
         # A window or a state belongs to one end, and another pipeline stage may have one.
-        self._can_shorten = model.rank.pp_size == 1 and all(each.kind == "full" for each in model.layouts.values())
-        self._numbers, self._steps, self._faults = itertools.count(1), 0, binding_of(model).session.faults
+        self._can_shorten = own.pp_size == 1 and all(each.kind == "full" for each in layouts)
+        self._numbers, self._steps, self._faults = itertools.count(1), 0, session.faults
         self._outbox: list[HostCall] = []
         self._awaited: dict[int, tuple[_Lookup, int]] = {}  # by number, with the host
         self._held: dict[int, _Lookup] = {}  # by ticket
@@ -82,7 +83,8 @@ class Hosts(Connection):
             self._release(self._held.pop(call.ticket), self._hosts)
         return lambda: None
 
-    def add_to(self, step: Step) -> Step:
+    def take(self) -> tuple[tuple[tuple[Rank, ...], ...], tuple[HostCall, ...]]:
+        """Once a step: each host's ranks, the first time, and the new calls."""
         self._steps += 1
         while self._awaited:
             oldest, host = next(iter(self._awaited.values()))
@@ -90,9 +92,9 @@ class Hosts(Connection):
                 break
             self._faults.record("lookup", UnavailableError(f"no worker has answered for host {host}"))
             self._miss(oldest)
-        step = replace(step, hosts=self._unsent_hosts, host_calls=tuple(self._outbox))
+        taken = self._unsent_hosts, tuple(self._outbox)
         self._unsent_hosts, self._outbox = (), []
-        return step
+        return taken
 
     def update(self, answers: Iterable[HostAnswer]) -> None:
         for answer in answers:

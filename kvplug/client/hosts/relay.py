@@ -1,4 +1,4 @@
-"""On each host of an engine that uses several servers, one worker looks up and holds for all its ranks there."""
+"""The workers' side: on each host, one worker looks up and holds for all the ranks there."""
 
 import time
 from collections import deque
@@ -7,10 +7,9 @@ from concurrent.futures import Future
 
 from msgspec.structs import replace
 
-from kvplug.client.results import Hit, hold_of
+from kvplug.client.hosts.messages import HostAnswer, HostCall
+from kvplug.client.results import Hit, give_up, hold_of
 from kvplug.client.session import Session
-from kvplug.connector.lookups import give_up
-from kvplug.connector.messages import HostAnswer, HostCall
 from kvplug.core import calls
 from kvplug.core.keys import keys_from_digests
 

@@ -1,0 +1,1 @@
+"""Lookups for an engine whose ranks use several servers. The connector carries their messages."""

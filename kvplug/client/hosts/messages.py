@@ -1,0 +1,24 @@
+"""What a scheduler asks of each host's server, through a worker there."""
+
+from typing import TypeAlias
+
+import msgspec
+
+from kvplug.core import calls
+
+RelayedCall: TypeAlias = calls.Lookup | calls.Claim | calls.Release | calls.CountRequest
+
+
+class HostCall(msgspec.Struct, frozen=True, array_like=True):
+    """For one host's server. A lookup's `number` names its answer, and stands for its ticket in later calls."""
+
+    host: int
+    call: RelayedCall
+    number: int
+
+
+class HostAnswer(msgspec.Struct, frozen=True, array_like=True):
+    number: int
+    end: int
+    is_put_off: bool
+    seconds: float
