@@ -21,6 +21,7 @@ class Hold:
         self.began_at = time.monotonic()
         self.was_put_off = False
         """The lookup's terms said to wait rather than take a hit that is cut short."""
+        self.was_cut_short = False
         self._connection, self._owner, self._ticket = connection, owner, ticket
         self._is_released = False
         self._loads: set[object] = set()

@@ -165,7 +165,7 @@ class Session:
                     self.faults.record("lookup", answer)
                 answer = calls.Found(call.start)
             hold = Hold(self.scope, connection, call.owner, answer.ticket)
-            hold.was_put_off = answer.is_put_off
+            hold.was_put_off, hold.was_cut_short = answer.is_put_off, answer.is_cut_short
             try:
                 result.set_result(Hit(keys, call.start, answer.end, hold))
             except InvalidStateError:  # it was cancelled

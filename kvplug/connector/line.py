@@ -41,6 +41,7 @@ class Line:
         self._put_off: OrderedDict[RequestLookup, None] = OrderedDict()  # the line; they stay in it while they retry
         self._fetching: set[RequestLookup] = set()
         self._holding: dict[RequestLookup, None] = {}
+        self._came_alone: set[RequestLookup] = set()  # until their first answer
         self._answered: deque[RequestLookup] = deque()  # any thread appends
         self._ticks = itertools.count(1)
         self._most_fetching = _MOST_FETCHING
@@ -50,7 +51,9 @@ class Line:
     def arrive(self, lookup: RequestLookup) -> None:
         self.advance()
         self._asked_tick.setdefault(lookup, 0)
-        self._begin(lookup, self._what_a_newcomer_takes(lookup))
+        if (takes := self._what_a_newcomer_takes(lookup)) == "what_fits":
+            self._came_alone.add(lookup)
+        self._begin(lookup, takes)
 
     def answer(self, lookup: RequestLookup) -> Hit | None:
         """The hit for what the engine has now. None while that is not known."""
@@ -84,6 +87,7 @@ class Line:
         lookup.release()
         self._asked_tick.pop(lookup, None)
         self._put_off.pop(lookup, None)
+        self._came_alone.discard(lookup)
         if lookup in self._holding or lookup in self._fetching:
             self._blocked_at, self._released_at = None, time.monotonic()
         self._holding.pop(lookup, None)
@@ -163,11 +167,16 @@ class Line:
             return
         had_its_turn = lookup in self._fetching
         self._fetching.discard(lookup)
+        # The first of a burst was told to take what fits, and those who came after it may have taken its room.
+        is_overtaken = lookup in self._came_alone and hold_of(answer).was_cut_short and self._has_others(lookup)
+        self._came_alone.discard(lookup)
+        if is_overtaken:
+            lookup.release()
         if lookup.is_holding and lookup.terms.takes != "already_pinned":
             self._holding[lookup] = None
         else:
             self._holding.pop(lookup, None)
-        if not hold_of(answer).was_put_off:
+        if not (is_overtaken or hold_of(answer).was_put_off):
             # Success behind a head that is still blocked would let more requests overtake it.
             was_first = next(iter(self._put_off), lookup) is lookup
             self._put_off.pop(lookup, None)

@@ -53,6 +53,8 @@ class Found(msgspec.Struct, frozen=True, array_like=True):
     ticket: int | None = None
     is_put_off: bool = False
     """There may be a hit, but not yet the room or a tier's time for all of it. Nothing is held."""
+    is_cut_short: bool = False
+    """The tiers have more than there was room for."""
 
 
 class Lease(msgspec.Struct, frozen=True, array_like=True):

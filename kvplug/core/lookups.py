@@ -115,7 +115,8 @@ def _hold_the_hit(state: State, call: calls.Lookup, prompt: Prompt, search: Sear
             call.terms.can_wait and budget is not None and end < prompt.hit_end(call.start, None, ())
         ):
             return calls.Found(call.start, is_put_off=True)
-        found = calls.Found(end, pool.open_hold(call.owner) if end > call.start else None)
+        ticket = pool.open_hold(call.owner) if end > call.start else None
+        found = calls.Found(end, ticket, is_cut_short=bool(search and (search.is_cut_short or search.out_of_room)))
         if is_short:
             yield AnswerNow(found)
             if found.ticket is not None:

@@ -52,6 +52,22 @@ def test_a_burst_of_any_lengths_loads_all_that_single_requests_do(over_tier, gro
     assert (counters.lookups, counters.hit_tokens, missed(cache)) == (14, 8 * sum(lengths), {})
 
 
+def test_the_first_of_a_burst_is_not_cut_short_by_those_whose_tier_answered_sooner(over_tier, tier, monkeypatch):
+    _, engine = over_tier(requests := prompts([5] * 3), 12)
+    first, contains = engine.keys(requests[0]).digests[0], type(tier).contains
+
+    def slow_for_the_first(self, keys):
+        time.sleep(0.1 * any(key.endswith(first) for key in keys))
+        return contains(self, keys)
+
+    monkeypatch.setattr(type(tier), "contains", slow_for_the_first)
+    scheduler = Scheduler(engine.models[0])
+    for number, request in enumerate(requests):
+        scheduler.begin(number, engine.keys(request), len(request.tokens))
+    assert wait_until(lambda: [tokens] if (tokens := scheduler.match(0, 0)) is not None else None) == [40]
+    scheduler.close()
+
+
 def test_500_waiting_requests_read_each_chunk_about_once(over_tier, tier):
     _, engine = over_tier(requests := prompts([2] * 500), 32)
     assert QueueingEngine(engine).burst(requests) == [16] * 500

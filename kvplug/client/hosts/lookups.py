@@ -34,6 +34,7 @@ class _Lookup:
     """By host, the number of the lookup that it is running or holding."""
     ends: dict[int, int] = field(default_factory=dict)
     """By host, where its hit ends, once it has answered."""
+    is_cut_short: bool = False
     rounds: int = 0
     round_seconds: float = 0
     """What the slowest host has taken in this round."""
@@ -101,6 +102,7 @@ class Hosts(Connection):
             if answer.number not in self._awaited:
                 continue
             lookup, host = self._awaited.pop(answer.number)
+            lookup.is_cut_short |= answer.is_cut_short
             if answer.is_put_off or answer.end <= lookup.call.start:  # the others cannot change that
                 self._miss(lookup, is_put_off=answer.is_put_off)
                 continue
@@ -140,7 +142,7 @@ class Hosts(Connection):
     def _answer(self, lookup: _Lookup, found: calls.Found) -> None:
         if (request := lookup.call.request) is not None:
             self._longest_hits[request] = max(self._longest_hits.get(request, 0), found.end)
-        lookup.on_answer(found)
+        lookup.on_answer(replace(found, is_cut_short=lookup.is_cut_short))
 
     def _release(self, lookup: _Lookup, hosts: Iterable[int]) -> None:
         for host in hosts:

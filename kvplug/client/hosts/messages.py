@@ -21,4 +21,5 @@ class HostAnswer(msgspec.Struct, frozen=True, array_like=True):
     number: int
     end: int
     is_put_off: bool
+    is_cut_short: bool
     seconds: float

@@ -42,8 +42,8 @@ class Relay:
         while self._answered:
             number, seconds = self._answered.popleft()
             if number in self._lookups:  # else it was released first
-                hit = self._lookups[number].result()
-                answers.append(HostAnswer(number, hit.end, hold_of(hit).was_put_off, seconds))
+                hold = hold_of(hit := self._lookups[number].result())
+                answers.append(HostAnswer(number, hit.end, hold.was_put_off, hold.was_cut_short, seconds))
         return tuple(answers)
 
     def _look_up(self, call: calls.Lookup, number: int) -> None:

@@ -70,6 +70,7 @@ class Reader:
             shared = pool.hit_budget(search.owner, search.ticket, self._fetcher.promised)
             budget, search.may_fill_pool = pool.unpinned_bytes if shared is None else shared, shared is None
         plan = search.plan(pool.index, budget, self._fetcher.batches)
+        search.is_cut_short = plan.is_cut_short
         if plan.is_cut_short and shared is not None and search.terms.can_wait:
             search.is_put_off = True
             return False

@@ -57,6 +57,8 @@ class Search(ABC):
         self.may_fill_pool = False
         """It was alone when it planned its reads."""
         self.out_of_room = False
+        self.is_cut_short = False
+        """With more room, it would have fetched more."""
         self.is_put_off = False
         """The hit could be longer later, and the terms say to wait for that."""
         self.has_asked_all = False
