@@ -98,6 +98,7 @@ def test_a_miss_does_not_wait_in_the_line(over_tier):
     scheduler = Scheduler(engine.models[0])
     for number, request in enumerate([*requests, MockRequest([5] * 49)]):
         scheduler.begin(number, engine.keys(request), 49)
+        wait_until(lambda: scheduler.match(0, 0) == 48)  # else the tier may answer the second request first
     wait_until(lambda: [scheduler.match(number, 0) for number in range(3)] == [48, None, 0])
     scheduler.finish(0)
     wait_until(lambda: scheduler.match(1, 0) == 48)
