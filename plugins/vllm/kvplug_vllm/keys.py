@@ -23,7 +23,8 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         try:
             return msgspec.convert(prompt.params.get("kvplug", {}), cls)
         except msgspec.ValidationError as error:
-            raise kvplug.InputError(f"kv_transfer_params.kvplug takes tags, load, save and segments: {error}") from None
+            message = f"kv_transfer_params.kvplug takes tags, load and save, as well as segments: {error}"
+            raise kvplug.InputError(message) from None
 
 
 class KeyRecipe(NamedTuple):
