@@ -139,7 +139,11 @@ def test_a_crowd_with_preemption_aborts_and_a_server_restart(standin, server, ca
 
 @pytest.mark.parametrize(
     ("model", "more"),
-    [("llama", {"tensor_parallel_size": 2}), ("gemma3", {"pipeline_parallel_size": 2})],
+    [
+        ("llama", {"tensor_parallel_size": 2}),
+        # Without the interval, vLLM's own cache keeps this window only at the prompt's end.
+        ("gemma3", {"pipeline_parallel_size": 2, "prefix_cache_retention_interval": 32}),
+    ],
     ids=["tp2", "window-pp2"],
 )
 def test_a_fresh_engine_answers_as_after_a_hit_of_its_own(server, cache, model, more):
