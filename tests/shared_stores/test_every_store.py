@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from damage import check_damaged_values_miss_and_are_repaired
 from stores import PASSWORD
 
 import kvplug
@@ -52,15 +53,8 @@ def test_two_servers_with_nothing_else_in_common_share_a_prefix(config, capfd):
 
 
 def test_a_value_that_is_corrupted_is_a_miss_and_is_repaired(saved, config, open_tier):
-    (cache, engine, keys), tier = saved, open_tier(config["tiers"][1])
-    value = memoryview(bytearray(9000))
-    length = tier.read(keys[3:4], [[value]])[0]
-    value[length - 1] ^= 1
-    tier.write([keys[3], keys[5]], [[value[:length]], [memoryview(bytes(50_000))]])
-    assert (engine.load(REQUEST), cache.status().tiers[1].details["damaged_chunks"]) == (24, 2)
-    wait_until(lambda: not any(tier.contains([keys[3], keys[5]])))
-    engine.save(REQUEST), cache.flush(), cache.clear(tier="cpu")
-    assert engine.load(REQUEST) == 64
+    (cache, engine, _), tier = saved, open_tier(config["tiers"][1])
+    check_damaged_values_miss_and_are_repaired(cache, engine, tier, REQUEST)
 
 
 def test_a_value_that_is_evicted_between_lookup_and_read(saved, config, open_tier, monkeypatch):

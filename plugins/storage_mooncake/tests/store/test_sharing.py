@@ -4,9 +4,10 @@ import subprocess
 import sys
 
 import pytest
+from damage import check_damaged_values_miss_and_are_repaired
 
 import kvplug
-from kvplug.testing import MockEngine, MockRequest, ServerProcess, wait_until
+from kvplug.testing import MockEngine, MockRequest, ServerProcess
 
 REQUEST = MockRequest(range(64))
 
@@ -32,12 +33,4 @@ def test_a_damaged_value_is_a_miss_and_is_repaired(settings, open_cache, open_ti
     cache, tier = open_cache(settings, **codec), open_tier(settings)
     engine = MockEngine(cache)
     engine.save(REQUEST), cache.flush(), cache.clear(tier="cpu")
-    keys = [bytes(key) for key in engine.models[0].chunk_keys(engine.keys(REQUEST))]
-    value = memoryview(bytearray(9000))
-    length = tier.read(keys[3:4], [[value]])[0]
-    value[length - 1] ^= 1
-    tier.write([keys[3], keys[5]], [[value[:length]], [memoryview(bytes(50_000))]])
-    assert (engine.load(REQUEST), cache.status().tiers[1].details["damaged_chunks"]) == (24, 2)
-    wait_until(lambda: not any(tier.contains([keys[3], keys[5]])))
-    engine.save(REQUEST), cache.flush(), cache.clear(tier="cpu")
-    assert engine.load(REQUEST) == 64
+    check_damaged_values_miss_and_are_repaired(cache, engine, tier, REQUEST)

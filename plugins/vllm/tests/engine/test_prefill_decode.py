@@ -5,15 +5,18 @@ import subprocess
 import time
 
 import pytest
+from vllm_hosts import FIRST, SECOND, SecondHost, network
 from vllm_process import MODELS, Served, prompt
 
 import kvplug
 from kvplug.testing import MockTier, ServerProcess, wait_until
 
 LOOKUP_SECONDS = 20
+# UCX looks for devices in /sys, which shows the network namespace that it was mounted in.
+OWN_SYSFS = ["unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"]
 
 
-def start(folder, server, role=None, **env):
+def start(folder, server, role=None, host=FIRST, enter=(), **env):
     command = [
         "kvplug",
         "launch-args",
@@ -24,8 +27,9 @@ def start(folder, server, role=None, **env):
         *["--role", role] * bool(role),
     ]
     flags = json.loads(subprocess.check_output(command))
-    env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo", **env}
-    return Served(folder / f"{role}.log", *flags, "--skip-tokenizer-init", model=str(MODELS / "llama"), env=env)
+    env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "wire", "VLLM_NIXL_SIDE_CHANNEL_HOST": host, **network(host), **env}
+    log, model = folder / f"{role}.log", str(MODELS / "llama")
+    return Served(log, *flags, "--skip-tokenizer-init", model=model, env=env, host=host, enter=[*enter, *OWN_SYSFS])
 
 
 def complete(engine, tokens, count, params=None):
@@ -35,13 +39,18 @@ def complete(engine, tokens, count, params=None):
 
 
 def test_a_pair(closing, tmp_path):
+    """The decoder is on a second host, with a server of its own. The servers share only a tier."""
     tier = MockTier(tmp_path / "tier")
     config = {"tiers": [{"type": "cpu", "size": "64MiB"}, tier.config], "lookup_seconds": LOOKUP_SECONDS}
-    server = closing(ServerProcess(config))
-    prefill = closing(start(tmp_path, server, "prefill", VLLM_NIXL_SIDE_CHANNEL_PORT="5601"))
-    decode = closing(start(tmp_path, server, "decode", VLLM_NIXL_SIDE_CHANNEL_PORT="5602"))
+    server, decoders_server, second = (
+        closing(ServerProcess(config)),
+        closing(ServerProcess(config)),
+        closing(SecondHost()),
+    )
+    prefill = closing(start(tmp_path, server, "prefill"))
+    decode = closing(start(tmp_path, decoders_server, "decode", SECOND, second.enter))
     plain = closing(start(tmp_path, server, VLLM_KV_CACHE_LAYOUT="LBHNC"))
-    cache = closing(kvplug.Cache(server.config))
+    cache = closing(kvplug.Cache(decoders_server.config))
 
     def hand_over(tokens):
         return complete(prefill, tokens, 1, {"do_remote_decode": True})[1]
@@ -54,6 +63,7 @@ def test_a_pair(closing, tmp_path):
     answer, _ = complete(decode, first_turn, 250, hand_over(first_turn))
     assert answer == alone(first_turn, 250)
     wait_until(lambda: decode.metric("kvplug_saved_tokens") == 512)
+    cache.flush()
 
     second_turn = first_turn + answer + prompt(20, seed=1)
     prefill.forget()

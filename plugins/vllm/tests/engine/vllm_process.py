@@ -160,16 +160,17 @@ class Offline:
 class Served:
     """`vllm serve` with SmolLM2."""
 
-    def __init__(self, log, *flags, model=SMOL, env=None):
+    def __init__(self, log, *flags, model=SMOL, env=None, host="127.0.0.1", enter=()):
+        """`enter` is the command that runs it on another host, whose address is `host`."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        self._url, self.log = f"http://127.0.0.1:{port}", log
+        self._url, self.log = f"http://{host}:{port}", log
         common = (
             "--dtype float32 --max-model-len 4096 --enforce-eager --max-num-seqs 8 --kv-cache-memory-bytes 268435456"
         )
         with log.open("w") as output:
             self._process = subprocess.Popen(
-                ["vllm", "serve", model, "--host", "127.0.0.1", "--port", str(port), *common.split(), *flags],
+                [*enter, "vllm", "serve", model, "--host", host, "--port", str(port), *common.split(), *flags],
                 env={**os.environ, "VLLM_SERVER_DEV_MODE": "1", **(env or {})},
                 stdout=output,
                 stderr=subprocess.STDOUT,
