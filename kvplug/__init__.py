@@ -43,7 +43,7 @@ from kvplug.core.events import (
     Transferred,
 )
 from kvplug.core.eviction import EvictionPolicy
-from kvplug.core.keys import Hasher, Key, Keys, Media
+from kvplug.core.keys import Hasher, Key, Keys, Media, tenant_label, tenant_of
 from kvplug.core.layout import Layout, Rank, TpSlice
 from kvplug.core.sizes import Size, format_size
 from kvplug.core.status import CAUSES, Counters, ModelStatus, PinningState, Status, TierStatus, WorkerStatus
@@ -140,5 +140,7 @@ __all__ = [
     "format_size",
     "hookimpl",
     "load_config",
+    "tenant_label",
+    "tenant_of",
     "with_cuda",
 ]

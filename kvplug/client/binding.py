@@ -105,7 +105,7 @@ class Binding:
 
         if (hook := runtime.store_hook if kind.to_host else runtime.retrieve_hook) is None:
             return begin(end)
-        shown = keys if isinstance(keys, Keys) else keys_from_digests(runtime.hasher, session.chunk_tokens, keys)
+        shown = keys if isinstance(keys, Keys) else keys_from_digests(runtime.hasher, session.chunk_tokens, keys, "")
         future = HookedRequest(session.name, shown, start, end, begin).pass_through(hook, session.faults)
         return future or resolved(transfer.result({}), transfer.new_future)
 

@@ -53,6 +53,9 @@ class _Settings(msgspec.Struct, frozen=True, kw_only=True):
     hasher: str = "sha256"
     eviction: Entry = "lru"
     hold_seconds: Annotated[float, Meta(gt=0, le=86400)] = 30.0
+    max_age_seconds: Annotated[float, Meta(gt=0, le=10**10)] | None = None
+    tenant_share: Annotated[float, Meta(gt=0, le=1)] | None = None
+    retain_share: Annotated[float, Meta(ge=0, le=0.5)] = 0.25
     copy: CopyConfig = CopyConfig()
     tiers: list[Entry] = []
     plugins: list[Entry] = []

@@ -13,6 +13,8 @@ from kvplug.core.errors import InputError, as_int, checked_int, checked_str
 
 NAMESPACE_BYTES = 24
 DIGEST_BYTES = 32
+KEY_BYTES = NAMESPACE_BYTES + DIGEST_BYTES
+LABEL_BYTES = 16
 _TOKEN_BYTES = 4
 
 # Each kind of hashed message starts with a byte of its own, so none can be mistaken for another.
@@ -46,6 +48,16 @@ def fingerprint(value: object) -> bytes:
     return hashlib.sha256(canonical(value)).digest()
 
 
+def tenant_label(salt: str) -> str:
+    """The name by which kvplug knows the tenant that has this salt: 32 hex digits, which do not reveal the salt."""
+    return fingerprint(["kvplug tenant", checked_str("salt", salt)])[:LABEL_BYTES].hex()
+
+
+def tenant_of(key: bytes) -> str:
+    """The tenant's label in a key that a backing tier was given, or "" if it has none."""
+    return key[KEY_BYTES:].hex() if len(key) == KEY_BYTES + LABEL_BYTES else ""
+
+
 class Key(NamedTuple):
     """The name of one stored chunk. Tiers and policies see `bytes(key)`; people see `str(key)`."""
 
@@ -61,7 +73,7 @@ class Key(NamedTuple):
     @classmethod
     def parse(cls, key: str | bytes) -> "Key":
         """The inverse of both `str` and `bytes`."""
-        if isinstance(key, bytes) and len(key) == NAMESPACE_BYTES + DIGEST_BYTES:
+        if isinstance(key, bytes) and len(key) == KEY_BYTES:
             return cls(key[:NAMESPACE_BYTES], key[NAMESPACE_BYTES:])
         pattern = f"([0-9a-f]{{{2 * NAMESPACE_BYTES}}})-([0-9a-f]{{{2 * DIGEST_BYTES}}})"
         if isinstance(key, str) and (match := re.fullmatch(pattern, key)):
@@ -94,6 +106,12 @@ class Keys:
     _seed: bytes = field(default=b"", repr=False)
     _tail: bytes = field(default=b"", repr=False)  # the packed tokens after the last whole chunk
     _media: tuple[Media, ...] = field(default=(), repr=False)  # the items that reach past that chunk
+    tenant: str = field(default="", compare=False)
+    """The `tenant_label` of their salt, or "" if they have none."""
+
+    def without_tenant(self) -> "Keys":
+        """The same keys, for a salt that stands for something else than a tenant."""
+        return replace(self, tenant="")
 
     def __len__(self) -> int:
         return len(self.digests)
@@ -145,7 +163,8 @@ class Keys:
         end = self.tokens + count * self.chunk_tokens
         unfinished = tuple(item for item in media if item.start + item.tokens > end)
         tail = packed[count * size :]
-        return Keys(self.chunk_tokens, hasher, (*self.digests, *digests), False, self._seed, tail, unfinished)
+        whole = (*self.digests, *digests)
+        return Keys(self.chunk_tokens, hasher, whole, False, self._seed, tail, unfinished, self.tenant)
 
     def _media_labels(self, media: tuple[Media, ...], count: int) -> dict[int, bytes]:
         """For each of the next `count` chunks that media overlap, what names those media."""
@@ -161,17 +180,16 @@ class Keys:
 def empty_keys(
     hasher: Hasher, chunk_tokens: int, salt: str | None, tags: Mapping[str, str] | None, opaque: bool = False
 ) -> Keys:
-    if salt is not None:
-        checked_str("salt", salt)
+    tenant = "" if salt is None else tenant_label(salt)
     if not isinstance(tags, Mapping | None):
         raise InputError(f"tags must be a mapping of strings, not {type(tags).__name__}")
     checked = {checked_str("a tag's name", k): checked_str(f"tag {k!r}", v) for k, v in (tags or {}).items()}
-    return Keys(chunk_tokens, hasher, opaque=opaque, _seed=hasher(_SEED + canonical([salt, checked])))
+    return Keys(chunk_tokens, hasher, opaque=opaque, _seed=hasher(_SEED + canonical([salt, checked])), tenant=tenant)
 
 
-def keys_from_digests(hasher: Hasher, chunk_tokens: int, digests: Iterable[bytes]) -> Keys:
+def keys_from_digests(hasher: Hasher, chunk_tokens: int, digests: Iterable[bytes], tenant: str) -> Keys:
     """What plugins are shown of a prompt that was hashed in another process. Its tokens are not known here."""
-    return Keys(chunk_tokens, hasher, tuple(digests), opaque=True)
+    return Keys(chunk_tokens, hasher, tuple(digests), opaque=True, tenant=tenant)
 
 
 def as_list(name: str, values: Any, most: int | None = None) -> list[Any]:

@@ -114,6 +114,8 @@ class Usage(msgspec.Struct, frozen=True, kw_only=True):
     capacity_bytes: int | None = None
     used_bytes: int | None = None
     chunks: int | None = None
+    largest_tenants: dict[str, int] = {}
+    """The bytes of at most ten tenants, by label. The label of chunks that have no tenant is ""."""
 
 
 class BackingLimits(msgspec.Struct, frozen=True, kw_only=True):
@@ -122,6 +124,7 @@ class BackingLimits(msgspec.Struct, frozen=True, kw_only=True):
     threads: Annotated[int, Meta(ge=1, le=256)] = 4
     call_seconds: Annotated[float, Meta(gt=0, le=3600)] = 5.0
     write_queue: Annotated[int, Meta(ge=1)] = 65536
+    find_unlabelled: bool = True
 
 
 class BackingTier(ABC):
@@ -153,14 +156,31 @@ class BackingTier(ABC):
     def delete(self, keys: Sequence[bytes]) -> None: ...
 
     @abstractmethod
-    def clear(self, prefix: bytes) -> None:
-        """Delete every key that begins with `prefix`."""
+    def clear(self, prefix: bytes) -> int | None:
+        """Delete every key that begins with `prefix`. It may return how many there were."""
+
+    def clear_tenant(self, prefix: bytes, tenant: str) -> int | None:
+        """Optional. Delete every key that begins with `prefix` and whose `kvplug.tenant_of` is `tenant`, which may be "".
+
+        Delete also what is left of half-written or half-evicted values. It may return how many keys there were.
+        A tier that has this method gets a tenant's chunks under longer keys: the usual 56 bytes, and 16 of its label.
+        """
+        raise NotImplementedError
+
+    def set_tenant_share(self, share: float | None) -> None:  # noqa: B027
+        """Optional. From now on, evict first from the tenants that hold more than this share of the tier's size.
+
+        Chunks without a tenant count as one tenant's. None, as at the start, turns that off. It must not block.
+        """
 
     def touch(self, keys: Sequence[bytes]) -> None:  # noqa: B027
         """Optional. These chunks of one prompt, head first, were hit or stored. It may get some later, or never."""
 
     def keys(self) -> Iterable[bytes]:
-        """Optional, for `kvplug verify`. Every key that it has."""
+        """Optional, for `kvplug verify`, `kvplug ls`, expiry and erasure. Every key that it has.
+
+        One thread goes through them, perhaps for minutes, and deletes some on its way. Other calls go on meanwhile.
+        """
         raise NotImplementedError
 
     def usage(self) -> Usage:

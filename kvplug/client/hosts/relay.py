@@ -49,7 +49,7 @@ class Relay:
     def _look_up(self, call: calls.Lookup, number: int) -> None:
         session, began = self._session, time.monotonic()
         self._lookups[number] = session.start_lookup(
-            keys_from_digests(session.runtime.hasher, session.chunk_tokens, call.digests),
+            keys_from_digests(session.runtime.hasher, session.chunk_tokens, call.digests, ""),
             replace(call, owner=session.owner.number),
             lambda: self._answered.append((number, time.monotonic() - began)),
         )
