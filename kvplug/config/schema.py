@@ -37,6 +37,7 @@ class CopyConfig(msgspec.Struct, frozen=True, kw_only=True):
 class _Settings(msgspec.Struct, frozen=True, kw_only=True):
     server: str | None = None
     server_group: str | Annotated[int, Meta(ge=0, lt=2**32 - 1)] | None = None
+    require_server: bool = True
     connect_seconds: Annotated[float, Meta(ge=0, le=86400)] = 5.0
     lookup_seconds: Annotated[float, Meta(ge=0, le=86400)] = 3.0
     skip_slow_tiers: bool = True
@@ -59,6 +60,8 @@ class _Settings(msgspec.Struct, frozen=True, kw_only=True):
     copy: CopyConfig = CopyConfig()
     tiers: list[Entry] = []
     plugins: list[Entry] = []
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["text", "json"] = "text"
 
 
 @dataclass(frozen=True)
@@ -134,6 +137,7 @@ def load_config(config: ConfigSource = None) -> Config:
     if isinstance(settings, Mapping):
         # In YAML, `tiers:` with its entries commented out is null.
         settings = {k: v for k, v in settings.items() if v is not None or k not in _TABLES}
+        settings |= {k: v.lower() for k in ("log_level", "log_format") if isinstance(v := settings.get(k), str)}
     checked = msgspec.structs.asdict(convert(settings, _Settings, source))
     assert isinstance(settings, Mapping)
     return Config(**checked, source=source, given=tuple(sorted(settings)))
