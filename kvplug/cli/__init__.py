@@ -15,9 +15,10 @@ from kvplug.cli.launch import launch_args
 from kvplug.cli.server import clear, serve, status
 from kvplug.cli.simulate import simulate
 from kvplug.cli.tiers import verify
+from kvplug.cli.warm import warm
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, status, clear, doctor, verify, simulate, launch_args, bench, plugins, new_plugin, demo):
+for command in (serve, status, clear, doctor, verify, warm, simulate, launch_args, bench, plugins, new_plugin, demo):
     app.command()(command)
 
 
