@@ -45,6 +45,7 @@ from kvplug.core.events import (
 from kvplug.core.eviction import EvictionPolicy
 from kvplug.core.keys import Hasher, Key, Keys, Media, tenant_label, tenant_of
 from kvplug.core.layout import Layout, Rank, TpSlice
+from kvplug.core.size_limit import ListedTier, ListedValue, SizeLimit
 from kvplug.core.sizes import Size, format_size
 from kvplug.core.status import CAUSES, Counters, ModelStatus, PinningState, Status, TierStatus, WorkerStatus
 from kvplug.core.tiers import (
@@ -105,6 +106,8 @@ __all__ = [
     "LayerFuture",
     "Layout",
     "LayoutError",
+    "ListedTier",
+    "ListedValue",
     "Loaded",
     "Location",
     "LookedUp",
@@ -124,6 +127,7 @@ __all__ = [
     "Region",
     "Request",
     "Size",
+    "SizeLimit",
     "Staging",
     "Started",
     "Status",
