@@ -2,12 +2,14 @@
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("codecs", "hashers", "policies", "pools", "tiers")))
+_MODULES = "codecs", "full_tiers", "hashers", "policies", "pools", "tiers"
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in _MODULES))
 
 from kvplug.testing.conformance.codecs import CodecSuite  # noqa: E402
+from kvplug.testing.conformance.full_tiers import FullTierSuite  # noqa: E402
 from kvplug.testing.conformance.hashers import HasherSuite  # noqa: E402
 from kvplug.testing.conformance.policies import EvictionPolicySuite  # noqa: E402
 from kvplug.testing.conformance.pools import DirectTierSuite  # noqa: E402
 from kvplug.testing.conformance.tiers import TierSuite  # noqa: E402
 
-__all__ = ["CodecSuite", "DirectTierSuite", "EvictionPolicySuite", "HasherSuite", "TierSuite"]
+__all__ = ["CodecSuite", "DirectTierSuite", "EvictionPolicySuite", "FullTierSuite", "HasherSuite", "TierSuite"]
