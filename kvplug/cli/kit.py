@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from contextlib import redirect_stdout
+from enum import Enum
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -18,11 +19,19 @@ from kvplug.hookspecs import PLUGIN_API
 from kvplug.plugins import Plugins
 from kvplug.plugins.discovery import Installed
 
-_TEMPLATES = {
-    "pyproject.toml": "pyproject.toml",
-    "README.md": "README.md",
-    "tier.py": "$module.py",
-    "test_tier.py": "tests/test_$module.py",
+
+class PluginKind(str, Enum):
+    """Each has a folder of templates."""
+
+    TIER = "tier"
+    EVICTION = "eviction"
+    OBSERVER = "observer"
+
+
+_DESCRIPTIONS = {
+    PluginKind.TIER: "A tier for kvplug",
+    PluginKind.EVICTION: "An eviction policy for kvplug",
+    PluginKind.OBSERVER: "An observer for kvplug",
 }
 
 
@@ -50,27 +59,50 @@ def survey() -> list[dict[str, Any]]:
     return found
 
 
-def new_plugin(name: Annotated[str, typer.Argument(help="The tier's name in configs, such as my-store.")]) -> None:
-    """Write the folder ./NAME: a working tier that can be installed, with tests."""
+def new_plugin(
+    name: Annotated[str, typer.Argument(help="The plugin's name in configs, such as my-store.")],
+    kind: Annotated[
+        PluginKind, typer.Option(help="A backing tier, an eviction policy or an observer.")
+    ] = PluginKind.TIER,
+) -> None:
+    """Write the folder ./NAME: a working plugin that can be installed, with tests."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*", name):
         raise InputError(f"{name!r} cannot name a plugin: begin with a letter, and join letters and digits with - or _")
     if Installed().is_taken(name) or Installed().is_taken(re.sub("^storage[-_]", "", name.lower())):
         raise InputError(f"there is a plugin named {name!r} already")
-    words, folder = re.split("[-_]", name.lower()), Path(name)
-    values = {
-        "name": name,
-        "module": "_".join(["kvplug", *words]),
-        "distribution": "-".join(["kvplug", *words]),
-        "Name": "".join(map(str.capitalize, words)),
-        "api": PLUGIN_API,
-    }
+    folder, contents = Path(name), _new_files(name, kind)
     try:
         if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError(f"./{name} exists, and is left alone")
         (folder / "tests").mkdir(parents=True)
-        for source, target in _TEMPLATES.items():
-            text = (files("kvplug.cli") / "template" / f"{source}.in").read_text()
-            (folder / Template(target).substitute(values)).write_text(Template(text).substitute(values))
+        for path, text in contents.items():
+            (folder / path).write_text(text)
     except OSError as error:
         raise InputError(f"cannot write ./{name}: {error}") from None
     print(f"Wrote ./{name}. To install and test it:\n\n  pip install pytest --editable ./{name}\n  pytest {name}")
+
+
+def _new_files(name: str, kind: PluginKind) -> dict[str, str]:
+    """Their texts, by path."""
+    words = re.split("[-_]", name.lower())
+    module, class_prefix = "_".join(["kvplug", *words]), "".join(map(str.capitalize, words))
+    values = {
+        "name": name,
+        "module": module,
+        "distribution": "-".join(["kvplug", *words]),
+        "description": _DESCRIPTIONS[kind],
+        # Only a class gets options and `close` as an observer, and only a module can offer a provider.
+        "entry_point": f"{module}:{class_prefix}Observer" if kind is PluginKind.OBSERVER else module,
+        "Name": class_prefix,
+        "api": PLUGIN_API,
+    }
+
+    def fill(template: str, **more: str) -> str:
+        return Template((files("kvplug.cli") / f"template/{template}.in").read_text()).substitute(values, **more)
+
+    return {
+        "pyproject.toml": fill("pyproject.toml"),
+        "README.md": fill("README.md", config=fill(f"{kind.value}/config.toml")),
+        f"{module}.py": fill(f"{kind.value}/plugin.py"),
+        f"tests/test_{module}.py": fill(f"{kind.value}/test_plugin.py"),
+    }
