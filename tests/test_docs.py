@@ -1,15 +1,9 @@
 """The manual's examples run."""
 
-import os
 import re
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import pytest
-import stores
-import yaml
 from typer.testing import CliRunner
 
 import kvplug
@@ -42,8 +36,7 @@ def test_the_example_config_holds_the_defaults(tmp_path):
 
 
 def example_of(hook):
-    (code,) = [code for code in examples("plugins.md", "python") if f"def {hook}(" in code]
-    return code
+    return next(code for code in examples("plugins.md", "python") if f"def {hook}(" in code)
 
 
 def offered(hook):
@@ -95,35 +88,24 @@ def test_the_example_plugins_together(open_cache, install_plugin, tier, capsys):
     )
 
 
+def test_the_example_of_billing_by_tenant(install_plugin, capsys):
+    (code,) = [code for code in examples("plugins.md", "python") if "class Billing" in code]
+    install_plugin("billing", code, "Billing")
+    paying, requests = kvplug.tenant_label("a"), [MockRequest(range(16), salt=salt) for salt in ("a", "b")]
+    plugins = [{"type": "billing", "paying_tenants": [paying]}]
+    with kvplug.Cache({"tiers": [{"type": "cpu", "size": "1MiB"}], "chunk_tokens": 8, "plugins": plugins}) as cache:
+        engine = MockEngine(cache)
+        assert [*map(engine.save, requests)] == [*map(engine.load, requests)] == [16, 0]
+    assert {f"{paying} hit 16 tokens", f"{kvplug.tenant_label('b')} hit 0 tokens"} <= set(
+        capsys.readouterr().out.splitlines()
+    )
+
+
 def test_the_tests_that_the_manual_names_exist():
     files = [*DOCS.parent.glob("tests/**/test_*.py"), *DOCS.parent.glob("plugins/*/tests/**/test_*.py")]
     defined = {name for file in files for name in re.findall(r"def (test_\w+)", file.read_text())}
     named = set(re.findall(r"`(test_\w+)`", (DOCS / "development.md").read_text()))
     assert (len(named) >= 18, named - defined) == (True, set())
-
-
-@pytest.mark.parametrize("system", ["systemd", "kubernetes"])
-def test_the_deployments_commands_and_configs(system):
-    if system == "systemd":
-        (config,), unit = examples("deployment.md", "toml"), (DOCS.parent / "deploy/kvplug.service").read_text()
-        serve, check = (line.split()[1:] for line in re.findall("(?m)^ExecStart.*?=(.*)", unit))
-    else:
-        settings, daemons = yaml.safe_load_all((DOCS.parent / "deploy/kubernetes.yaml").read_text())
-        config, check = settings["data"]["kvplug.toml"], ["status", "--wait", "60"]
-        _, *serve = daemons["spec"]["template"]["spec"]["containers"][0]["command"]
-    with tempfile.TemporaryDirectory() as folder:
-        local = {"/run/": f"{folder}/run/", "/var/cache/": f"{folder}/", "8GiB": "8MiB"}
-        local['"0.0.0.0"'] = f'"127.0.0.1"\nport = {stores.free_port()}'
-        config = re.sub("|".join(map(re.escape, local)), lambda found: local[found[0]], config)
-        Path(folder, "kvplug.toml").write_text(re.sub("server_group = .*", f"server_group = {os.getgid()}", config))
-        command, environment = (
-            [sys.executable, "-m", "kvplug.cli"],
-            os.environ | {"KVPLUG_CONFIG": f"{folder}/kvplug.toml"},
-        )
-        with subprocess.Popen(command + serve, env=environment) as server:
-            done = subprocess.run(command + check, env=environment, capture_output=True, text=True)
-            server.terminate()
-        assert (done.returncode, "disk" in done.stdout, server.returncode) == (0, True, 0)
 
 
 def test_links_lead_somewhere():

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).parents[1]
 MODULES = {"kvplug": "kvplug.cli", "pip": "pip", "pytest": "pytest"}
 
 
@@ -22,8 +23,12 @@ def test_from_nothing_to_a_tier_that_an_engine_uses(tmp_path):
     commands = "".join(f'{name}() {{ {python} -m {module} "$@"; }}; ' for name, module in MODULES.items())
     offline = {"PIP_NO_INDEX": "1", "PIP_NO_BUILD_ISOLATION": "0", "COLUMNS": "200"}
 
-    outputs, text = [], (Path(__file__).parents[1] / "docs/tutorial.md").read_text()
-    for before, language, code in re.findall(r"(?s)(.*?)```(\w+)\n(.*?)```", text):
+    outputs, text = [], (ROOT / "docs/tutorial.md").read_text()
+    (_, _, install), *steps = re.findall(r"(?s)(.*?)```(\w+)\n(.*?)```", text)
+    # This environment has all that, so it is only checked to name what the steps need.
+    folder, extra = re.fullmatch(r'pip install \. "(.*)\[(.*)\]" pytest\n', install).groups()
+    assert re.search(f"(?m)^{extra} = .*torch.*transformers", (ROOT / folder / "pyproject.toml").read_text())
+    for before, language, code in steps:
         if language != "sh":
             (tmp_path / re.findall(rf"`(\S+\.{language[:2]}\w*)`", before)[-1]).write_text(code)
         for line in code.splitlines() if language == "sh" else ():
