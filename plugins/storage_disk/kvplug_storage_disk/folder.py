@@ -5,14 +5,18 @@ import re
 import secrets
 import stat
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+import kvplug
+
 SHARDS = 16
 BLOCK_BYTES = 4096
 
+_NAMESPACE_BYTES, _DIGEST_BYTES, _LABEL_BYTES = 24, 32, 16
+_LABELLED_BYTES = _NAMESPACE_BYTES + _DIGEST_BYTES + _LABEL_BYTES
 _NAME = re.compile(r"((?:[0-9a-f]{2})+)\.(?:kv|[0-9a-f]{16}\.(partial))")
 
 
@@ -22,6 +26,7 @@ class File(NamedTuple):
     room: int
     key: bytes | None
     """None while it is being written."""
+    tenant: str
 
 
 def room_for(size: int) -> int:
@@ -29,7 +34,22 @@ def room_for(size: int) -> int:
 
 
 def shard_of(key: bytes) -> int:
-    return key[-1] % SHARDS
+    """By the digest's last byte, so that one tenant's files fill all shards evenly."""
+    return key[-1 - _LABEL_BYTES if len(key) == _LABELLED_BYTES else -1] % SHARDS
+
+
+def _name_of(key: bytes) -> str:
+    """A label goes before the digest. The first release sees only files whose name ends in their shard's digit."""
+    if len(key) == _LABELLED_BYTES:
+        key = key[:_NAMESPACE_BYTES] + key[-_LABEL_BYTES:] + key[_NAMESPACE_BYTES:-_LABEL_BYTES]
+    return key.hex()
+
+
+def _key_of(name: str) -> bytes:
+    key = bytes.fromhex(name)
+    if len(key) == _LABELLED_BYTES:
+        return key[:_NAMESPACE_BYTES] + key[-_DIGEST_BYTES:] + key[_NAMESPACE_BYTES:-_DIGEST_BYTES]
+    return key
 
 
 def stat_of(path: str) -> os.stat_result | None:
@@ -62,32 +82,52 @@ class Folder:
             os.makedirs(shard, 0o700, exist_ok=True)
 
     def chunk(self, key: bytes) -> str:
-        return f"{self.shards[shard_of(key)]}/{key.hex()}.kv"
+        return f"{self.shards[shard_of(key)]}/{_name_of(key)}.kv"
 
     def new_partial(self, key: bytes) -> str:
-        return f"{self.shards[shard_of(key)]}/{key.hex()}.{secrets.token_hex(8)}.partial"
+        return f"{self.shards[shard_of(key)]}/{_name_of(key)}.{secrets.token_hex(8)}.partial"
 
     def keys(self, shard: int) -> Iterator[bytes]:
-        return (key for _, key, is_partial in self._names(shard) if not is_partial)
+        return (key for _, key, is_partial in self.names(shard) if not is_partial)
 
     def files(self, shard: int) -> Iterator[File]:
-        for path, key, is_partial in self._names(shard):
+        for path, key, is_partial in self.names(shard):
             if found := stat_of(path):
-                yield File(found.st_mtime_ns, path, room_for(found.st_size), None if is_partial else key)
+                room, tenant = room_for(found.st_size), kvplug.tenant_of(key)
+                yield File(found.st_mtime_ns, path, room, None if is_partial else key, tenant)
+
+    def files_of(self, keys: Iterable[bytes]) -> list[File]:
+        """Of those that are still there."""
+        return [
+            File(found.st_mtime_ns, path, room_for(found.st_size), key, kvplug.tenant_of(key))
+            for key in keys
+            if (found := stat_of(path := self.chunk(key)))
+        ]
+
+    def sync(self, shard: int) -> None:
+        """After this, a power cut brings back no file that was deleted from the shard."""
+        try:
+            descriptor = os.open(self.shards[shard], os.O_DIRECTORY)
+        except FileNotFoundError:
+            return
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
     def has_more_files_than(self, count: int) -> bool:
-        names = (name for shard in range(SHARDS) for name in self._names(shard))
+        names = (name for shard in range(SHARDS) for name in self.names(shard))
         return any(islice(names, count, None))
 
-    def _names(self, shard: int) -> Iterator[tuple[str, bytes, bool]]:
-        """Reads the folder only as far as the caller goes."""
+    def names(self, shard: int) -> Iterator[tuple[str, bytes, bool]]:
+        """Each file's path and key, and whether it is partial. Reads the folder only as far as the caller goes."""
         try:
             entries = os.scandir(self.shards[shard])
         except FileNotFoundError:
             return
         with entries:
             for entry in entries:
-                if (match := _NAME.fullmatch(entry.name)) and shard_of(key := bytes.fromhex(match[1])) == shard:
+                if (match := _NAME.fullmatch(entry.name)) and shard_of(key := _key_of(match[1])) == shard:
                     yield entry.path, key, bool(match[2])
 
     def _owner_of_new_files(self) -> int | None:

@@ -1,6 +1,5 @@
 """Lists the folder, to correct the ledger and to find the chunks to evict. No listing holds the ledger's lock."""
 
-import heapq
 import os
 import threading
 from collections import deque
@@ -11,6 +10,8 @@ from itertools import islice
 
 from kvplug_storage_disk.folder import SHARDS, File, Folder
 from kvplug_storage_disk.ledger import LedgerFile, Shard, try_to_lock
+from kvplug_storage_disk.oldest import Oldest
+from kvplug_storage_disk.shares import Shares
 from kvplug_storage_disk.uses import Uses
 
 MOST_VICTIMS = 2**15
@@ -29,7 +30,9 @@ class _Listing:
 
 
 class Scanner:
-    def __init__(self, folder: Folder, ledger: LedgerFile, uses: Uses, ask_for_scan: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: Folder, size: int, ledger: LedgerFile, uses: Uses, ask_for_scan: Callable[[], None]
+    ) -> None:
         self._folder, self._ledger, self._uses, self._ask_for_scan = folder, ledger, uses, ask_for_scan
         self.victims: deque[tuple[int, bytes]] = deque()
         """Last use and key, oldest first. It is replaced at any time; take from it only under the ledger's lock."""
@@ -37,35 +40,31 @@ class Scanner:
         """With this many left, the next scan should begin."""
         self.inexact_shards: set[int] = set()
         """Those whose count was corrected while their files were changing."""
+        self.shares = Shares(folder, size, ledger, uses, self.scan_if_small)
         self._largest_file = 0
         self._sampling = threading.Lock()
         self._unsampled: Iterator[File] = iter(())
 
     def steps(self) -> Iterator[None]:
         """One scan, which recounts, sweeps what dead writers left, and lists the oldest chunks. It may be abandoned."""
-        oldest: list[tuple[int, bytes]] = []  # a heap, with times negated so that the newest is on top
+        oldest, by_tenant = Oldest(MOST_VICTIMS), self.shares.begin_scan(MOST_VICTIMS)
         began = self._uses.now()
-        for shard in range(SHARDS):
-            with self._ledger.locked() as ledger:
-                listing = _Listing(ledger.shards[shard].changes)
-            files = self._folder.files(shard)
-            while some := list(islice(files, _STEP_FILES)):
-                self._count(some, listing)
-                for used_at, key in self._uses.of_files(some):
-                    (heapq.heappush if len(oldest) < MOST_VICTIMS else heapq.heappushpop)(oldest, (-used_at, key))
-                if len(some) == _STEP_FILES:
-                    yield
-            self._recount(shard, listing)
-        victims: deque[tuple[int, bytes]] = deque()
-        # One sort would keep the GIL from writers for tens of milliseconds.
-        while oldest:
-            negated, key = heapq.heappop(oldest)
-            victims.appendleft((-negated, key))
-            if len(victims) % (4 * _STEP_FILES) == 0:
-                yield
-        # Of the chunks written since it began it has seen only some, and the others may be older.
-        while victims and victims[0][0] <= began < victims[-1][0]:
-            victims.pop()
+        with self.shares.censuses.taking() as census:
+            for shard in range(SHARDS):
+                with self._ledger.locked() as ledger:
+                    listing = _Listing(ledger.shards[shard].changes)
+                files = self._folder.files(shard)
+                while some := list(islice(files, _STEP_FILES)):
+                    self._count(some, listing)
+                    census.count(some)
+                    oldest.add(chunks := self._uses.of_files(some))
+                    by_tenant.add(chunks)
+                    if len(some) == _STEP_FILES:
+                        yield
+                census.end_shard(listing.changes_before)
+                self._recount(shard, listing)
+        victims = yield from oldest.in_order(began)
+        yield from self.shares.end_scan(by_tenant, victims, began)
         self.victims, self.few_victims, self._unsampled = victims, len(victims) // 4, iter(())
 
     def scan_if_small(self) -> bool:
@@ -95,6 +94,7 @@ class Scanner:
 
     def close(self) -> None:
         self._unsampled = iter(())  # it has a folder open
+        self.shares.close()
 
     def _count(self, files: list[File], listing: _Listing) -> None:
         partials = [file.path for file in files if not file.key]
@@ -109,7 +109,7 @@ class Scanner:
             ledger.measure_folder(shard, self._folder.shards[shard])
             self._correct(shard, ledger.shards[shard], listing)
             for path in listing.partials:
-                if _is_abandoned(path):
+                if is_abandoned(path):
                     ledger.unlink(shard, path, chunks=0)
 
     def _correct(self, shard: int, counts: Shard, listing: _Listing) -> None:
@@ -129,7 +129,8 @@ class Scanner:
         counts.counted, counts.file_bytes, counts.chunks = True, listing.file_bytes + margin, listing.chunks
 
 
-def _is_abandoned(path: str) -> bool:
+def is_abandoned(path: str) -> bool:
+    """Of a partial file. Ask under the ledger's lock, which a writer holds until it has locked the file."""
     with suppress(FileNotFoundError), open(path, "r+b", buffering=0) as file:
         return try_to_lock(file.fileno())
     return False

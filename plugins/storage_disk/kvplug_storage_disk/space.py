@@ -3,17 +3,20 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+import kvplug
 from kvplug_storage_disk.folder import BLOCK_BYTES, SHARDS, Folder, room_for, shard_of, stat_of
 from kvplug_storage_disk.free_space import FreeSpace
 from kvplug_storage_disk.ledger import HOLD_SECONDS, PAUSE_SECONDS, Ledger, LedgerFile, try_to_lock
-from kvplug_storage_disk.scan import MOST_VICTIMS, Scanner
+from kvplug_storage_disk.scan import MOST_VICTIMS, Scanner, is_abandoned
+from kvplug_storage_disk.shares import Request, Victims
 from kvplug_storage_disk.uses import Uses
 
 _FOLDER_GROWTH_BYTES = 2 * BLOCK_BYTES
 _LATEST_WRITES = 64
+_PAGE_KEYS = 1024
 _WAIT_FOR_WRITE_SECONDS = 1
 
 
@@ -23,7 +26,8 @@ class Space:
     ) -> None:
         self._folder, self._size, self._uses, self._ask_for_scan = folder, size, uses, ask_for_scan
         self.free, self.ledger = free, LedgerFile(folder)
-        self.scanner = Scanner(folder, self.ledger, uses, ask_for_scan)
+        self.scanner = Scanner(folder, size, self.ledger, uses, ask_for_scan)
+        self.shares, self.censuses = self.scanner.shares, self.scanner.shares.censuses
         self.evicted: deque[bytes] = deque(maxlen=MOST_VICTIMS)
         # Threads write a prompt's chunks in any order, so the oldest chunk may be a tail that no scan has seen yet.
         self._latest_writes: deque[tuple[int, bytes]] = deque(maxlen=_LATEST_WRITES)
@@ -41,23 +45,45 @@ class Space:
             self._publish(key, path, size, descriptor)
         except OSError:
             with suppress(OSError), self.ledger.locked() as ledger:  # or else the next scan does
-                ledger.unlink(shard_of(key), path, chunks=0)
+                self._unlink(ledger, key, path)
             raise
         finally:
             self.free.being_written.pop(path, None)
             self._wait_for_write_until.pop(key, None)
             os.close(descriptor)
 
-    def remove(self, keys: list[bytes]) -> None:
-        left = deque(keys)
+    def remove(self, keys: list[bytes]) -> int:
+        """Returns how many were there."""
+        left, removed = deque(keys), 0
         while left:
             with self.ledger.locked() as ledger:
-                pause_at = time.monotonic() + HOLD_SECONDS
+                chunks_before, pause_at = ledger.chunks, time.monotonic() + HOLD_SECONDS
                 while left and time.monotonic() < pause_at:
-                    key = left.popleft()
-                    ledger.unlink(shard_of(key), self._folder.chunk(key))
+                    self._unlink(ledger, left.popleft())
+                removed += chunks_before - ledger.chunks
             if left:
                 time.sleep(PAUSE_SECONDS)
+        return removed
+
+    def remove_matching(self, matches: Callable[[bytes], bool]) -> int:
+        """Goes by the files' names alone, and also deletes what dead writers left. Returns the number of chunks."""
+        removed = 0
+        for shard in range(SHARDS):
+            page: list[bytes] = []
+            for path, key, is_partial in self._folder.names(shard):
+                if not matches(key):
+                    continue
+                if is_partial:
+                    with self.ledger.locked() as ledger:
+                        if stat_of(path) and is_abandoned(path):
+                            self._unlink(ledger, key, path)
+                    continue
+                page.append(key)
+                if len(page) == _PAGE_KEYS:
+                    removed, page = removed + self.remove(page), []
+            removed += self.remove(page)
+            self._folder.sync(shard)  # even if nothing matched, since `remove` may have come first
+        return removed
 
     def give_up(self, size: int, key: bytes) -> None:
         """The disk is full although the tier is not: make room for `key` as if it were."""
@@ -71,14 +97,17 @@ class Space:
 
     def trim(self) -> Iterator[None]:
         """Evicts what exceeds the size, which may have been lowered. The caller pauses at each step."""
-        return self._evict_in_steps(lambda ledger, _: ledger.used_bytes - self._size if ledger.is_counted else 0, None)
+        return self._evict_in_steps(
+            lambda ledger, _: ledger.used_bytes - self._size if ledger.is_counted else 0, Request()
+        )
 
     def free_up(self, room: int, for_key: bytes | None = None) -> Iterator[None]:
         """Evicts this much, if there is that much. The caller pauses at each step."""
-        return self._evict_in_steps(lambda _, freed: room - freed, for_key)
+        return self._evict_in_steps(lambda _, freed: room - freed, Request(for_key, room))
 
     def _book(self, key: bytes, path: str, size: int) -> int | None:
         room, freed, may_count = room_for(size), 0, True
+        request = Request(key, room)
         while True:
             with self.ledger.locked() as ledger:
                 if ledger.folder_bytes + room + _FOLDER_GROWTH_BYTES > self._size:
@@ -90,18 +119,18 @@ class Space:
                 if not should_count:
                     # Below the floor a write frees only its own room, and leaves the rest to the keeper.
                     needed = max(self._over_size(ledger, room, freed), min(shortfall, room - freed))
-                    got, may_go_on = self._evict(ledger, needed, key)
+                    got, victims = self._evict(ledger, needed, request)
                     if got >= needed:
                         return self._create(ledger, key, path, size)
                     freed += got
             if should_count:
                 may_count = False
                 self.scanner.scan_if_small()
-            elif not may_go_on:
+            elif victims is None:
                 return None
-            elif self.scanner.victims:
+            elif victims.chunks:
                 time.sleep(PAUSE_SECONDS)
-            elif not self.scanner.find_victims() and not self._fits(room):
+            elif not victims.find_more() and not self._fits(room):
                 return None
 
     def _fits(self, room: int) -> bool:
@@ -135,6 +164,7 @@ class Space:
             ledger.shards[shard].add(-room_for(size))
             self._ask_for_scan()  # which also restores a folder that is missing
             raise
+        self.censuses.note_change(key, room_for(size))
         self.free.being_written[path] = room_for(size)
         if used_at := self._uses.latest(key):
             self._latest_writes.append((used_at, key))
@@ -152,43 +182,65 @@ class Space:
             os.replace(path, chunk)
             if old:
                 ledger.shards[shard].add(-room_for(old.st_size))
+                self.censuses.note_change(key, -room_for(old.st_size))
             else:
                 ledger.shards[shard].chunks += 1
             ledger.shards[shard].note_change(room_for(size))
+            self.censuses.note_change(key, 0, changed_bytes=room_for(size))
             ledger.measure_folder(shard, self._folder.shards[shard])
             self._uses.stamp(key, used_at)
 
-    def _evict_in_steps(self, still_needed: Callable[[Ledger, int], int], for_key: bytes | None) -> Iterator[None]:
+    def _unlink(self, ledger: Ledger, key: bytes, partial: str | None = None) -> int:
+        """Deletes the key's chunk, or else this partial file of it. Returns the room that it took."""
+        room = ledger.unlink(shard_of(key), partial or self._folder.chunk(key), chunks=0 if partial else 1)
+        self.censuses.note_change(key, -room)
+        return room
+
+    def _evict_in_steps(self, still_needed: Callable[[Ledger, int], int], request: Request) -> Iterator[None]:
         freed = 0
         while True:
             with self.ledger.locked() as ledger:
                 needed = still_needed(ledger, freed)
-                got, may_go_on = self._evict(ledger, needed, for_key)
-            if got >= needed or not may_go_on or not (self.scanner.victims or self.scanner.find_victims()):
+                got, victims = self._evict(ledger, needed, request)
+            if got >= needed or victims is None or not (victims.chunks or victims.find_more()):
                 return
             freed += got
             yield
 
-    def _evict(self, ledger: Ledger, needed: int, for_key: bytes | None) -> tuple[int, bool]:
-        """For one hold of the lock. Returns the room freed, and False if all that is left is newer than `for_key`."""
-        victims, freed, pause_at = self.scanner.victims, 0, time.monotonic() + HOLD_SECONDS
-        while freed < needed and victims:
-            used_at, key = oldest = min([victims[0], *self._latest_writes])
+    def _evict(self, ledger: Ledger, needed: int, request: Request) -> tuple[int, Victims | None]:
+        """For one hold of the lock. Returns the room freed, and where more would come from.
+
+        That is None if enough was freed, or if all that may be evicted is newer than the request's chunk.
+        """
+        scanner, freed, pause_at = self.scanner, 0, time.monotonic() + HOLD_SECONDS
+        while freed < needed:
+            victims = self.shares.choose(ledger, request)
+            victims = victims or Victims(scanner.victims, scanner.find_victims, scanner.few_victims)
+            if not victims.chunks:
+                return freed, victims
+            used_at, key = oldest = min([victims.chunks[0], *self._latest_writes_of(victims.tenant)])
             if time.monotonic() < self._wait_for_write_until.get(key, 0):
-                break
+                return freed, victims
             found = stat_of(self._folder.chunk(key))
             if found and self._uses.last_use(key, found.st_mtime_ns) <= used_at:
-                if for_key and 0 < self._uses.latest(for_key) < used_at:
-                    return freed, False
-                freed += ledger.unlink(shard_of(key), self._folder.chunk(key))
+                # A tenant that is over its share gives way to others, however new its chunks are.
+                goes_by_age = request.key and victims.tenant in (None, kvplug.tenant_of(request.key))
+                if request.key and goes_by_age and 0 < self._uses.latest(request.key) < used_at:
+                    break
+                freed += self._unlink(ledger, key)
                 self.evicted.append(key)
                 self._uses.forget(key)
             if oldest in self._latest_writes:
                 self._latest_writes.remove(oldest)
-            if oldest == victims[0]:
-                victims.popleft()
-                if len(victims) == self.scanner.few_victims:
+            if oldest == victims.chunks[0]:
+                victims.chunks.popleft()
+                if len(victims.chunks) == victims.few:
                     self._ask_for_scan()
             if time.monotonic() > pause_at:
-                break
-        return freed, True
+                return freed, victims
+        return freed, None
+
+    def _latest_writes_of(self, tenant: str | None) -> Iterable[tuple[int, bytes]]:
+        if tenant is None:
+            return self._latest_writes
+        return [write for write in self._latest_writes if kvplug.tenant_of(write[1]) == tenant]

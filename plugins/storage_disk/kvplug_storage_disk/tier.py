@@ -24,6 +24,7 @@ _LEAST_BYTES = 128 * 1024
 _LEAST_DIRECT_BYTES = 256 * 1024
 # The checksum of less than this takes too little time to matter.
 _LEAST_STAGGERED_BYTES = 4 * 1024**2
+_SHOWN_TENANTS = 10
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -72,15 +73,14 @@ class DiskTier(kvplug.BackingTier):
     def delete(self, keys: Sequence[bytes]) -> None:
         self._space.remove(list(keys))
 
-    def clear(self, prefix: bytes) -> None:
-        for shard, folder in enumerate(self._folder.shards):
-            if keys := [key for key in self._folder.keys(shard) if key.startswith(prefix)]:
-                self._space.remove(keys)
-                descriptor = os.open(folder, os.O_DIRECTORY)
-                try:
-                    os.fsync(descriptor)  # or a power cut could bring them back
-                finally:
-                    os.close(descriptor)
+    def clear(self, prefix: bytes) -> int:
+        return self._space.remove_matching(lambda key: key.startswith(prefix))
+
+    def clear_tenant(self, prefix: bytes, tenant: str) -> int:
+        return self._space.remove_matching(lambda key: kvplug.tenant_of(key) == tenant and key.startswith(prefix))
+
+    def set_tenant_share(self, share: float | None) -> None:
+        self._space.shares.share = share
 
     def touch(self, keys: Sequence[bytes]) -> None:
         self._uses.note(keys)
@@ -92,7 +92,9 @@ class DiskTier(kvplug.BackingTier):
     def usage(self) -> kvplug.Usage:
         ledger = self._space.ledger.glance()
         used, chunks = (ledger.used_bytes, ledger.chunks) if ledger else (None, None)
-        return kvplug.Usage(capacity_bytes=int(self._options.size), used_bytes=used, chunks=chunks)
+        largest = census.largest(_SHOWN_TENANTS) if (census := self._space.censuses.latest) else {}
+        size = int(self._options.size)
+        return kvplug.Usage(capacity_bytes=size, used_bytes=used, chunks=chunks, largest_tenants=largest)
 
     def evicted(self) -> list[bytes]:
         keys = [self._space.evicted.popleft() for _ in range(len(self._space.evicted))]

@@ -1,0 +1,32 @@
+"""Picks the least recently used chunks out of a scan."""
+
+import heapq
+from collections import deque
+from collections.abc import Generator, Iterable
+
+_STEP_CHUNKS = 1024
+
+
+class Oldest:
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._heap: list[tuple[int, bytes]] = []  # with times negated, so that the newest is on top
+
+    def add(self, chunks: Iterable[tuple[int, bytes]]) -> None:
+        """Each is its last use and its key."""
+        heap = self._heap
+        for used_at, key in chunks:
+            (heapq.heappush if len(heap) < self._most else heapq.heappushpop)(heap, (-used_at, key))
+
+    def in_order(self, scan_began: int) -> Generator[None, None, deque[tuple[int, bytes]]]:
+        """Oldest first. It works in steps, since one sort would keep the GIL from writers for tens of milliseconds."""
+        victims: deque[tuple[int, bytes]] = deque()
+        while self._heap:
+            negated, key = heapq.heappop(self._heap)
+            victims.appendleft((-negated, key))
+            if len(victims) % _STEP_CHUNKS == 0:
+                yield
+        # Of the chunks written since the scan began it has seen only some, and the others may be older.
+        while victims and victims[0][0] <= scan_began < victims[-1][0]:
+            victims.pop()
+        return victims
