@@ -53,9 +53,12 @@ class S3Tier(kvplug.BackingTier):
         if keys:
             self._requester.map(partial(obstore.delete, self._store), [[_name(key) for key in keys]])
 
-    def clear(self, prefix: bytes) -> None:
-        for page in self._pages(prefix):
-            self.delete(page)
+    def clear(self, prefix: bytes) -> int:
+        return self._delete_pages(self._pages(prefix))
+
+    def clear_tenant(self, prefix: bytes, tenant: str) -> int:
+        pages = self._pages(prefix)
+        return self._delete_pages([key for key in page if kvplug.tenant_of(key) == tenant] for page in pages)
 
     def keys(self) -> Iterator[bytes]:
         return (key for page in self._pages(b"") for key in page)
@@ -64,6 +67,13 @@ class S3Tier(kvplug.BackingTier):
     def _listing_store(self) -> S3Store:
         """Only obstore can ask again for one page of a listing."""
         return open_store(self._options, self._options.timeout_seconds, _LISTING_RETRIES)
+
+    def _delete_pages(self, pages: Iterator[list[bytes]]) -> int:
+        count = 0
+        for page in pages:
+            self.delete(page)
+            count += len(page)
+        return count
 
     def _contains(self, key: bytes) -> bool:
         try:

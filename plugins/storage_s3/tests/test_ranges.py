@@ -52,3 +52,11 @@ def test_a_value_of_which_a_part_is_lost_is_absent(mock, open_tier, trouble):
 
     mock.intercept = intercept
     assert read(tier) is None
+
+
+def test_only_a_header_is_asked_for_if_only_that_has_room(mock, open_tier, monkeypatch):
+    monkeypatch.setattr(ranges, "_LEAST_RANGE_BYTES", 2**23)
+    tier, header = open_tier(mock.config()), bytearray(4096)
+    tier.write([b"k"], [[memoryview(VALUE)]])
+    assert (tier.read([b"k"], [[memoryview(header)]]), header) == ([4096], VALUE[:4096])
+    assert mock.requests[-1].headers["range"] == "bytes=0-4095"

@@ -5,7 +5,8 @@ The client moves one buffer a string. Apart, the chunk's header and its bytes in
 
 import logging
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import glide_sync as glide
@@ -16,6 +17,7 @@ from kvplug_storage_valkey.clients import Clients
 from kvplug_storage_valkey.diagnosis import refuse_wrong_settings
 from kvplug_storage_valkey.memory import eviction_problems, read_memory, total_usage
 from kvplug_storage_valkey.options import Options
+from kvplug_storage_valkey.seen import Seen
 
 log = logging.getLogger("kvplug")
 
@@ -26,8 +28,9 @@ _PAGE_KEYS = 1000
 class ValkeyTier(kvplug.BackingTier):
     def __init__(self, options: Options) -> None:
         self._prefix, self._seconds = options.prefix.encode(), options.expire_seconds
-        self._own = re.compile(re.escape(self._prefix) + rb"\{((?:[0-9a-f]{2})+)\}:(head|body)")
+        self._own = re.compile(re.escape(self._prefix) + rb"\{((?:[0-9a-f]{2})+)\}:(?:head|body)")
         self._clients = Clients(options)
+        self._has_no_touch: bool | None = None
         try:
             self.contains([b"\0"])
         except kvplug.UnavailableError as error:
@@ -47,8 +50,11 @@ class ValkeyTier(kvplug.BackingTier):
         if keys:
             self._clients.run(lambda client: self._delete(client, keys))
 
-    def clear(self, prefix: bytes) -> None:
-        self._clients.run(lambda client: self._scan(client, prefix, lambda page: self._delete(client, dict(page))))
+    def clear(self, prefix: bytes) -> int:
+        return self._clear(f"{prefix.hex()}*", lambda _: True)
+
+    def clear_tenant(self, prefix: bytes, tenant: str) -> int:
+        return self._clear(f"{prefix.hex()}*", lambda key: kvplug.tenant_of(key) == tenant)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         names = [self._names(key) for key in reversed(keys)]
@@ -60,14 +66,11 @@ class ValkeyTier(kvplug.BackingTier):
         if commands:
             self._clients.run(lambda client: _raise_if_all_failed(_pipeline(client, commands)))
 
-    def keys(self) -> set[bytes]:
-        found: set[bytes] = set()
-
-        def collect(page: list[tuple[bytes, bytes]]) -> None:
-            found.update(key for key, part in page if part == b"head")
-
-        self._clients.run(lambda client: self._scan(client, b"", collect))
-        return found
+    def keys(self) -> Iterator[bytes]:
+        seen = Seen()
+        # Each page borrows a client anew, since the caller may take minutes.
+        for page in self._scan(self._clients.run, "*:head"):
+            yield from filter(seen.add, page)
 
     def usage(self) -> kvplug.Usage:
         """Of all the primaries, and whatever else they hold."""
@@ -110,7 +113,9 @@ class ValkeyTier(kvplug.BackingTier):
         errors = self._find_errors(client, keys)
         lengths: list[int | None] = [None] * len(keys)
         reachable = [position for position, error in enumerate(errors) if error is None]
-        found = self._read_together(client, [keys[at] for at in reachable], [into[at] for at in reachable])
+        wants_headers = all(sum(map(len, buffers)) <= _HEAD_BYTES for buffers in into)
+        read = self._read_heads if wants_headers else self._read_together
+        found = read(client, [keys[at] for at in reachable], [into[at] for at in reachable])
         for position, length in zip(reachable, found, strict=True):
             lengths[position] = length
         for position, error in enumerate(errors):
@@ -133,10 +138,28 @@ class ValkeyTier(kvplug.BackingTier):
         return [self._read_and_copy(client, key, buffers) for key, buffers in zip(keys, into, strict=True)]
 
     def _read_and_copy(self, client: Any, key: bytes, into: kvplug.Buffers) -> int | None:
-        head, body = self._names(key)
-        if sum(map(len, into)) <= _HEAD_BYTES:  # as `kvplug verify` asks first
-            return _copy([client.get(head), b"" if client.exists([body]) else None], into)
-        return _copy(client.mget([head, body]), into)
+        return _copy(client.mget(list(self._names(key))), into)
+
+    def _read_heads(self, client: Any, keys: Sequence[bytes], into: Sequence[kvplug.Buffers]) -> list[int | None]:
+        """Expiry and `kvplug ls` read every head, which should not make old chunks look recently used."""
+        if self._has_no_touch is None:  # it came with Redis 7.2
+            (answer,) = _pipeline(client, [["CLIENT", "NO-TOUCH", "OFF"]])
+            self._has_no_touch = not isinstance(answer, glide.GlideError)
+        pairs = [[["GET", head], ["EXISTS", body]] for head, body in map(self._names, keys)]
+        commands = [command for pair in pairs for command in pair]
+        if not commands:
+            return []
+        if not self._has_no_touch:
+            answers = _pipeline(client, commands)
+        elif cluster.is_cluster(client):  # where a transaction has only one slot
+            answers = [answer for pair in pairs for answer in _without_touching(client, pair)]
+        else:
+            answers = _without_touching(client, commands)
+        _raise_if_all_failed(answers)
+        return [
+            _copy([head], buffers) if bodies == 1 else None
+            for head, bodies, buffers in zip(answers[::2], answers[1::2], into, strict=True)
+        ]
 
     def _write(self, client: Any, keys: Sequence[bytes], values: Sequence[kvplug.Buffers]) -> list[bool]:
         written, failure = [], None
@@ -166,22 +189,48 @@ class ValkeyTier(kvplug.BackingTier):
             expiries = [["EXPIRE", name, str(self._seconds)] for name in strings]
             client.exec(_batch(client, expiries, first=strings), raise_on_error=True)
 
-    def _delete(self, client: Any, keys: Iterable[bytes]) -> None:
+    def _delete(self, client: Any, keys: Iterable[bytes]) -> int:
+        """Returns how many had both of their strings."""
         # One string at a time, since the two are on different nodes while their slot moves.
-        if commands := [["UNLINK", name] for key in keys for name in self._names(key)]:
-            client.exec(_batch(client, commands), raise_on_error=True)
+        commands = [["UNLINK", name] for key in keys for name in self._names(key)]
+        counts = client.exec(_batch(client, commands), raise_on_error=True) if commands else []
+        return sum(pair == (1, 1) for pair in zip(counts[::2], counts[1::2], strict=True))
 
-    def _scan(self, client: Any, prefix: bytes, on_page: Callable[[list[tuple[bytes, bytes]]], None]) -> None:
-        """A page lists the strings found, each as its key and b"head" or b"body"."""
-        pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self._prefix) + b"{" + prefix.hex().encode() + b"*"
-        routes = [[route] for route in cluster.routes_to_primaries(client)] if cluster.is_cluster(client) else [[]]
-        for route in routes:
+    def _clear(self, pattern: str, matches: Callable[[bytes], bool]) -> int:
+        counts: list[int] = []
+
+        # With one client, so that after a failover it begins again: a cursor means nothing to another node.
+        def clear(client: Any) -> None:
+            for page in self._scan(lambda work: work(client), pattern):
+                counts.append(self._delete(client, filter(matches, page)))
+
+        self._clients.run(clear)
+        return sum(counts)
+
+    def _scan(self, run: Callable[[Callable[[Any], Any]], Any], pattern: str) -> Iterator[set[bytes]]:
+        """Pages of the keys that have a string whose name, after the brace, matches. `run` supplies the client."""
+        whole_pattern = re.sub(rb"[][*?\\]", rb"\\\g<0>", self._prefix) + b"{" + pattern.encode()
+        for route in run(lambda client: cluster.routes_to_primaries(client) if cluster.is_cluster(client) else [None]):
             cursor = None
             while cursor != b"0":
-                command = ["SCAN", cursor or b"0", "MATCH", pattern, "COUNT", str(_PAGE_KEYS)]
-                cursor, names = client.custom_command(command, *route)
-                matches = filter(None, map(self._own.fullmatch, names))
-                on_page([(bytes.fromhex(match[1].decode()), match[2]) for match in matches])
+                command = ["SCAN", cursor or b"0", "MATCH", whole_pattern, "COUNT", str(_PAGE_KEYS)]
+                cursor, names = run(partial(_ask, command, route))
+                yield {bytes.fromhex(match[1].decode()) for match in map(self._own.fullmatch, names) if match}
+
+
+def _ask(command: list[Any], route: glide.Route | None, client: Any) -> Any:
+    return client.custom_command(command, route) if route else client.custom_command(command)
+
+
+def _without_touching(client: Any, commands: Sequence[Sequence[Any]]) -> list[Any]:
+    """In a transaction, so that the connection is never left in that mode."""
+    batch = (glide.ClusterBatch if cluster.is_cluster(client) else glide.Batch)(is_atomic=True)
+    for command in ["CLIENT", "NO-TOUCH", "ON"], *commands, ["CLIENT", "NO-TOUCH", "OFF"]:
+        batch.custom_command(list(command))
+    options = None
+    if cluster.is_cluster(client):  # glide would take ON and OFF for keys
+        options = glide.ClusterBatchOptions(route=glide.SlotKeyRoute(glide.SlotType.PRIMARY, commands[0][1].decode()))
+    return list(client.exec(batch, raise_on_error=False, options=options))[1:-1]
 
 
 def _pipeline(client: Any, commands: Iterable[Sequence[Any]]) -> list[Any]:

@@ -66,7 +66,7 @@ def test_a_chunk_that_is_half_moved_to_another_node(nodes, tier):
         assert (tier.contains(KEYS), tier.contains(KEYS[:1]), arrive(tier)) == ([True] * 12, [True], [True] * 12)
         assert tier.write(KEYS, VALUES) == [False] + [True] * 11
         tier.clear(b"")
-        assert (tier.keys(), tier.contains(KEYS[:1]), any(arrive(tier))) == (set(), [False], False)
+        assert (set(tier.keys()), tier.contains(KEYS[:1]), any(arrive(tier))) == (set(), [False], False)
     finally:
         for node in nodes:
             node.run("cluster", "setslot", slot, "stable")
@@ -75,7 +75,7 @@ def test_a_chunk_that_is_half_moved_to_another_node(nodes, tier):
 def test_nodes_that_give_no_host(nodes, tier, prefix, open_tier):
     with setting(nodes, "cluster-preferred-endpoint-type", "unknown-endpoint"):
         late = open_tier(nodes[0].config(prefix=prefix))
-        assert late.keys() == set(KEYS)
+        assert set(late.keys()) == set(KEYS)
         late.clear(b"")
     assert not any(tier.contains(KEYS))
 
@@ -93,7 +93,7 @@ def test_the_documented_acl_and_one_that_hides_the_nodes(nodes, prefix, open_tie
     for node in nodes:
         node.run("acl", "setuser", "kv", *ACL.split())
     tier = open_tier(config)
-    assert (all(tier.write(KEYS, VALUES)), all(arrive(tier)), tier.keys()) == (True, True, set(KEYS))
+    assert (all(tier.write(KEYS, VALUES)), all(arrive(tier)), set(tier.keys())) == (True, True, set(KEYS))
     for node in nodes:
         node.run("acl", "setuser", "kv", "-cluster")
     with pytest.raises(kvplug.ConfigError, match=r"cluster\|slots"):

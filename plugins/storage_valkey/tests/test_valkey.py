@@ -32,7 +32,7 @@ def test_hits_return_after_a_node_is_killed(cluster, prefix, open_tier):
         victim.kill()
         try:
             with suppress(kvplug.UnavailableError):
-                assert len(lister.keys()) == 32, "a listing that lacks a node must fail"
+                assert len(list(lister.keys())) == 32, "a listing that lacks a node must fail"
             wait_until(lambda: engine.load(REQUEST) == 256)
             assert len(cluster.primaries()) == 3
         finally:

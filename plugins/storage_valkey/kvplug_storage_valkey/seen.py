@@ -1,0 +1,18 @@
+"""Tells a key that SCAN repeats from a new one."""
+
+import hashlib
+
+
+class Seen:
+    """A set of keys in about 12 bytes a key, where a `set` takes ten times that."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[int, bytearray] = {}
+
+    def add(self, key: bytes) -> bool:
+        """Whether the key is new. With a million keys, it is wrong in fewer than one of 10**10 listings."""
+        digest = hashlib.blake2b(key, digest_size=10).digest()
+        bucket = self._buckets.setdefault(int.from_bytes(digest[:2], "little") >> 2, bytearray())
+        if is_new := digest[2:] not in bucket:
+            bucket += digest[2:]
+        return is_new
