@@ -40,6 +40,7 @@ class Master(Process):
     def __init__(self, *flags):
         self.port, self._metrics_port = free_port(), free_port()
         self.address = f"{HOST}:{self.port}"
+        self.http_address = f"{HOST}:{self._metrics_port}"
         own = f"--rpc_address={HOST} --rpc_port={self.port} --metrics_host={HOST} --metrics_port={self._metrics_port}"
         super().__init__([_program("mooncake_master"), *own.split(), *flags])
         self.start()
@@ -92,4 +93,4 @@ class MooncakeStore:
 
     def config(self, **options):
         """Its entry in `tiers`."""
-        return {"type": "mooncake", "master": self.master.address, **options}
+        return {"type": "mooncake", "master": self.master.address, "master_http": self.master.http_address, **options}

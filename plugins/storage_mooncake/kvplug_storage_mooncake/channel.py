@@ -109,7 +109,7 @@ class Channel:
         self._socket.settimeout(seconds)
         program.send(self._socket, [action, names, placement.values])
         results: list[int] = program.receive(self._socket)
-        for offset, buffer in placement.staged if action == "get" else ():
+        for offset, buffer in placement.staged if action in ("get", "get_beginnings") else ():
             buffer[:] = self._staging[offset : offset + len(buffer)]
         return results
 

@@ -24,13 +24,14 @@ class Options(msgspec.Struct, frozen=True):
     # Mooncake's own limits begin at 30 s. With less, it never abandons a transfer before the tier does.
     timeout_seconds: Annotated[float, Meta(gt=0, le=25)] = 4.0
     python: Path | None = None
+    master_http: str | None = None
 
 
 def check(options: Options) -> None:
     """Raises ConfigError for what is wrong whether or not the store is up."""
-    master = re.fullmatch(rf"{_HOST}:([0-9]{{1,5}})", options.master)
-    if not master or not 0 < int(master[1]) < 2**16:
-        raise kvplug.ConfigError(f"master: write it as HOST:PORT, such as 'host:50051', not {options.master!r}")
+    _check_address("master", options.master, "host:50051")
+    if options.master_http is not None:
+        _check_address("master_http", options.master_http, "host:9003")
     if options.local_host is not None and not re.fullmatch(_HOST, options.local_host):
         raise kvplug.ConfigError(f"local_host: give a name or an IPv4 address, not {options.local_host!r}")
     if not re.fullmatch(r"[A-Za-z0-9_.:/-]+", options.prefix):
@@ -39,6 +40,12 @@ def check(options: Options) -> None:
         _check_rdma_devices(options.rdma_devices)
     elif options.rdma_devices:
         raise kvplug.ConfigError('rdma_devices needs protocol = "rdma"')
+
+
+def _check_address(option: str, address: str, example: str) -> None:
+    match = re.fullmatch(rf"{_HOST}:([0-9]{{1,5}})", address)
+    if not match or not 0 < int(match[1]) < 2**16:
+        raise kvplug.ConfigError(f"{option}: write it as HOST:PORT, such as {example!r}, not {address!r}")
 
 
 def _check_rdma_devices(wanted: tuple[str, ...]) -> None:

@@ -14,6 +14,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
 # When its start is over, it prints a line that begins with one of these.
@@ -68,6 +69,7 @@ class _Store:
         # A call spins while it waits for its transfer, so it must yield to the threads that move the bytes.
         # On Linux, `nice` applies to one thread.
         self._transfers = ThreadPoolExecutor(initializer=os.nice, initargs=(_WAITING_NICENESS,))
+        self._session = threading.Lock()  # Mooncake has one session for each name, which any thread's call would end
         self._pool_address = 0
         self._pool = ExitStack()
 
@@ -114,10 +116,23 @@ class _Store:
                 return [store.remove_by_regex(pattern, force=True) for pattern in names]
             case "get":
                 return self._transfers.submit(store.batch_get_into_multi_buffers, names, pointers, lengths).result()
+            case "get_beginnings":
+                return self._transfers.submit(self._get_beginnings, names, pointers, lengths).result()
             case "put":
                 put = store.batch_put_from_multi_buffers
                 return self._transfers.submit(put, names, pointers, lengths, self._replication).result()
         raise ValueError(f"unknown action {action!r}")
+
+    def _get_beginnings(self, names: list[str], pointers: list[list[int]], lengths: list[list[int]]) -> list[int]:
+        """Reads only as much of each value as its pieces take."""
+        offsets = [[0, *accumulate(pieces[:-1])] for pieces in lengths]
+        with self._session:
+            try:
+                errors = self._store.batch_get_session_start(names)
+                results = self._store.batch_get_into_multi_buffer_ranges(names, pointers, lengths, offsets)
+            finally:
+                self._store.batch_get_session_end(names)
+        return [error or result for error, result in zip(errors, results, strict=True)]
 
     def _sizes(self, names: list[str]) -> list[int]:
         """0 for a value that no data node has in memory."""

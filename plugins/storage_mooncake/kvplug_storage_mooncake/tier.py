@@ -1,13 +1,15 @@
 """The backing-tier contract, over one Mooncake object for each value."""
 
 import logging
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import kvplug
 from kvplug_storage_mooncake import codes
 from kvplug_storage_mooncake.channel import Pool, address_of
 from kvplug_storage_mooncake.client import Client
+from kvplug_storage_mooncake.listing import list_keys
 from kvplug_storage_mooncake.options import Options, check
 from kvplug_storage_mooncake.removals import Removals
 
@@ -18,6 +20,8 @@ _ABSENT = codes.NOT_FOUND, codes.BEING_WRITTEN
 _LEAST_TCP_PIECE_BYTES = 512 * 1024
 # The master goes through all of its keys.
 _CLEAR_PATIENCE = 8
+_HEADER_BYTES = 4096
+_UNLABELLED_DIGITS, _LABEL_DIGITS = 112, 32
 # Between looks at a value that another server is writing.
 _PAUSES_SECONDS = 0, 0.005, 0.02, 0.075, 0.2, 0.2
 
@@ -28,6 +32,7 @@ class MooncakeTier(kvplug.BackingTier):
 
     def __init__(self, options: Options) -> None:
         check(options)
+        self._options = options
         self._prefix = f"{options.prefix}@"  # no prefix has an @, so none takes in another's keys
         self._least_piece_bytes = _LEAST_TCP_PIECE_BYTES if options.protocol == "tcp" else 0
         self._client, self._removals = Client(options), Removals()
@@ -51,8 +56,11 @@ class MooncakeTier(kvplug.BackingTier):
                 # Of a name that one request repeats, Mooncake fills only the last buffers.
                 batch = {names[position]: position for position in left}
                 buffers = [into[position] for position in batch.values()]
-                stored = [sizes[name] for name in batch]
-                results = self._client.request("get", list(batch), buffers, stored, harmless=_ABSENT)
+                wanted, action = [sizes[name] for name in batch], "get"
+                rooms = [sum(map(len, value)) for value in buffers]
+                if all(0 < room <= _HEADER_BYTES for room in rooms):
+                    wanted, action = list(map(min, wanted, rooms)), "get_beginnings"
+                results = self._client.request(action, list(batch), buffers, wanted, harmless=_ABSENT)
                 for position, result in zip(batch.values(), results, strict=True):
                     lengths[position] = None if result < 0 else min(result, sum(map(len, into[position])))
                 left = [position for position in left if batch[names[position]] != position]
@@ -74,9 +82,18 @@ class MooncakeTier(kvplug.BackingTier):
     def delete(self, keys: Sequence[bytes]) -> None:
         self._remove(self._names(keys))
 
-    def clear(self, prefix: bytes) -> None:
-        pattern = "^" + self._prefix.replace(".", r"\.") + prefix.hex()
-        self._client.request("remove_matches", [pattern], patience=_CLEAR_PATIENCE)
+    def clear(self, prefix: bytes) -> int:
+        return self._remove_matches(prefix.hex())
+
+    def clear_tenant(self, prefix: bytes, tenant: str) -> int:
+        if not tenant:
+            return self._remove_matches(f"(?!.{{{_UNLABELLED_DIGITS + _LABEL_DIGITS}}}$){prefix.hex()}")
+        return self._remove_matches(f"(?={prefix.hex()}).{{{_UNLABELLED_DIGITS}}}{re.escape(tenant)}$")
+
+    def keys(self) -> Iterator[bytes]:
+        if self._options.master_http is None:
+            raise NotImplementedError("the mooncake tier lists its keys only if master_http is set")
+        return list_keys(self._options.master_http, self._prefix, _CLEAR_PATIENCE * self._options.timeout_seconds)
 
     def touch(self, keys: Sequence[bytes]) -> None:
         """Asking for a value renews its lease, and the master evicts those whose leases ended first."""
@@ -102,6 +119,11 @@ class MooncakeTier(kvplug.BackingTier):
     def _remove(self, names: list[str]) -> list[int]:
         with self._removals.removing(names):
             return self._client.request("remove", names, harmless=_ABSENT)
+
+    def _remove_matches(self, pattern: str) -> int:
+        """`pattern` matches the beginning of a key, in hex."""
+        whole = "^" + self._prefix.replace(".", r"\.") + pattern
+        return self._client.request("remove_matches", [whole], patience=_CLEAR_PATIENCE)[0]
 
     def _wait_for_other_writers(self, names: list[str]) -> list[str]:
         """Gives the names that do not appear. Their writer may have died, which the master takes long to assume."""
