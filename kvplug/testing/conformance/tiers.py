@@ -11,16 +11,30 @@ from typing import Any
 import pytest
 
 from kvplug.client.copiers.staging import Buffer
+from kvplug.core.keys import tenant_of
 from kvplug.core.tiers import BackingTier, Usage, WorkerReadTier
 from kvplug.testing.conformance.comparing import assert_equal
 from kvplug.testing.conformance.pieces import cut
 
 _UNTOUCHED = b"\xa5"
 _RECOVERY_SECONDS = 60
+_LABELS = b"*" * 16, b"*" * 15 + b"+", b"+" + b"*" * 15
 
 
 def _key(start: bytes = b"", end: bytes = b"") -> bytes:
     return start + end.rjust(56 - len(start), b"\1")
+
+
+def _listing(tier: BackingTier) -> list[bytes] | None:
+    """None if the tier cannot list its keys, which may depend on its settings."""
+    try:
+        return sorted(tier.keys())
+    except NotImplementedError:
+        return None
+
+
+def _can_clear_tenants(tier: BackingTier) -> bool:
+    return type(tier).clear_tenant is not BackingTier.clear_tenant
 
 
 def _write(tier: BackingTier, values: Mapping[bytes, bytes], seed: int = 0) -> None:
@@ -141,7 +155,9 @@ class TierSuite:
     def test_clear_takes_the_keys_with_its_prefix_and_no_others(self, tier: BackingTier, beginning: bytes) -> None:
         keys = [_key(start) for start in (b"ab", b"ac", b"b", b"bab", b"*", b"\xff\xff", b"\x06\x10")]
         _write(tier, dict.fromkeys(keys, b"value"))
-        tier.clear(beginning)
+        count = tier.clear(beginning)
+        if _can_clear_tenants(tier):  # the first release asked for no result
+            assert count in (None, sum(key.startswith(beginning) for key in keys))
         assert tier.contains(keys) == [not key.startswith(beginning) for key in keys]
 
     def test_a_models_prefix_counts_to_its_last_byte(self, tier: BackingTier) -> None:
@@ -154,10 +170,58 @@ class TierSuite:
         _write(tier, dict.fromkeys(keys, b"value"))
         tier.delete(keys[:200])
         assert not any(tier.contains(keys[:200]))
-        if type(tier).keys is not BackingTier.keys:
-            assert_equal(sorted(tier.keys()), sorted(keys[200:]))
+        if (listed := _listing(tier)) is not None:
+            assert_equal(listed, sorted(keys[200:]))
         tier.clear(b"\1")
         assert not any(tier.contains(keys[200:]))
+
+    def test_every_byte_of_a_tenants_key_counts(self, tier: BackingTier) -> None:
+        """A tier without `clear_tenant` never gets such a key, so it passes this test and the next two."""
+        if not _can_clear_tenants(tier):
+            return
+        keys = [_key(), *((b"\1" * at + b"\2").ljust(72, b"\1") for at in range(72)), b"\1" * 72]
+        _write(tier, {key: key for key in keys})
+        tier.touch(keys)
+        tier.delete(keys[-1:])
+        assert_equal(_read(tier, keys), [*keys[:-1], None])
+        if (listed := _listing(tier)) is not None:
+            assert_equal(listed, sorted(keys[:-1]))
+        tier.clear(b"\1" * 8)
+        assert tier.contains(keys) == [not key.startswith(b"\1" * 8) for key in keys]
+
+    @pytest.mark.parametrize("beginning", [b"", b"modelone"])
+    @pytest.mark.parametrize("tenant", [_LABELS[0].hex(), ""], ids=["a tenant", "no tenant"])
+    def test_clear_tenant_takes_that_tenants_keys_with_its_prefix_and_no_others(
+        self, tier: BackingTier, tenant: str, beginning: bytes
+    ) -> None:
+        if not _can_clear_tenants(tier):
+            return
+        # Some have the tenant's label where no label is.
+        starts = b"modelone", b"modelonf", b"modelone" + b"*" * 32
+        keys = [_key(start, end) + label for start in starts for end in (b"", b"*" * 16) for label in (b"", *_LABELS)]
+        _write(tier, dict.fromkeys(keys, b"value"))
+        kept = [not key.startswith(beginning) or tenant_of(key) != tenant for key in keys]
+        assert tier.clear_tenant(beginning, tenant) in (None, kept.count(False))
+        assert_equal(tier.contains(keys), kept)
+        assert tier.clear_tenant(beginning, tenant) in (None, 0)
+
+    def test_clear_tenant_among_more_keys_than_a_page_of_a_listing_has(self, tier: BackingTier) -> None:
+        if not _can_clear_tenants(tier):
+            return
+        keys = [_key(end=number.to_bytes(2, "little")) + _LABELS[number % 10 == 0] for number in range(1250)]
+        _write(tier, dict.fromkeys(keys, b"value"))
+        tier.delete(keys[1:6])
+        assert tier.clear_tenant(b"\1", _LABELS[0].hex()) in (None, 1120)
+        assert_equal(tier.contains(keys), [number % 10 == 0 for number in range(1250)])
+
+    def test_headers_alone_can_be_read(self, tier: BackingTier) -> None:
+        values = {_key(bytes([size % 251])): random.Random(size).randbytes(size) for size in (7, 4096, 4097, 2**19)}
+        _write(tier, values)
+        headers = [bytearray(4096) for _ in range(len(values) + 1)]
+        lengths = tier.read([_key(b"absent"), *values], [[memoryview(header)] for header in headers])
+        assert lengths == [None, 7, 4096, 4096, 4096]
+        found = [bytes(header[:length]) for header, length in zip(headers[1:], lengths[1:], strict=True)]
+        assert_equal(found, [value[:4096] for value in values.values()])
 
     def test_it_agrees_with_a_dict(self, tier: BackingTier) -> None:
         chance, expected = random.Random(0), dict[bytes, bytes]()
@@ -202,8 +266,8 @@ class TierSuite:
         _write(tier, {_key(b"a"): b"1", _key(b"b"): b"2", _key(b"c"): b"3"})
         tier.delete([_key(b"b")])
         assert isinstance(tier.usage(), Usage)
-        if type(tier).keys is not BackingTier.keys:
-            assert_equal(sorted(tier.keys()), [_key(b"a"), _key(b"c")])
+        if (listed := _listing(tier)) is not None:
+            assert_equal(listed, [_key(b"a"), _key(b"c")])
         assert list(tier.evicted()) == []
         if isinstance(tier, WorkerReadTier):
             _check_staging(tier)
