@@ -1,25 +1,34 @@
 """Reads TOML, YAML and JSON files as people save them."""
 
-import codecs
+import io
 import json
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from kvplug.config import limits
 from kvplug.core.errors import ConfigError, suggestion
+from kvplug.core.sizes import format_size
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
+_KEY_PART = r"""[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*"""
+_DEEP_TOML_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{limits.MOST_LEVELS}}}", re.MULTILINE)
 
-def read_text(path: Path) -> str:
+
+def read_text(path: Path, most_bytes: int = limits.MOST_BYTES) -> str:
     """UTF-8 with or without a BOM, or the UTF-16 that PowerShell writes; any line endings."""
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        with path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+        if len(data) > most_bytes:
+            raise ValueError(f"it is larger than the limit of {format_size(most_bytes)}")
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -27,7 +36,6 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
     except ValueError as error:
         raise ConfigError(f"cannot read {str(path)!r}: {error}") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_settings(path: Path) -> object:
@@ -37,7 +45,10 @@ def read_settings(path: Path) -> object:
         raise ConfigError(f"{path}: cannot tell the format from {path.suffix!r}; {suggestion(path.suffix, _PARSERS)}")
     try:
         settings = parse(text) if text.strip() else None
-    except (ValueError, RecursionError) as error:
+        limits.check_limits(settings)
+    except RecursionError:
+        raise ConfigError(f"{path}: {limits.TOO_DEEP}") from None
+    except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
     return {} if settings is None else settings
 
@@ -52,8 +63,14 @@ def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return table
 
 
-def _parse_json(text: str) -> object:
+def parse_json(text: str) -> object:
     return json.loads(text, object_pairs_hook=_unique)
+
+
+def _parse_toml(text: str) -> object:
+    if _DEEP_TOML_KEY.search(text):  # the parser's time and memory grow with the square of a dotted key's length
+        raise ValueError(limits.TOO_DEEP)
+    return tomllib.loads(text)
 
 
 def _parse_yaml(text: str) -> object:
@@ -65,6 +82,7 @@ def _parse_yaml(text: str) -> object:
             return super().construct_mapping(node, deep)
 
     try:
+        _check_yaml_limits(text)
         return yaml.load(text, Loader)
     except yaml.MarkedYAMLError as error:  # its own text quotes the line, which may hold a password
         raise ValueError(f"line {error.problem_mark.line + 1 if error.problem_mark else 1}: {error.problem}") from None
@@ -72,9 +90,32 @@ def _parse_yaml(text: str) -> object:
         raise ValueError(str(error)) from None
 
 
+def _check_yaml_limits(text: str) -> None:
+    """Before anything is built: the loader copies what a merge key (`<<`) names, so a short file can fill memory."""
+    import yaml
+
+    values = 0
+    values_by_anchor: dict[str | None, int] = {}
+    open_collections: list[tuple[str | None, int]] = []
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if isinstance(event, yaml.CollectionStartEvent):
+            open_collections.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = open_collections.pop()
+            values_by_anchor[anchor] = values - before
+        elif isinstance(event, yaml.ScalarEvent) and len(event.value) > limits.MOST_VALUE_CHARACTERS:
+            raise ValueError(limits.TOO_LONG)
+        if isinstance(event, yaml.NodeEvent):
+            values += values_by_anchor.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
+        if values > limits.MOST_VALUES:
+            raise ValueError(limits.TOO_MANY)
+        if len(open_collections) > limits.MOST_LEVELS:
+            raise ValueError(limits.TOO_DEEP)
+
+
 _PARSERS: dict[str, Callable[[str], object]] = {
-    ".toml": tomllib.loads,
+    ".toml": _parse_toml,
     ".yaml": _parse_yaml,
     ".yml": _parse_yaml,
-    ".json": _parse_json,
+    ".json": parse_json,
 }

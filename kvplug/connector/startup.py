@@ -1,20 +1,24 @@
 """What every adapter decides in the same way when its engine starts."""
 
+import functools
 import logging
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-import msgspec
-
 from kvplug.client.cache import Cache
 from kvplug.client.weights import WeightFiles
-from kvplug.config import Config, load_config
+from kvplug.config import Config
+from kvplug.config.advice import about_unknown_keys
+from kvplug.config.loading import merge_sources
+from kvplug.config.schema import TOP_LEVEL_KEYS
 from kvplug.core.errors import ConfigError, InputError, UnavailableError
 from kvplug.core.sizes import format_size
 
 log = logging.getLogger("kvplug")
 
 _ENGINE_KEYS = (
+    "size",
+    "require_server",
     "revision",
     "model_name",
     "fingerprint",
@@ -38,13 +42,26 @@ class Weights(NamedTuple):
 def inline_config(inline: Mapping[str, Any]) -> Config:
     """From an engine's own settings: the config itself, or else the file that `config` or KVPLUG_CONFIG names.
 
-    The keys that name the weights, `tp_shards`, `tails` and the settings of segments may stand beside either.
+    `size`, `require_server`, the keys that name the weights, `tp_shards`, `tails` and the settings of segments may
+    stand beside either.
     """
+    valid = [*TOP_LEVEL_KEYS, "config"]
+    if unknown := [key for key in inline if key not in valid]:
+        raise ConfigError(f"config: {about_unknown_keys(unknown, valid)}")
     own = {key: inline[key] for key in _ENGINE_KEYS if key in inline}
     settings = {key: value for key, value in inline.items() if key not in ("config", *_ENGINE_KEYS)}
     if settings and "config" in inline:
         raise ConfigError(f"`config` names a file, so these belong in it: {', '.join(sorted(settings))}")
-    return load_config(msgspec.structs.replace(load_config(settings or inline.get("config")), **own))
+    loaded = merge_sources(settings or inline.get("config"), own)
+    for warning in loaded.warnings:
+        _warn_once(warning)
+    return loaded.config
+
+
+@functools.cache
+def _warn_once(warning: str) -> None:
+    """An adapter reads its config in many of the engine's hooks."""
+    log.warning("%s", warning)
 
 
 def revision_of(config: Config, weights: Iterable[Weights], run: str) -> str:

@@ -3,6 +3,7 @@
 import difflib
 import operator
 import re
+import reprlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -44,12 +45,22 @@ class ProtocolError(KVPlugError):
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:
-    """The end of an error message: the nearest valid choice, then all of them."""
+    """The end of an error message: the nearest valid choice if one is near, then all of them."""
     valid = sorted(choices)
     if not valid:
         return "none is valid here"
-    (nearest,) = difflib.get_close_matches(str(word).lower(), valid, n=1, cutoff=0)
-    return f"the nearest is {nearest!r} (valid: {', '.join(valid)})"
+    by_spelling = {choice.lower(): choice for choice in valid}
+    # A choice that shares only a few letters would mislead.
+    near = difflib.get_close_matches(str(word).lower()[:1000], by_spelling, n=1, cutoff=0.5)
+    nearest = f"the nearest is {by_spelling[near[0]]!r}" if near else "none is near"
+    return f"{nearest} (valid: {', '.join(valid)})"
+
+
+def shown(value: object) -> str:
+    """A wrong value for a message: its `repr`, cut short if it is long or deep."""
+    shortener = reprlib.Repr()
+    shortener.maxlevel, shortener.maxstring, shortener.maxother = 2, 200, 200
+    return shortener.repr(value)
 
 
 def as_int(value: Any) -> int | None:
@@ -62,7 +73,9 @@ def as_int(value: Any) -> int | None:
 
 def checked_int(name: str, value: Any, least: int, error: type[InputError] = InputError) -> int:
     number = as_int(value)
-    if number is None or not least <= number < 2**63:
+    if number is not None and number >= 2**63:
+        raise error(f"{name} must be an integer of at least {least}, and below 2**63")
+    if number is None or number < least:
         raise error(f"{name} must be an integer of at least {least}, not {value!r}")
     return number
 

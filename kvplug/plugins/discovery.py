@@ -20,6 +20,16 @@ _OWN = {
     "tier": ("cpu", "disk", "gds", "valkey", "s3", "mooncake", "mock"),
     "engine": ("transformers", "vllm", "sglang", "trtllm"),
 }
+# Names that people try, and whose spelling does not lead to ours.
+_OTHER_NAMES = {
+    **dict.fromkeys(["redis", "rediss", "resp", "elasticache"], "valkey"),
+    **dict.fromkeys(["file", "fs", "filesystem", "local_disk", "nvme", "ssd", "nfs"], "disk"),
+    **dict.fromkeys(["memory", "ram", "dram", "host", "local_cpu"], "cpu"),
+    **dict.fromkeys(["aws", "minio"], "s3"),
+    **dict.fromkeys(["cufile", "gpudirect"], "gds"),
+    **dict.fromkeys(["naive", "raw"], "none"),
+    "prometheus": "metrics",
+}
 _FOLDERS = {"tier": "storage_{}", "engine": "{}"}
 
 
@@ -60,7 +70,8 @@ class Installed:
         else:
             # Only an import would tell what kind a stranger's plugin is.
             strangers = self._points.keys() - {name for names in _OWN.values() for name in names}
-            nearest = suggestion(choice.name, {*_OWN.get(kind, ()), *strangers})
+            valid, ours = {*_OWN.get(kind, ()), *strangers}, _OTHER_NAMES.get(choice.name.lower())
+            nearest = suggestion(ours if ours in valid else choice.name, valid)
             advice = f"Install the package with that entry point in the group {GROUP!r}. If it is misspelt, {nearest}"
         raise PluginError(f"{choice}: no {kind} named {choice.name!r} is installed. {advice}")
 

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from kvplug.assembly import create_service
 from kvplug.cli.simulate.traces import Trace
-from kvplug.config import load_config
+from kvplug.config import Config
 from kvplug.core import calls
 from kvplug.core.errors import PluginError
 from kvplug.core.faults import Faults
@@ -28,10 +28,9 @@ _ONE_PAGE_A_BLOCK = Registration(
 def through_service(trace: Trace, blocks: int, policy: str) -> Iterator[int]:
     """Nothing is copied, so the pool takes no memory."""
     pool = {"type": "cpu", "size": min(blocks, trace.distinct_blocks + 1) * _PAGE_BYTES, "prefault": False}
+    config = Config(eviction=policy, tiers=[pool])  # not loaded, since KVPLUG_ variables must not change the figures
     with ExitStack() as cleanup:
-        service = create_service(
-            load_config({"eviction": policy, "tiers": [pool]}), Plugins(), faults := Faults(), cleanup
-        )
+        service = create_service(config, Plugins(), faults := Faults(), cleanup)
         service.call(calls.Register(_OWNER, _ONE_PAGE_A_BLOCK))
         for request in trace.requests:
             digests = [block.to_bytes(DIGEST_BYTES, "little") for block in request]
