@@ -73,6 +73,26 @@ def test_byte_order_marks_line_endings_and_blank_lines(simulate, encoding):
     assert (found["hit_blocks"], found["total_blocks"], found["requests"]) == (2, 5, 3)
 
 
+def test_a_block_hits_only_after_the_same_prefix(simulate):
+    found = simulate([[1, 2, 3], [1, 3, 2], [2, 2, 2], [1, 3, 2]], "--blocks", 99, "--json")
+    assert (found["hit_blocks"], found["optimum_hit_blocks"]) == (1 + 3, 1 + 3)
+
+
+def test_variables_do_not_change_the_figures(simulate, monkeypatch):
+    monkeypatch.setenv("KVPLUG_TIERS_1_TYPE", "absent")
+    assert simulate([[1], [1]], "--blocks", 9, "--json")["hit_blocks"] == 1
+
+
+def test_limits(simulate, tmp_path):
+    with (tmp_path / "huge").open("wb") as sparse:
+        sparse.truncate(4 * 2**30 + 1)
+    for path, message in ("/dev/zero", "line 1: it is longer than"), (tmp_path / "huge", "limit of 4 GiB"):
+        with pytest.raises(kvplug.InputError, match=message):
+            CliRunner().invoke(app, ["simulate", str(path), "--blocks", "9"], catch_exceptions=False)
+    with pytest.raises(kvplug.InputError, match="line 1: it is nested too deeply"):
+        simulate(b'{"more": ' + b"[" * 10**6, "--blocks", 9)
+
+
 @pytest.mark.parametrize(
     "line",
     [
