@@ -1,6 +1,7 @@
 """A request's keys. They are kvplug's own: vLLM's block hashes vary with its settings and need not be cryptographic."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import msgspec
 
 import kvplug
 from kvplug_vllm.facts import Prompt
+
+_MOST_NAMED = 8
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -20,11 +23,31 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def of(cls, prompt: Prompt) -> "Options":
+        # Such a request may have asked not to be saved, so it must not be cached as a plain one.
+        if misplaced := [advice for key in prompt.params if (advice := _instead_of(str(key)))]:
+            raise kvplug.InputError(f"in kv_transfer_params, {'; '.join(misplaced[:_MOST_NAMED])}")
         try:
             return msgspec.convert(prompt.params.get("kvplug", {}), cls)
         except msgspec.ValidationError as error:
             message = f"kv_transfer_params.kvplug takes tags, load and save, as well as segments: {error}"
             raise kvplug.InputError(message) from None
+
+
+def _instead_of(key: str) -> str | None:
+    """Advice for a key of `kv_transfer_params` that is meant for a cache. None for other connectors' keys."""
+    named = repr(key[:100])
+    if key == "lmcache.skip_save":
+        return f"""{named} is LMCache's: write "kvplug": {{"save": false}}"""
+    if key.startswith("lmcache.tag."):
+        return f"""{named} is LMCache's: write "kvplug": {{"tags": {{"NAME": "VALUE"}}}}, or cache_salt for a tenant"""
+    if key.partition(".")[0] == "lmcache":
+        return f"""{named} is LMCache's and has no equivalent: "kvplug" takes {", ".join(Options.__struct_fields__)}"""
+    option = "save" if key == "skip_save" else key.removeprefix("kvplug.").removeprefix("kvplug_")
+    if option in Options.__struct_fields__:
+        return f"""{named} is not read there: write "kvplug": {{"{option}": ...}}"""
+    if key != "kvplug" and re.match(r"kv[_-]?plug", key, re.IGNORECASE):
+        return f"""{named} is not read: kvplug's options go in an object under "kvplug\""""
+    return None
 
 
 class KeyRecipe(NamedTuple):

@@ -1,0 +1,28 @@
+"""A request's options are not ignored for standing in the wrong place."""
+
+import pytest
+
+import kvplug
+from kvplug_vllm.facts import Prompt
+from kvplug_vllm.keys import Options
+
+
+@pytest.mark.parametrize(
+    ("params", "advice"),
+    [
+        ({"lmcache.skip_save": True}, '"kvplug": {"save": false}'),
+        ({"lmcache.tag.user": "a", "kvplug": {}}, '"kvplug": {"tags":'),
+        ({"lmcache.ttl": 5}, '"kvplug" takes tags, load, save'),
+        ({"save": False}, '"kvplug": {"save":'),
+        ({"kvplug.load": False}, '"kvplug": {"load":'),
+        ({"KVPlug": {"save": False}}, 'under "kvplug"'),
+    ],
+)
+def test_an_option_in_the_wrong_place_is_refused(params, advice):
+    with pytest.raises(kvplug.InputError, match=advice):
+        Options.of(Prompt([1], params=params))
+
+
+def test_other_connectors_parameters_pass():
+    params = {"do_remote_decode": True, "remote_block_ids": [1], "tp_size": 2, "max_offload_tokens": 5}
+    assert Options.of(Prompt([1], params={**params, "kvplug": {"save": False}})) == Options(save=False)
