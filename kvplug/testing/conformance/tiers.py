@@ -26,11 +26,8 @@ def _key(start: bytes = b"", end: bytes = b"") -> bytes:
 
 
 def _listing(tier: BackingTier) -> list[bytes] | None:
-    """None if the tier cannot list its keys, which may depend on its settings."""
-    try:
-        return sorted(tier.keys())
-    except NotImplementedError:
-        return None
+    """None if the tier cannot list its keys."""
+    return None if type(tier).keys is BackingTier.keys else sorted(tier.keys())
 
 
 def _can_clear_tenants(tier: BackingTier) -> bool:

@@ -2,7 +2,7 @@
 
 import kvplug
 from kvplug_storage_mooncake.options import Options
-from kvplug_storage_mooncake.tier import MooncakeTier
+from kvplug_storage_mooncake.tier import MooncakeTier, create_tier
 
 __all__ = ["MooncakeTier", "Options"]
 
@@ -11,4 +11,4 @@ PLUGIN_API = 1
 
 @kvplug.hookimpl
 def kvplug_tiers() -> list[kvplug.Provider[kvplug.BackingTier]]:
-    return [kvplug.Provider("mooncake", MooncakeTier, Options)]
+    return [kvplug.Provider("mooncake", create_tier, Options)]

@@ -32,7 +32,6 @@ class MooncakeTier(kvplug.BackingTier):
 
     def __init__(self, options: Options) -> None:
         check(options)
-        self._options = options
         self._prefix = f"{options.prefix}@"  # no prefix has an @, so none takes in another's keys
         self._least_piece_bytes = _LEAST_TCP_PIECE_BYTES if options.protocol == "tcp" else 0
         self._client, self._removals = Client(options), Removals()
@@ -90,11 +89,6 @@ class MooncakeTier(kvplug.BackingTier):
             return self._remove_matches(f"(?!.{{{_UNLABELLED_DIGITS + _LABEL_DIGITS}}}$){prefix.hex()}")
         return self._remove_matches(f"(?={prefix.hex()}).{{{_UNLABELLED_DIGITS}}}{re.escape(tenant)}$")
 
-    def keys(self) -> Iterator[bytes]:
-        if self._options.master_http is None:
-            raise NotImplementedError("the mooncake tier lists its keys only if master_http is set")
-        return list_keys(self._options.master_http, self._prefix, _CLEAR_PATIENCE * self._options.timeout_seconds)
-
     def touch(self, keys: Sequence[bytes]) -> None:
         """Asking for a value renews its lease, and the master evicts those whose leases ended first."""
         self.contains(keys[::-1])
@@ -133,3 +127,17 @@ class MooncakeTier(kvplug.BackingTier):
                 found = self._client.request("exist", names)
                 names = [name for name, is_there in zip(names, found, strict=True) if not is_there]
         return names
+
+
+class _ListingTier(MooncakeTier):
+    def __init__(self, options: Options, master_http: str) -> None:
+        super().__init__(options)
+        self._master_http, self._listing_seconds = master_http, _CLEAR_PATIENCE * options.timeout_seconds
+
+    def keys(self) -> Iterator[bytes]:
+        return list_keys(self._master_http, self._prefix, self._listing_seconds)
+
+
+def create_tier(options: Options) -> MooncakeTier:
+    """The service sees from a tier's class whether it can list its keys."""
+    return MooncakeTier(options) if options.master_http is None else _ListingTier(options, options.master_http)

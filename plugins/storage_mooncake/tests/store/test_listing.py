@@ -7,6 +7,7 @@ import pytest
 from stores import free_port
 
 import kvplug
+from kvplug.testing import MockEngine, MockRequest
 from kvplug_storage_mooncake import channel, listing
 
 VALUE = [memoryview(random.Random(0).randbytes(2**21))]
@@ -25,8 +26,7 @@ def test_a_listing_and_an_erasure_take_none_of_a_neighbours(settings, open_tier,
 
 
 def test_it_cannot_list_without_the_masters_http_port(settings, open_tier):
-    with pytest.raises(NotImplementedError, match="master_http"):
-        open_tier(settings, master_http=None).keys()
+    assert type(open_tier(settings, master_http=None)).keys is kvplug.BackingTier.keys
     with pytest.raises(kvplug.UnavailableError, match="master_http"):
         list(open_tier(settings, master_http=f"127.0.0.1:{free_port()}").keys())
     with pytest.raises(kvplug.ConfigError, match="master_http: write it as HOST:PORT"):
@@ -48,3 +48,16 @@ def test_threads_read_a_header_without_the_rest_of_its_chunk(settings, open_tier
     with ThreadPoolExecutor(4) as threads:
         assert all(threads.map(read, range(100)))
     assert max(staged) == 4096
+
+
+@pytest.mark.parametrize("more", [{}, {"master_http": None}], ids=["listing", "not listing"])
+def test_a_tenant_is_erased_after_a_restart(settings, open_cache, more):
+    settings = {name: value for name, value in (settings | more).items() if value is not None}
+    requests = [MockRequest(range(64), salt=salt) for salt in ("alice", "bob", None)]
+    engine = MockEngine(first := open_cache(settings))
+    for request in requests:
+        engine.save(request)
+    first.flush()
+    (cache := open_cache(settings)).clear(tenant="alice")
+    engine = MockEngine(cache)
+    assert [engine.load(request) for request in requests] == [0, 64, 64]
