@@ -5,6 +5,7 @@ import re
 import secrets
 import stat
 import tempfile
+import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -17,6 +18,7 @@ BLOCK_BYTES = 4096
 
 _NAMESPACE_BYTES, _DIGEST_BYTES, _LABEL_BYTES = 24, 32, 16
 _LABELLED_BYTES = _NAMESPACE_BYTES + _DIGEST_BYTES + _LABEL_BYTES
+_NAMES_BETWEEN_PAUSES, _PAUSE_SECONDS = 128, 50e-6
 _NAME = re.compile(r"((?:[0-9a-f]{2})+)\.(?:kv|[0-9a-f]{16}\.(partial))")
 
 
@@ -87,8 +89,8 @@ class Folder:
     def new_partial(self, key: bytes) -> str:
         return f"{self.shards[shard_of(key)]}/{_name_of(key)}.{secrets.token_hex(8)}.partial"
 
-    def keys(self, shard: int) -> Iterator[bytes]:
-        return (key for _, key, is_partial in self.names(shard) if not is_partial)
+    def keys(self, shard: int, *, pauses: bool = False) -> Iterator[bytes]:
+        return (key for _, key, is_partial in self.names(shard, pauses=pauses) if not is_partial)
 
     def files(self, shard: int) -> Iterator[File]:
         for path, key, is_partial in self.names(shard):
@@ -119,14 +121,21 @@ class Folder:
         names = (name for shard in range(SHARDS) for name in self.names(shard))
         return any(islice(names, count, None))
 
-    def names(self, shard: int) -> Iterator[tuple[str, bytes, bool]]:
-        """Each file's path and key, and whether it is partial. Reads the folder only as far as the caller goes."""
+    def names(self, shard: int, *, containing: str = "", pauses: bool = False) -> Iterator[tuple[str, bytes, bool]]:
+        """Each file's path and key, and whether it is partial. Reads the folder only as far as the caller goes.
+
+        A long listing that `pauses` leaves the GIL to lookups, which would otherwise wait milliseconds for each turn.
+        """
         try:
             entries = os.scandir(self.shards[shard])
         except FileNotFoundError:
             return
         with entries:
-            for entry in entries:
+            for count, entry in enumerate(entries, 1):
+                if pauses and count % _NAMES_BETWEEN_PAUSES == 0:
+                    time.sleep(_PAUSE_SECONDS)
+                if containing not in entry.name:
+                    continue
                 if (match := _NAME.fullmatch(entry.name)) and shard_of(key := _key_of(match[1])) == shard:
                     yield entry.path, key, bool(match[2])
 

@@ -65,12 +65,15 @@ class Space:
                 time.sleep(PAUSE_SECONDS)
         return removed
 
-    def remove_matching(self, matches: Callable[[bytes], bool]) -> int:
-        """Goes by the files' names alone, and also deletes what dead writers left. Returns the number of chunks."""
+    def remove_matching(self, matches: Callable[[bytes], bool], in_name: str = "") -> int:
+        """Goes by the files' names alone, and also deletes what dead writers left. Returns the number of chunks.
+
+        `in_name` is a part of every name that matches, by which the others are skipped quickly.
+        """
         removed = 0
         for shard in range(SHARDS):
             page: list[bytes] = []
-            for path, key, is_partial in self._folder.names(shard):
+            for path, key, is_partial in self._folder.names(shard, containing=in_name, pauses=True):
                 if not matches(key):
                     continue
                 if is_partial:

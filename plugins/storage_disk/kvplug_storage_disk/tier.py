@@ -77,7 +77,9 @@ class DiskTier(kvplug.BackingTier):
         return self._space.remove_matching(lambda key: key.startswith(prefix))
 
     def clear_tenant(self, prefix: bytes, tenant: str) -> int:
-        return self._space.remove_matching(lambda key: kvplug.tenant_of(key) == tenant and key.startswith(prefix))
+        return self._space.remove_matching(
+            lambda key: kvplug.tenant_of(key) == tenant and key.startswith(prefix), tenant
+        )
 
     def set_tenant_share(self, share: float | None) -> None:
         self._space.shares.share = share
@@ -87,7 +89,7 @@ class DiskTier(kvplug.BackingTier):
 
     def keys(self) -> Iterator[bytes]:
         for shard in range(SHARDS):
-            yield from self._folder.keys(shard)
+            yield from self._folder.keys(shard, pauses=True)
 
     def usage(self) -> kvplug.Usage:
         ledger = self._space.ledger.glance()

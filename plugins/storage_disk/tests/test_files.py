@@ -116,7 +116,7 @@ def test_verify_finds_and_removes_what_is_damaged_and_keeps_what_is_newer(disk):
     files = disk.files()
     flip(files[1], -1)
     rewrite_header(files[2], 88, 2**60)
-    rewrite_header(files[3], 8, 2)
+    rewrite_header(files[3], 8, 99)
     result = run(disk, "verify")
     assert result.returncode == 1
     assert f"{files[1].stem}: its payload is damaged" in result.stdout
@@ -138,7 +138,7 @@ def test_verify_finds_no_folder_and_evicts_nothing_by_itself(disk, monkeypatch):
 def test_a_newer_releases_chunk_is_a_miss_and_is_kept(disk):
     disk.save(REQUEST)
     (disk.path / "kvplug-chunks").chmod(0o770)
-    rewrite_header(disk.files()[0], 8, 2)
+    rewrite_header(disk.files()[0], 8, 99)
     with disk.open() as cache:
         assert MockEngine(cache).load(REQUEST) == 0
         cache.flush()

@@ -93,7 +93,7 @@ def test_an_erasure_lists_without_the_ledgers_lock(disk, tier, monkeypatch):
         return key_of(name)
 
     monkeypatch.setattr(folder, "_key_of", check_the_lock)
-    assert (tier.clear_tenant(b"", ALICE.hex()), was_free) == (20, [True] * 40)
+    assert (tier.clear_tenant(b"", ALICE.hex()), was_free) == (20, [True] * 20)
 
 
 def test_reading_a_header_is_no_use_of_the_chunk(disk, tier):
