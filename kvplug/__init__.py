@@ -17,9 +17,10 @@ from kvplug.client.layer_loads import LayerFuture
 from kvplug.client.model import Model
 from kvplug.client.paged import PagedKV
 from kvplug.client.regions import Region
-from kvplug.client.results import Hit, Loaded, Stored
+from kvplug.client.results import Hit, Loaded, Prefetched, Retained, Stored
 from kvplug.client.weights import WeightFiles
 from kvplug.config import Config, CopyConfig, load_config
+from kvplug.core.contents import ChunkCount, Cleared, ClearError, Listing, TierCleared
 from kvplug.core.errors import (
     ClosedError,
     ConfigError,
@@ -78,10 +79,13 @@ __all__ = [
     "Buffers",
     "Cache",
     "Changes",
+    "ChunkCount",
     "ChunkNote",
     "ChunksCleared",
     "ChunksRemoved",
     "ChunksStored",
+    "ClearError",
+    "Cleared",
     "ClosedError",
     "Codec",
     "Config",
@@ -108,6 +112,7 @@ __all__ = [
     "LayoutError",
     "ListedTier",
     "ListedValue",
+    "Listing",
     "Loaded",
     "Location",
     "LookedUp",
@@ -121,11 +126,13 @@ __all__ = [
     "PinningState",
     "PluginError",
     "PoolTier",
+    "Prefetched",
     "ProtocolError",
     "Provider",
     "Rank",
     "Region",
     "Request",
+    "Retained",
     "Size",
     "SizeLimit",
     "Staging",
@@ -133,6 +140,7 @@ __all__ = [
     "Status",
     "Stopping",
     "Stored",
+    "TierCleared",
     "TierStatus",
     "TpSlice",
     "Transferred",

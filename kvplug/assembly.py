@@ -4,7 +4,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -12,10 +12,12 @@ from typing import Any
 import msgspec
 
 from kvplug.config import Choice, Config, choice_of, choices_of, codec_of
+from kvplug.config.encryption_keys import key_variables, read_keys
 from kvplug.core import calls
 from kvplug.core.backing.sealed import SealedTier
 from kvplug.core.envelope import CODEC_NAME_BYTES, NO_CODEC, UnknownFormatError
 from kvplug.core.errors import ConfigError, KVPlugError, PluginError
+from kvplug.core.expiry import ExpiryThread
 from kvplug.core.faults import Faults, starting
 from kvplug.core.keys import DIGEST_BYTES, Hasher
 from kvplug.core.observe.delivery import EventDelivery
@@ -26,13 +28,15 @@ from kvplug.core.pool.tickets import Tickets
 from kvplug.core.registry import Registry
 from kvplug.core.service import Service
 from kvplug.core.state import State
-from kvplug.core.tiers import BackingTier, Codec, PoolTier, WorkerReadTier
+from kvplug.core.tiers import BackingTier, Codec, PoolTier, WorkerReadTier, implements
 from kvplug.plugins import Kind, Plugins, Side
 
 _DEFAULT_TIER = Choice("cpu", {}, place="the default tier")
 # Where workers write a tier themselves, only reads that must go through the pool use it.
 _IDLE_TIER = replace(_DEFAULT_TIER, table={"prefault": False})
 _CLOSE_SECONDS = 1.0
+TIER_KEYS = ("codec", "encryption_key_env")
+"""The keys of a backing tier's table that kvplug reads, and its plugin does not."""
 
 
 class WorkerTierChoice(msgspec.Struct, frozen=True):
@@ -41,6 +45,7 @@ class WorkerTierChoice(msgspec.Struct, frozen=True):
     name: str
     options: dict[str, Any]
     is_first: bool
+    max_age_seconds: float | None = None
 
 
 def worker_tier_choice(config: Config, plugins: Plugins) -> WorkerTierChoice | None:
@@ -52,8 +57,14 @@ def worker_tier_choice(config: Config, plugins: Plugins) -> WorkerTierChoice | N
             raise ConfigError(f"{choice}: workers can read only one tier themselves, and that is {found.name!r}")
         if choice is choices[0] and len(choices) > 1:
             raise ConfigError(f"{choice}: other tiers are written from the pool, so put a `cpu` tier first")
-        options = replace(choice, reserved=("codec",)).options(provider.options)
-        found = WorkerTierChoice(choice.name, msgspec.to_builtins(options, enc_hook=str), choice is choices[0])
+        options = replace(choice, reserved=TIER_KEYS).options(provider.options)
+        if key_variables(choice):
+            raise ConfigError(
+                f"{choice}: tier {choice.name!r} cannot be encrypted, since workers move its bytes straight to and "
+                "from the GPU; use a `disk` tier, or an encrypted volume"
+            )
+        plain = msgspec.to_builtins(options, enc_hook=str)
+        found = WorkerTierChoice(choice.name, plain, choice is choices[0], config.max_age_seconds)
     return found
 
 
@@ -73,7 +84,7 @@ def check_plugins(config: Config) -> None:
     create_hasher(config, plugins)
     plugins.create(Kind.EVICTION_POLICY, choice_of(config, "eviction"))
     pool, backing = choose_tiers(config, plugins)
-    for choice in pool, *(replace(choice, reserved=("codec",)) for choice in backing.values()):
+    for choice in pool, *(replace(choice, reserved=TIER_KEYS) for choice in backing.values()):
         choice.options(plugins.provider(Kind.TIER, choice).options)
     for choice in backing.values():
         plugins.create(Kind.CODEC, codec_of(config, choice, NO_CODEC))
@@ -99,25 +110,33 @@ def create_service(
     backing = {name: create_backing_tier(config, choice, plugins, faults, cleanup) for name, choice in below.items()}
     recorder = Recorder(chosen.name, EventDelivery(plugins.observers(), faults))
     cleanup.callback(recorder.events.flush)
-    index = Index(chosen.name, first, policy, recorder, faults)
-    pool = Pool(index, Tickets(config.hold_seconds, clock), recorder, faults)
-    if not backing:
-        return Service(State(pool, Registry(first.footprint), recorder, None))
+    limits = {"max_age_seconds": config.max_age_seconds, "tenant_share": config.tenant_share}
+    index = Index(chosen.name, first, policy, recorder, faults, **limits)
+    pool = Pool(index, Tickets(config.hold_seconds, clock), recorder, faults, config.retain_share)
+    tiers = None
+    if backing:
+        from kvplug.core.backing.tiers import BackingTiers  # only now, since asyncio is slow to import
 
-    from kvplug.core.backing.tiers import BackingTiers  # only now, since asyncio is slow to import
-
-    # A tier that is only registered with its abstract class inherits no optional method.
-    descriptor = first.memory_descriptor() if hasattr(first, "memory_descriptor") else None
-    for name, sealed in backing.items():
-        with starting(f"giving tier {name!r} the pool"):
-            sealed.tier.register_memory(first.memory())
-            if descriptor is not None and hasattr(sealed.tier, "share_pool"):
-                sealed.tier.share_pool(first.memory(), descriptor)
-    tiers = BackingTiers(backing, pool, recorder, config.backing)
-    cleanup.callback(tiers.close)
+        for name, sealed in backing.items():
+            _introduce(name, sealed.tier, first, config)
+        tiers = cleanup.enter_context(closing(BackingTiers(backing, pool, recorder, config.backing)))
     service = Service(State(pool, Registry(first.footprint), recorder, tiers))
-    cleanup.callback(_flush, service, drain_seconds)
+    if config.max_age_seconds:
+        cleanup.enter_context(closing(ExpiryThread(service.state, config.max_age_seconds)))
+    if tiers:
+        cleanup.callback(_flush, service, drain_seconds)
     return service
+
+
+def _introduce(name: str, tier: BackingTier, pool: PoolTier, config: Config) -> None:
+    # A tier that is only registered with its abstract class inherits no optional method.
+    descriptor = pool.memory_descriptor() if hasattr(pool, "memory_descriptor") else None
+    with starting(f"giving tier {name!r} the pool"):
+        tier.register_memory(pool.memory())
+        if descriptor is not None and implements(tier, "share_pool"):
+            tier.share_pool(pool.memory(), descriptor)
+        if config.tenant_share and implements(tier, "set_tenant_share"):
+            tier.set_tenant_share(config.tenant_share)
 
 
 def _flush(service: Service, seconds: float) -> None:
@@ -149,14 +168,35 @@ def choose_tiers(config: Config, plugins: Plugins) -> tuple[Choice, dict[str, Ch
 
 
 def create_backing_tier(
-    config: Config, choice: Choice, plugins: Plugins, faults: Faults, cleanup: ExitStack, factory: str = "create"
+    config: Config,
+    choice: Choice,
+    plugins: Plugins,
+    faults: Faults,
+    cleanup: ExitStack,
+    factory: str = "create",
+    *,
+    only_headers: bool = False,
 ) -> SealedTier:
-    tier = _create_tier(replace(choice, reserved=("codec",)), plugins, faults, cleanup, factory)
+    """For a command that reads `only_headers`, no encryption key is needed."""
+    encryption = None
+    if key_variables(choice) and not only_headers:
+        from kvplug.core.backing.encryption import Encryption  # only now, since cryptography is slow to import
+
+        encryption = Encryption(read_keys(choice))
+    tier = _create_tier(replace(choice, reserved=TIER_KEYS), plugins, faults, cleanup, factory)
     if not isinstance(tier, BackingTier):
         raise PluginError(f"{choice}: {choice.name!r} made a pool tier (DirectTier), so its provider needs `attach`")
     preferred_codec = getattr(tier, "default_codec", BackingTier.default_codec)
-    default_codec = NO_CODEC if isinstance(tier, WorkerReadTier) else preferred_codec
-    return _sealed(tier, codec_of(config, choice, default_codec), plugins)
+    codec = codec_of(config, choice, NO_CODEC if isinstance(tier, WorkerReadTier) else preferred_codec)
+    return SealedTier(
+        tier,
+        codec.name,
+        _create_codec(tier, codec, plugins),
+        decoders(plugins),
+        encryption=encryption,
+        max_age_seconds=config.max_age_seconds,
+        find_unlabelled=config.backing.find_unlabelled,
+    )
 
 
 def _create_tier(choice: Choice, plugins: Plugins, faults: Faults, cleanup: ExitStack, factory: str = "create") -> Any:
@@ -165,13 +205,13 @@ def _create_tier(choice: Choice, plugins: Plugins, faults: Faults, cleanup: Exit
     return tier
 
 
-def _sealed(tier: BackingTier, choice: Choice, plugins: Plugins) -> SealedTier:
-    codec = plugins.create(Kind.CODEC, choice)
+def _create_codec(tier: BackingTier, choice: Choice, plugins: Plugins) -> Codec:
+    codec: Codec = plugins.create(Kind.CODEC, choice)
     if len(choice.name.encode()) > CODEC_NAME_BYTES:
         raise PluginError(f"{choice}: a codec's name may have at most {CODEC_NAME_BYTES} bytes")
     if isinstance(tier, WorkerReadTier) and choice.name != NO_CODEC:
         raise ConfigError(f"{choice}: workers read this tier as it is, so its codec can only be {NO_CODEC!r}")
-    return SealedTier(tier, choice.name, codec, decoders(plugins))
+    return codec
 
 
 def decoders(plugins: Plugins) -> Callable[[str], Codec]:

@@ -114,6 +114,11 @@ class Request:
         return self._keys
 
     @property
+    def tenant(self) -> str:
+        """The `kvplug.tenant_label` of the request's salt, or "" if it has none."""
+        return self._keys.tenant
+
+    @property
     def start(self) -> int:
         return self._start
 

@@ -8,18 +8,36 @@ import typer
 
 import kvplug
 from kvplug.cli.bench import bench
+from kvplug.cli.clear import clear
+from kvplug.cli.config import show_config
 from kvplug.cli.demo import demo
 from kvplug.cli.doctor import doctor
 from kvplug.cli.kit import new_plugin, plugins
 from kvplug.cli.launch import launch_args
-from kvplug.cli.server import clear, serve, status
+from kvplug.cli.ls import ls
+from kvplug.cli.server import serve, status
 from kvplug.cli.simulate import simulate
 from kvplug.cli.tiers import verify
 from kvplug.cli.warm import warm
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, status, clear, doctor, verify, warm, simulate, launch_args, bench, plugins, new_plugin, demo):
+for command in (
+    serve,
+    status,
+    ls,
+    clear,
+    doctor,
+    verify,
+    warm,
+    simulate,
+    launch_args,
+    bench,
+    plugins,
+    new_plugin,
+    demo,
+):
     app.command()(command)
+app.command("config")(show_config)
 
 
 def _show_version(wanted: bool) -> None:

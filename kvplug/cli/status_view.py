@@ -19,6 +19,7 @@ _CAUSES: dict[Cause, str] = {
     "damaged": "damaged",
     "no_room": "no room",
     "slow_tier": "faster to compute",
+    "expired": "expired",
 }
 _PINNING: dict[PinningState, str] = {
     "pinning": "pinning",
@@ -33,6 +34,8 @@ def view(status: Status) -> Group:
     shown = [tiers, models if status.models else Text("No model is registered."), _tokens(status.counters)]
     if status.workers:
         shown.insert(2, _workers(status))
+    if any(tenant for tier in status.tiers for tenant in tier.largest_tenants):
+        shown.append(_tenants(status))
     return Group(*shown, *map(Text, _notes(status)))
 
 
@@ -44,6 +47,7 @@ def _tables(status: Status) -> tuple[Table, Table]:
     for tier in status.tiers:
         lost = {"evicted": tier.evicted_chunks, "dropped": tier.details.get("dropped_writes")}
         lost["damaged"] = tier.details.get("damaged_chunks")
+        lost["expired"] = tier.expired_chunks
         tiers.add_row(
             tier.name,
             Text("up", "green") if tier.healthy else Text("FAILING", "bold red"),
@@ -70,6 +74,15 @@ def _workers(status: Status) -> Table:
     return table
 
 
+def _tenants(status: Status) -> Table:
+    table = Table("Tier", "Largest tenants", "Used", "Share")
+    for tier in status.tiers:
+        for tenant, size in tier.largest_tenants.items():
+            share = f"{size / tier.capacity_bytes:.1%}" if tier.capacity_bytes else "?"
+            table.add_row(tier.name, tenant or "(no label)", format_size(size), share)
+    return table
+
+
 def _tokens(counters: Counters) -> Table:
     table = Table("Tokens")
     for heading in ("Count", "Share"):
@@ -87,6 +100,8 @@ def _notes(status: Status) -> Iterator[str]:
     counters = status.counters
     yield f"Hit rate: {status.hit_rate:.1%} of {counters.asked_tokens:,} tokens in {counters.lookups:,} lookups."
     yield f"Clients: {status.clients}. Holds: {status.holds}. Leases: {status.leases}."
+    if retained := status.tiers[0].retained_bytes:
+        yield f"Retained in the pool: {format_size(retained)}."
     for row, model in enumerate(status.models, 1):
         if model.differs:
             yield f"Model {model.name} (row {row}) shares no KV with another engine, now or earlier: {model.differs}."

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from kvplug.client.blocks import Blocks, BlockTable, block_tables
 from kvplug.client.copy_queue import Continuation
@@ -20,8 +20,16 @@ from kvplug.core.keys import Keys, keys_from_digests
 
 T = TypeVar("T")
 
-PromptKeys: TypeAlias = Keys | Sequence[bytes]
-"""A prompt's keys, or only their digests if it was hashed in another process. Both begin at its first chunk."""
+
+class ForeignKeys(NamedTuple):
+    """What is known of a prompt that was hashed in another process."""
+
+    digests: Sequence[bytes]
+    tenant: str
+
+
+PromptKeys: TypeAlias = Keys | ForeignKeys
+"""Both begin at the prompt's first chunk."""
 
 
 @dataclass(frozen=True)
@@ -90,9 +98,7 @@ class Binding:
         hold: Hold | None = None,
     ) -> SafeFuture[T]:
         session, runtime = self.session, self.session.runtime
-        transfer = kind(
-            session.owner, self.sources, tables, keys.digests if isinstance(keys, Keys) else keys, start, end
-        )
+        transfer = kind(session.owner, self.sources, tables, keys.digests, keys.tenant, start, end)
         if hold:
             hold.check_not_released()
 
@@ -105,7 +111,7 @@ class Binding:
 
         if (hook := runtime.store_hook if kind.to_host else runtime.retrieve_hook) is None:
             return begin(end)
-        shown = keys if isinstance(keys, Keys) else keys_from_digests(runtime.hasher, session.chunk_tokens, keys, "")
+        shown = keys if isinstance(keys, Keys) else keys_from_digests(runtime.hasher, session.chunk_tokens, *keys)
         future = HookedRequest(session.name, shown, start, end, begin).pass_through(hook, session.faults)
         return future or resolved(transfer.result({}), transfer.new_future)
 

@@ -1,5 +1,6 @@
 """`Cache`, where the Python API begins."""
 
+import logging
 import math
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
@@ -16,13 +17,18 @@ from kvplug.client.runtime import Runtime
 from kvplug.client.session import Session
 from kvplug.config import Config, ConfigSource, load_config
 from kvplug.core import calls
+from kvplug.core.contents import Cleared, Listing
 from kvplug.core.errors import InputError, UnavailableError, checked_int, checked_seconds, checked_str
-from kvplug.core.keys import DIGEST_BYTES, Keys, Media, Tokens, as_list, canonical, empty_keys, portable
+from kvplug.core.keys import DIGEST_BYTES, Keys, Media, Tokens, as_list, canonical, empty_keys, portable, tenant_label
 from kvplug.core.layout import Rank
 from kvplug.core.namespace import Identity, Registration
 from kvplug.core.status import Status
 from kvplug.core.threads import refuse_in_callback
 from kvplug.server.protocol import Offload, Offloaded
+
+log = logging.getLogger("kvplug")
+
+_UNLABELLED = "the first release and SGLang store no label; `clear(unlabelled=True)` removes them"
 
 
 class Cache:
@@ -123,17 +129,39 @@ class Cache:
         status: Status = runtime.service.connection().call(calls.GetStatus())
         return msgspec.structs.replace(status, faults={**status.faults, **runtime.faults.counts()})
 
-    def clear(self, *, model: str | None = None, tier: str | None = None) -> None:
+    def clear(
+        self,
+        *,
+        model: str | None = None,
+        tier: str | None = None,
+        tenant: str | None = None,
+        unlabelled: bool = False,
+        dry_run: bool = False,
+    ) -> Cleared:
         """Remove the KV of all models or those of one name, from all tiers or one, for every client.
 
-        Raises UnavailableError if the server or a tier does not confirm it.
+        `tenant` is a salt: only its chunks go. The result says if chunks without a tenant's label remain, of which
+        some may be that tenant's. `unlabelled` removes those instead. A `dry_run` only counts.
+        Raises UnavailableError if the server does not answer, or its subclass ClearError if a tier does not confirm.
         """
-        call = calls.Clear(
-            model if model is None else _text("model", model), tier if tier is None else _text("tier", tier)
-        )
+        if unlabelled and tenant is not None:
+            raise InputError("give either `tenant` or `unlabelled`; to remove both, clear twice")
+        label = "" if unlabelled else None if tenant is None else tenant_label(checked_str("tenant", tenant))
+        call = calls.Clear(_optional_text("model", model), _optional_text("tier", tier), label, bool(dry_run))
         self._runtime.check_open()
         self._runtime.drain()
-        self._runtime.service.connection().call(call)
+        result: Cleared = self._runtime.service.connection().call(call)
+        if result.unlabelled_may_remain and not dry_run:
+            log.warning("chunks without a tenant's label remain, and some may be the erased tenant's: %s", _UNLABELLED)
+        return result.check()
+
+    def list_chunks(self, *, model: str | None = None, tier: str | None = None) -> Listing:
+        """Count the chunks by tier, model, revision and tenant. It reads every header in the backing tiers."""
+        call = calls.ListChunks(_optional_text("model", model), _optional_text("tier", tier))
+        self._runtime.check_open()
+        refuse_in_callback()
+        listing: Listing = self._runtime.service.connection().call(call)
+        return listing
 
     def keys(
         self,
@@ -178,6 +206,7 @@ class Cache:
             keys.chunk_tokens if isinstance(keys, Keys) else None,
             as_ranges(blocks),
             checked_seconds("seconds", seconds),
+            keys.tenant if isinstance(keys, Keys) else "",
         )
         return runtime.service.connection().submit(call)
 
@@ -199,6 +228,10 @@ def runtime_of(cache: Cache) -> Runtime:
 
 def _text(name: str, value: object) -> str:
     return portable(checked_str(name, value))
+
+
+def _optional_text(name: str, value: object) -> str | None:
+    return None if value is None else _text(name, value)
 
 
 def _canonical_settings(settings: Mapping[str, Any] | None) -> str:

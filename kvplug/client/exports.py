@@ -44,7 +44,7 @@ class HeldBlocks:
     owner: int
     registration: Registration
     blocks: BlockLists
-    store: Callable[[Sequence[bytes], BlockLists], "Future[Stored]"]
+    store: Callable[[Sequence[bytes], str, BlockLists], "Future[Stored]"]
     _stores: "list[Future[Stored]]" = field(default_factory=list)
     _released: SafeFuture[None] | None = None
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -79,7 +79,7 @@ class HeldBlocks:
         with self._lock:
             if self._released is not None:
                 raise ClosedError("the export was released")
-            future = self.store(request.digests, blocks)
+            future = self.store(request.digests, request.tenant, blocks)
             self._stores = [*(store for store in self._stores if not store.done()), future]
         return future
 

@@ -1,17 +1,19 @@
 """One rank of one model, and what can be done with its KV."""
 
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Literal, overload
 
 from msgspec.structs import replace
 
-from kvplug.client.binding import Binding
+from kvplug.client.binding import Binding, ForeignKeys
 from kvplug.client.blocks import Blocks
 from kvplug.client.exports import BlockLists, Export, HeldBlocks
 from kvplug.client.groups import KV, bound_sources, layouts_of
 from kvplug.client.layer_loads import LayerFuture
-from kvplug.client.results import Hit, Loaded, Stored, hold_of
+from kvplug.client.results import Hit, Loaded, Prefetched, Retained, Stored, hold_of
 from kvplug.client.session import Session
 from kvplug.core.errors import InputError, LayoutError, checked_int, checked_seconds, checked_str, suggestion
 from kvplug.core.events import Changes, ChunkNote
@@ -137,13 +139,31 @@ class Model:
             raise InputError("the hit comes from another model or cache")
         return self._binding.load(hit.keys, blocks, start, end, hold_of(hit), by_layer=bool(by_layer))
 
+    def prefetch(self, keys: Keys, *, seconds: float = 30) -> Prefetched:
+        """Bring a prompt's longest prefix from the backing tiers into the pool, for at most `seconds`.
+
+        It waits for that, holds nothing afterwards, and counts as neither a hit nor a miss.
+        """
+        with self._fetch(keys, checked_seconds("seconds", seconds)) as hit:
+            return Prefetched(0, hit.end)
+
+    def retain(self, keys: Keys, *, seconds: float = 300) -> Retained:
+        """Keep a prompt's longest cached prefix in the pool for `seconds`, as far as `retain_share` has room.
+
+        What only a backing tier has is fetched first, as by a lookup. Clearing and expiry still remove it.
+        """
+        name, seconds = secrets.token_hex(8), checked_seconds("seconds", seconds)
+        with self._fetch(keys, None):
+            end = self._session.retain(keys, name, seconds)
+        return Retained(0, end, partial(self._session.stop_retaining, keys.tenant, name))
+
     def exists(self, keys: OpaqueKeys, *, group: str | None = None, as_lookup: bool = False) -> list[bool]:
         """For each key, whether some tier has this rank's chunk of one group. Nothing is held.
 
         For an engine with no other lookup, `as_lookup` counts the leading keys found as hits, and the rest as misses.
         """
         refuse_in_callback()
-        return self._session.exists(self._as_keys(keys).digests, self._group(group), bool(as_lookup))
+        return self._session.exists(self._as_keys(keys), self._group(group), bool(as_lookup))
 
     def put(self, keys: OpaqueKeys, blocks: Blocks, *, group: str | None = None) -> "Future[list[bool]]":
         """Store one group's chunks, each by itself, and say for each key whether it is cached now."""
@@ -183,8 +203,8 @@ class Model:
         listed = {group: table.listed() for group, table in self._binding.tables(blocks, MOST_BLOCKS).items()}
         fenced, chunk_tokens = self._binding.fenced(), self.chunk_tokens
 
-        def store(digests: Sequence[bytes], asked: BlockLists) -> "Future[Stored]":
-            return fenced.store(digests, asked, 0, len(digests) * chunk_tokens)
+        def store(digests: Sequence[bytes], tenant: str, asked: BlockLists) -> "Future[Stored]":
+            return fenced.store(ForeignKeys(digests, tenant), asked, 0, len(digests) * chunk_tokens)
 
         owner = self._session.owner.number
         return self._runtime.exports.add(
@@ -203,6 +223,11 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}, {self.chunk_tokens} tokens a chunk>"
+
+    def _fetch(self, keys: Keys, seconds: float | None) -> Hit:
+        refuse_in_callback()
+        keys = self._session.checked_keys(keys)
+        return self._session.lookup(keys, 0, None, seconds=seconds, pooled=True, is_counted=False).result()
 
     def _range(
         self, keys: Keys, start: int, end: int | None, limit: int | None = None, unit: int | None = None

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvplug._native import with_cuda
 from kvplug.client.connections.base import Connection
 from kvplug.client.copiers import Copy
@@ -43,15 +45,19 @@ class Selection:
     task: Task
     asked_at: float
     engine_waits: threading.Event
+    tenant: str
     is_too_long: bool = False
     """Set by a store, of which the pool has refused some for that reason."""
+
+    def context(self) -> calls.Context:
+        return calls.Context(self.tenant, time.monotonic() - self.asked_at if self.to_host else 0)
 
     def span(self, start: int, stop: int) -> calls.Span:
         at, chunks = self.first + start, self.chunks
         if stop - start < self.count:
             chunks = {group: [chunk - start for chunk in own if start <= chunk < stop] for group, own in chunks.items()}
         previous = self.prompt[at - 1] if at else None
-        return calls.Span(self.prompt[at : self.first + stop], chunks, at, previous, self.is_prompt)
+        return calls.Span(self.prompt[at : self.first + stop], chunks, at, previous, self.is_prompt, self.context())
 
 
 class Moved(NamedTuple):
@@ -193,6 +199,8 @@ class PoolPath(DataPath):
 
     def _reserve(self, selection: Selection, span: calls.Span) -> calls.Lease:
         lease: calls.Lease | None = self.connection.call(calls.Reserve(selection.owner, span))
+        if lease is None:
+            span = replace(span, context=selection.context())
         return lease or self.connection.call(calls.Reserve(selection.owner, span, selection.prompt[: span.first]))
 
     def _copy_and_commit(self, selection: Selection, span: calls.Span, lease: calls.Lease) -> Presence:

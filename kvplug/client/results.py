@@ -1,7 +1,8 @@
 """What operations give back."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvplug.client.holds import Hold
 from kvplug.core.keys import Keys
@@ -24,6 +25,21 @@ class Stored(_TokenRange):
 
 class Loaded(_TokenRange):
     """The tokens [start, end) arrived. What else was asked for must be computed; its blocks may hold anything."""
+
+
+class Prefetched(_TokenRange):
+    """The tokens [start, end) are in the pool now, for every rank."""
+
+
+@dataclass(frozen=True)
+class Retained(_TokenRange):
+    """The pool keeps the tokens [start, end) until the time is up, `release` is called, or the model is closed."""
+
+    _stop: Callable[[], None] = field(repr=False, compare=False)
+
+    def release(self) -> None:
+        """Releasing twice is harmless."""
+        self._stop()
 
 
 class Hit:

@@ -7,7 +7,7 @@ import copy
 import math
 import secrets
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
 
@@ -91,6 +91,7 @@ class Session:
         terms: Terms = _NO_TERMS,
         group_starts: Mapping[str, int] | None = None,
         when_done: Callable[[], None] = lambda: None,
+        is_counted: bool = True,
     ) -> SafeFuture[Hit]:
         """Starts a lookup of the tokens [start, end), and does not wait. Any failure is a counted miss.
 
@@ -104,9 +105,9 @@ class Session:
 
         def begin(allowed_end: int) -> SafeFuture[Hit]:
             tail = max(int(asked_end) - whole_end, 0) if allowed_end == whole_end else 0
-            digests = keys.digests[: allowed_end // size]
+            digests, context = keys.digests[: allowed_end // size], calls.Context(keys.tenant)
             call = calls.Lookup(
-                self.owner.number, digests, start, patience, pooled, tail, request, terms=terms, group_starts=starts
+                self.owner.number, digests, start, patience, pooled, tail, request, context, terms, starts, is_counted
             )
             return self.start_lookup(keys, call, when_done)
 
@@ -118,17 +119,32 @@ class Session:
         return future or resolved(Hit(keys, start, start, Hold(self.scope)))
 
     def count_request(self, request: int, tail_tokens: int) -> None:
-        self.send_count(calls.CountRequest(self.owner.number, request, tail_tokens))
+        self.send(calls.CountRequest(self.owner.number, request, tail_tokens))
 
-    def send_count(self, call: calls.CountRequest) -> None:
+    def start_retaining(self, keys: Keys, name: str, seconds: float) -> None:
+        self.send(calls.Retain(self.owner.number, keys.digests, name, seconds, calls.Context(keys.tenant)))
+
+    def stop_retaining(self, tenant: str, name: str) -> None:
+        self.send(calls.StopRetaining(self.owner.number, name, calls.Context(tenant)))
+
+    def retain(self, keys: Keys, name: str, seconds: float) -> int:
+        """As `start_retaining`, but it waits, and gives the tokens that are retained."""
+        call = calls.Retain(self.owner.number, keys.digests, name, seconds, calls.Context(keys.tenant))
+        with self.faults.contained("retain"):
+            return int(self.service.connection().call(call))
+        return 0
+
+    def send(self, call: calls.OwnerCall) -> None:
+        """A call that takes the way of the lookups, and needs no answer."""
         with suppress(UnavailableError):
             self._lookup_connection().start(call)
 
-    def exists(self, digests: Sequence[bytes], group: str, as_lookup: bool) -> list[bool]:
-        call = calls.Exists(self.owner.number, digests, group, self.service.config.lookup_seconds, as_lookup)
+    def exists(self, keys: Keys, group: str, as_lookup: bool) -> list[bool]:
+        seconds, context = self.service.config.lookup_seconds, calls.Context(keys.tenant)
+        call = calls.Exists(self.owner.number, keys.digests, group, seconds, as_lookup, context)
         with self.faults.contained("exists"):
             return list(self.service.connection().call(call))
-        return [False] * len(digests)
+        return [False] * len(keys)
 
     def changes(self) -> SafeFuture[Changes]:
         result: SafeFuture[Changes] = SafeFuture()

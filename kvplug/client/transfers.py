@@ -52,10 +52,11 @@ class Transfer(ABC, Generic[T]):
         sources: Mapping[str, Source],
         tables: Mapping[str, BlockTable],
         digests: Sequence[bytes],
+        tenant: str,
         start: int,
         end: int,
     ) -> None:
-        self.digests, self.start, self._asked_at = digests, start, time.monotonic()
+        self.digests, self.start, self._asked_at, self._tenant = digests, start, time.monotonic(), tenant
         self._owner, self._sources, self._tables = owner, sources, tables
         self._layouts, self._chunk_tokens = owner.registration.groups, owner.registration.chunk_tokens
         self._first, self._asked_end = start // self._chunk_tokens, end
@@ -93,6 +94,7 @@ class Transfer(ABC, Generic[T]):
             task=self.task,
             asked_at=self._asked_at,
             engine_waits=self._owner.engine_waits,
+            tenant=self._tenant,
         )
         moved = self._on_the_data_path(partial(self._move, selection))
         if moved.is_final:

@@ -53,7 +53,9 @@ class Jobs:
         }
         digests = b"".join(keys.digests[: -(-end // self._chunk_tokens)])
         earlier, starts = after.id if after else None, dict(group_starts or {})
-        job = Job(next(self._ids), request, is_load, start, end, digests, ranges, earlier, tail_tokens, starts)
+        job = Job(
+            next(self._ids), request, is_load, start, end, digests, ranges, earlier, tail_tokens, starts, keys.tenant
+        )
         self._new.append(job)
         if self._tracked:
             self._running[job.id] = (job, [])

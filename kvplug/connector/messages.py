@@ -48,6 +48,8 @@ class Job(msgspec.Struct, frozen=True, array_like=True):
     """What another load adds after this one's end. A window moves on by as much, so its first blocks are not loaded."""
     group_starts: dict[str, int] = {}
     """For some groups, a token before which a load fills no block."""
+    tenant: str = ""
+    """The label, never the salt."""
 
     @property
     def digests(self) -> list[bytes]:

@@ -16,8 +16,8 @@ from kvplug.connector.line import Line
 from kvplug.connector.lookups import RequestLookup
 from kvplug.connector.messages import Finished, Job, Report, RequestId, Step
 from kvplug.connector.prefill import PrefillRate
-from kvplug.core.errors import InputError, checked_int, checked_seconds
-from kvplug.core.keys import Keys, Tokens
+from kvplug.core.errors import InputError, checked_int, checked_seconds, checked_str
+from kvplug.core.keys import Keys, Tokens, portable
 from kvplug.core.layout import Rank
 from kvplug.core.terms import Terms
 
@@ -215,6 +215,18 @@ class Scheduler:
         if state := self._requests.pop(request, None):
             self._let_go(state)
         return self._jobs.of(request) if self._reports or state is None else list(state.last_jobs.values())
+
+    def retain(self, keys: Keys, name: str, seconds: float) -> None:
+        """As `Model.retain`, for what is in the pool now, and without waiting. Call it once the saves have finished.
+
+        With a name that this tenant has in use, it adds to that retention, and never shortens it.
+        """
+        keys, seconds = self._session.checked_keys(keys), checked_seconds("seconds", seconds)
+        self._session.start_retaining(keys, portable(checked_str("name", name)), seconds)
+
+    def stop_retaining(self, tenant: str, name: str) -> None:
+        """`tenant` is as in `Keys.tenant`."""
+        self._session.stop_retaining(tenant, portable(checked_str("name", name)))
 
     def step(self) -> Step:
         """What the workers must start; once for each step of the engine."""

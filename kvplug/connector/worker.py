@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from kvplug.client.binding import ForeignKeys
 from kvplug.client.hosts.relay import Relay
 from kvplug.client.interrupts import SafeFuture, resolved
 from kvplug.client.layer_loads import LayerFuture
@@ -59,9 +60,9 @@ class Worker:
         def retrieve(job: Job) -> SafeFuture[Any]:
             binding = binding_of(self.model)
             binding.session.check_start(job.start)
-            digests, end = JoinedDigests(job.joined_digests), self._load_end(job)
+            end = self._load_end(job)
             return binding.load(
-                digests,
+                _keys_of(job),
                 self._blocks(job),
                 job.start,
                 end,
@@ -98,7 +99,7 @@ class Worker:
             if not own:
                 return resolved(Stored(job.start, job.end))
             blocks = {group: ids for group, ids in self._blocks(job).items() if group in own}
-            return binding_of(self.model).store(JoinedDigests(job.joined_digests), blocks, job.start, job.end, own)
+            return binding_of(self.model).store(_keys_of(job), blocks, job.start, job.end, own)
 
         for job in step.saves:
             self._start(job, store)
@@ -162,3 +163,7 @@ class Worker:
         """A pipeline stage may lack some of the engine's groups."""
         blocks, sources = job.blocks, {name: each.engine_group(name) for name, each in self.model.layouts.items()}
         return {name: blocks[source] for name, source in sources.items() if source in blocks}
+
+
+def _keys_of(job: Job) -> ForeignKeys:
+    return ForeignKeys(JoinedDigests(job.joined_digests), job.tenant)

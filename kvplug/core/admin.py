@@ -3,9 +3,8 @@
 from typing import TYPE_CHECKING
 
 from kvplug.core import calls
-from kvplug.core.errors import ConfigError, InputError, suggestion
+from kvplug.core.errors import ConfigError, InputError
 from kvplug.core.events import Changes
-from kvplug.core.namespace import model_prefix
 from kvplug.core.observe.differences import models_status
 from kvplug.core.sizes import format_size
 from kvplug.core.state import State
@@ -38,25 +37,9 @@ def flush(state: State, call: calls.Flush) -> Steps[None]:
         flushed.result()
 
 
-def clear(state: State, call: calls.Clear) -> Steps[int]:
-    pool, backing = state.pool, state.backing
-    names = [pool.index.name, *(backing.names if backing else ())]
-    if call.tier is not None and call.tier not in names:
-        raise InputError(f"there is no tier {call.tier!r}; {suggestion(call.tier, names)}")
-    prefix = b"" if call.model is None else model_prefix(call.model)
-    if backing is None:
-        removed = pool.index.clear(prefix)
-        yield from pool.index.free_cleared()
-        return removed
-    # It clears the pool too, at a moment when no tier can bring anything back.
-    yield (cleared := backing.clear(names if call.tier is None else [call.tier], prefix))
-    yield from pool.index.free_cleared()
-    return cleared.result()
-
-
 def status(state: State, call: calls.GetStatus) -> Steps[Status]:
     models = yield from models_status(state.registry)
-    yield from state.pool.finish_unpinning()
+    yield from state.pool.catch_up()
     pool, workers = state.pool, state.recorder.workers
     return Status(
         tiers=[workers.with_pinned_bytes(pool.index.status()), *(state.backing.status() if state.backing else ())],
@@ -92,7 +75,7 @@ def forget_worker(state: State, call: calls.ForgetWorker) -> None:
 
 def begin_worker_write(state: State, call: calls.BeginWorkerWrite) -> calls.WorkerWrite:
     state.registry.get(call.owner)
-    return _backing(state).worker_tier().begin_write(call.owner, call.keys)
+    return _backing(state).worker_tier().begin_write(call.owner, call.keys, call.context)
 
 
 def report_worker_io(state: State, call: calls.ReportWorkerIO) -> Steps[None]:

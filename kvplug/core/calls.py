@@ -9,8 +9,9 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 import msgspec
 from msgspec import Meta
 
+from kvplug.core.contents import Cleared, Listing
 from kvplug.core.events import Changes, ChunkNote
-from kvplug.core.keys import DIGEST_BYTES
+from kvplug.core.keys import DIGEST_BYTES, LABEL_BYTES
 from kvplug.core.namespace import Registration
 from kvplug.core.status import Status, WorkerStatus
 from kvplug.core.terms import Seconds, Terms
@@ -19,6 +20,8 @@ from kvplug.core.tiers import Location, WorkerIOReport
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Digest: TypeAlias = Annotated[bytes, Meta(min_length=DIGEST_BYTES, max_length=DIGEST_BYTES)]
 Digests: TypeAlias = Sequence[Digest]
+Tenant: TypeAlias = Annotated[str, Meta(pattern=rf"^([0-9a-f]{{{2 * LABEL_BYTES}}})?\Z")]
+"""A tenant's label, or "" for none."""
 
 Presence: TypeAlias = dict[str, list[bool]]
 """By group, a flag for each chunk of a span."""
@@ -28,7 +31,11 @@ MOST_STORED_CHUNKS = 512
 
 
 class Context(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a request carries beside its chunks. A tenant, a node or a range of layers belongs here, with a default."""
+    """What a request carries beside its chunks. Every field has a default."""
+
+    tenant: Tenant = ""
+    age_seconds: Annotated[float, Meta(ge=0)] = 0
+    """How long ago a store was asked for. If its tenant has been erased since, it keeps nothing."""
 
 
 class Span(msgspec.Struct, frozen=True, array_like=True):
@@ -87,7 +94,7 @@ class WorkerWrite(msgspec.Struct, frozen=True, array_like=True):
     distrusted: list[bytes]
     """Keys to write even if the tier has them."""
     busy: list[bytes]
-    """Keys that another worker is writing."""
+    """Keys not to write: another worker is writing them, or their tenant has been erased."""
 
 
 class Call(msgspec.Struct, frozen=True, array_like=True, tag=str.lower):
@@ -129,6 +136,8 @@ class Lookup(OwnerCall, frozen=True):
     terms: Terms = Terms()
     group_starts: dict[str, Count] = {}
     """For some groups, a token before which the request needs nothing of that group."""
+    is_counted: bool = True
+    """False for a prefetch, which is no request."""
 
 
 class CountRequest(OwnerCall, frozen=True):
@@ -165,6 +174,7 @@ class Exists(OwnerCall, frozen=True):
     seconds: Seconds = 0
     as_lookup: bool = False
     """Whether to count the leading chunks that are found as hits, and the rest as misses."""
+    context: Context = Context()
 
 
 class Read(OwnerCall, frozen=True):
@@ -231,6 +241,25 @@ class BeginWorkerWrite(OwnerCall, frozen=True):
 
     answer = WorkerWrite
     keys: list[bytes]
+    context: Context = Context()
+
+
+class Retain(OwnerCall, frozen=True):
+    """Keeps a prompt's longest prefix in the pool, as far as `retain_share` allows, and says how many tokens that is.
+
+    With a `name` that is in use, it adds to that retention, and never shortens it.
+    """
+
+    answer = int
+    digests: Digests
+    name: str
+    keep_seconds: Seconds
+    context: Context = Context()
+
+
+class StopRetaining(OwnerCall, frozen=True):
+    name: str
+    context: Context = Context()
 
 
 class ReportWorkerIO(Call, frozen=True):
@@ -272,12 +301,18 @@ class Flush(Call, frozen=True):
 
 
 class Clear(Call, frozen=True):
-    """Removes the chunks of one model or all, from one tier or all, and discards the stores under way.
+    """Removes the chunks of one model or all, from one tier or all, and discards the stores under way."""
 
-    The answer is how many chunks left the pool.
-    """
+    answer = Cleared
+    model: str | None = None
+    tier: str | None = None
+    tenant: Tenant | None = None
+    """Only this tenant's, or with "" only those that have none."""
+    dry_run: bool = False
 
-    answer = int
+
+class ListChunks(Call, frozen=True):
+    answer = Listing
     model: str | None = None
     tier: str | None = None
 

@@ -40,6 +40,8 @@ class LookedUp(msgspec.Struct, frozen=True, kw_only=True):
     keys: list[bytes]
     """Of the prompt's whole chunks, in one group."""
     chunk_tokens: int
+    tenant: str = ""
+    """The `tenant_label` of the request's salt, or "" if it has none."""
 
 
 class Transferred(msgspec.Struct, frozen=True):

@@ -22,12 +22,12 @@ class Faults:
     def contained(self, source: str) -> "_Containment":
         return _Containment(self, source)
 
-    def record(self, source: str, error: BaseException) -> None:
+    def record(self, source: str, error: BaseException, *, log_once: bool = False) -> None:
         with self._lock:
             self._counts[source] += 1
             count = self._counts[source]
         # The 1st, 2nd, 4th, 8th...: a fault on every request must not flood the engine's log.
-        if count.bit_count() == 1:
+        if count == 1 or (count.bit_count() == 1 and not log_once):
             surprising = count == 1 and not isinstance(error, KVPlugError | TimeoutError)
             log.warning("%s failed (%d so far): %s", source, count, error, exc_info=error if surprising else None)
 

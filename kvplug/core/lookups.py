@@ -22,8 +22,8 @@ def lookup(state: State, call: calls.Lookup) -> Steps[calls.Found]:
     began, pool, registered = time.monotonic(), state.pool, state.registry.get(call.owner)
     prompt, search = Prompt(registered, call.digests, group_starts=call.group_starts), None
     request = None if call.request is None else (call.owner, call.request)
-    yield from pool.finish_unpinning()
-    is_new = not state.recorder.has_seen(request)
+    yield from pool.catch_up()
+    is_new = call.is_counted and not state.recorder.has_seen(request)
 
     could_grow = False
     if state.backing and call.seconds and registered.has_all_ranks:
@@ -42,11 +42,10 @@ def lookup(state: State, call: calls.Lookup) -> Steps[calls.Found]:
     record = LookupRecord(
         call.owner, prompt, call.start, found.end, seconds, search, call.tail, request, found.is_put_off
     )
+    record.tenant, record.is_counted = call.context.tenant, call.is_counted
     if is_new:
         yield from _announce_to_policy(pool, prompt)
-    yield from _mark_as_used(
-        state, prompt, found.end // prompt.chunk_tokens, is_hit=found.end > call.start, was_fetched=bool(search)
-    )
+    yield from _mark_as_used(state, record)
     yield from state.recorder.looked_up(record)
     return found
 
@@ -55,18 +54,20 @@ def exists(state: State, call: calls.Exists) -> Steps[list[bool]]:
     began, pool, registered = time.monotonic(), state.pool, state.registry.get(call.owner)
     shard, search = registered.shard(call.group), None
     prompt = Prompt(registered, call.digests, [shard])
+    yield from pool.catch_up()
     if call.as_lookup:
         yield from _announce_to_policy(pool, Prompt(registered, call.digests))
     yield from prompt.find_in(pool.index)
     if state.backing and call.seconds and not all(prompt.present[shard]):
         keys = dict.fromkeys(shard.keys(call.digests), shard)
-        search = KeySearch(keys, fetch=False, owner=call.owner, ticket=0, seconds=call.seconds)
+        search = KeySearch(keys, call.context.tenant, fetch=False, owner=call.owner, ticket=0, seconds=call.seconds)
         yield from state.backing.search(search)
         yield from prompt.find_in(pool.index, elsewhere=search.tiers_with_key)
     found = list(map(bool, prompt.present[shard]))
     if call.as_lookup:
         end = [*found, False].index(False) * prompt.chunk_tokens
         record = LookupRecord(None, prompt, 0, end, time.monotonic() - began, search, needs_all_ranks=False)
+        record.tenant = call.context.tenant
         yield from state.recorder.looked_up(record)
     return found
 
@@ -77,6 +78,7 @@ def count_request(state: State, call: calls.CountRequest) -> None:
 
 def count_pooled(state: State, call: calls.CountPooled) -> Steps[int]:
     prompt = Prompt(state.registry.get(call.owner), call.digests)
+    yield from state.pool.catch_up()
     yield from prompt.find_in(state.pool.index)
     return prompt.hit_end(0, None, ())
 
@@ -96,6 +98,7 @@ def _fetch_from_backing_tiers(state: State, call: calls.Lookup, prompt: Prompt, 
     end = prompt.hit_end(call.start, _budget(pool, call, None), pool.index.pins)
     yield from _pin(pool, partial(pool.pin_once, search.ticket), prompt, call.start, end)
     yield from state.backing.search(search)
+    yield from pool.catch_up()
 
 
 def _budget(pool: Pool, call: calls.Lookup, search: Search | None) -> int | None:
@@ -155,9 +158,10 @@ def _announce_to_policy(pool: Pool, prompt: Prompt) -> Steps[None]:
         yield None
 
 
-def _mark_as_used(state: State, prompt: Prompt, chunks: int, *, is_hit: bool, was_fetched: bool) -> Steps[None]:
-    """Marks the prompt's first chunks as used, also those that the engine already has."""
-    index, used = state.pool.index, []
+def _mark_as_used(state: State, record: LookupRecord) -> Steps[None]:
+    """Marks the chunks up to the hit's end as used, also those that the engine already has."""
+    index, prompt, used = state.pool.index, record.prompt, []
+    chunks, is_hit, was_fetched = record.end // prompt.chunk_tokens, record.end > record.start, bool(record.search)
     # The tail first, so that the head ends up as the most recent.
     for part in reversed(list(slices(0, chunks, len(prompt.shards)))):
         # With the chunk before it, by which a policy can tell that they are one prompt.
@@ -169,4 +173,4 @@ def _mark_as_used(state: State, prompt: Prompt, chunks: int, *, is_hit: bool, wa
             used.append(prompt.present_keys(part) if was_fetched or part.start else keys)
         yield None
     if state.backing and used:
-        state.backing.touch([key for keys in reversed(used) for key in keys])
+        state.backing.touch([key for keys in reversed(used) for key in keys], record.tenant)

@@ -8,7 +8,7 @@ from kvplug.core.errors import LayoutError
 from kvplug.core.keys import NAMESPACE_BYTES, fingerprint
 from kvplug.core.layout import Layout, Rank, TpSlice
 
-_MODEL_PREFIX_BYTES = 8
+MODEL_PREFIX_BYTES = 8
 
 # The fields that every key of format 1 covers. Changing these lists would lose every stored chunk.
 _IDENTITY_FIELDS = ("name", "revision", "engine", "settings", "hasher")
@@ -28,7 +28,7 @@ _RANK_FIELDS = ("tp", "tp_size", "pp", "pp_size", "cp", "cp_size")
 
 def model_prefix(name: str) -> bytes:
     """What all the keys of the models with this name begin with."""
-    return fingerprint(name)[:_MODEL_PREFIX_BYTES]
+    return fingerprint(name)[:MODEL_PREFIX_BYTES]
 
 
 class Identity(msgspec.Struct, frozen=True, kw_only=True):

@@ -3,6 +3,8 @@
 The pool keeps the prompt's head. The rest passes through a little of its room, under no key, a part at a time.
 """
 
+import time
+
 from kvplug.core import calls
 from kvplug.core.errors import ClosedError
 from kvplug.core.pool.pool import HOLD_SHARE
@@ -17,11 +19,13 @@ _PASSING_SHARE = 1 / 8
 
 def is_too_long(state: State, registered: Registered, span: calls.Span) -> bool:
     size = (span.first + len(span.digests)) * registered.deployment.chunk_size
-    return bool(state.backing) and span.is_prompt and size > state.pool.index.tier.capacity * HOLD_SHARE
+    most = min(state.pool.index.tier.capacity * HOLD_SHARE, state.pool.most_bytes_of(span.context.tenant))
+    return bool(state.backing) and span.is_prompt and size > most
 
 
 def reserve_passage(state: State, call: calls.ReservePassage) -> Steps[calls.Passage | None]:
     pool, span = state.pool, call.span
+    tenant, asked_at = span.context.tenant, time.monotonic() - span.context.age_seconds
     if not state.backing or not state.backing.takes_writes:
         return None
     # Making room evicts some of the head, so that must have been written first.
@@ -29,9 +33,11 @@ def reserve_passage(state: State, call: calls.ReservePassage) -> Steps[calls.Pas
         return None
     registered = state.registry.get(call.owner)
     registered.check(span)
+    if pool.erasures.forbid(tenant, asked_at):
+        return None
     # The pool does not know the chunks that passed before. Without this they would be older than their tails.
     shards = registered.deployment.shards
-    state.backing.touch([shard.namespace + digest for digest in call.prompt for shard in shards])
+    state.backing.touch([shard.namespace + digest for digest in call.prompt for shard in shards], tenant)
     # Also those that the pool has: another rank's passage may have evicted a part of their row before it was written.
     places = sorted((chunk, group) for group, chunks in span.chunks.items() for chunk in chunks)
     by_key = {registered.shards[group].namespace + span.digests[chunk]: (chunk, group) for chunk, group in places}
@@ -39,6 +45,7 @@ def reserve_passage(state: State, call: calls.ReservePassage) -> Steps[calls.Pas
     ticket, to_copy, count = pool.reserve_passage(
         call.owner,
         {key: registered.shards[group] for key, (_, group) in by_key.items()},
+        tenant,
         max(most, sum(shard.size for shard in registered.shards.values())),
     )
     granted: dict[str, dict[int, Location]] = {group: {} for group in span.chunks}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kvplug.core.calls import Span
 from kvplug.core.errors import ClosedError, InputError, LayoutError
 from kvplug.core.layout import Layout, Rank, groups_difference
-from kvplug.core.namespace import Registration
+from kvplug.core.namespace import Identity, Registration
 
 _MOST_DEPARTED = 64
 
@@ -31,6 +31,7 @@ class Shard:
     size: int
     """The room that one of its chunks takes in the pool."""
     deployment: "Deployment" = field(repr=False)
+    identity: Identity = field(repr=False)
     untrimmed: Untrimmed | None = None
 
     def keys(self, digests: Iterable[bytes]) -> list[bytes]:
@@ -148,7 +149,8 @@ class Registry:
         if layout.trimmed_regions:
             blocks = registration.chunk_tokens // layout.block_size
             untrimmed = Untrimmed(registration.namespace(group, untrimmed=True), blocks)
-        return Shard(group, layout, namespace, chunk_bytes, self._footprint(chunk_bytes), deployment, untrimmed)
+        size = self._footprint(chunk_bytes)
+        return Shard(group, layout, namespace, chunk_bytes, size, deployment, registration.identity, untrimmed)
 
 
 def _list_shards(deployment: Deployment) -> None:

@@ -8,7 +8,7 @@ from queue import SimpleQueue
 from types import GeneratorType
 from typing import Any, Protocol
 
-from kvplug.core import admin, calls, lookups, pass_through, spans
+from kvplug.core import admin, calls, clearing, lookups, pass_through, retaining, spans
 from kvplug.core.errors import ClosedError, KVPlugError, UnavailableError
 from kvplug.core.state import State
 from kvplug.core.steps import AnswerNow, Steps
@@ -32,7 +32,10 @@ HANDLERS: dict[type[calls.Call], Callable[[State, Any], Any]] = {
     calls.Register: admin.register,
     calls.Unregister: admin.unregister,
     calls.Flush: admin.flush,
-    calls.Clear: admin.clear,
+    calls.Clear: clearing.clear,
+    calls.ListChunks: clearing.list_chunks,
+    calls.Retain: retaining.retain,
+    calls.StopRetaining: retaining.stop_retaining,
     calls.GetStatus: admin.status,
     calls.TakeChanges: admin.take_changes,
     calls.LeaveNotes: admin.leave_notes,

@@ -1,5 +1,6 @@
 """The handlers of loads and stores. Each works on one rank's span, and only `_look_at_whole_prompt` sees more."""
 
+import time
 from collections.abc import Sequence
 from itertools import compress
 from operator import not_
@@ -23,11 +24,16 @@ def read(state: State, call: calls.Read) -> Steps[Lease]:
     pool, span = state.pool, call.span
     registered = state.registry.get(call.owner)
     registered.check(span)
+    if pool.index.ages:
+        yield from pool.catch_up()
+        state.registry.get(call.owner)  # it may have left during a pause
     if state.backing and call.seconds:
         wanted = _head_first(registered, span)
         if not all(map(pool.index.location_of, wanted)):
             with pool.lease_for_search(call.owner) as ticket:
-                search = KeySearch(wanted, fetch=True, owner=call.owner, ticket=ticket, seconds=call.seconds)
+                search = KeySearch(
+                    wanted, span.context.tenant, fetch=True, owner=call.owner, ticket=ticket, seconds=call.seconds
+                )
                 yield from state.backing.search(search)
             state.registry.get(call.owner)  # it may have left meanwhile
 
@@ -55,7 +61,8 @@ def touch(state: State, call: calls.Touch) -> Steps[None]:
 
 def reserve(state: State, call: calls.Reserve) -> Steps[Lease | None]:
     pool, span = state.pool, call.span
-    yield from pool.finish_unpinning()
+    tenant, asked_at = span.context.tenant, time.monotonic() - span.context.age_seconds
+    yield from pool.catch_up()
     registered = state.registry.get(call.owner)
     registered.check(span)
     if len(span.digests) > calls.MOST_STORED_CHUNKS:
@@ -63,14 +70,15 @@ def reserve(state: State, call: calls.Reserve) -> Steps[Lease | None]:
     shards = registered.deployment.shards
     fitting, previous = len(span.digests), span.previous
     has_gap = previous is not None and span.is_prompt and not _is_stored_or_on_its_way(pool, shards, previous)
-    if has_gap or not fits_in_worst_case(registered.deployment, span, pool.unpinned_bytes):
+    if has_gap or not fits_in_worst_case(registered.deployment, span, pool.room_for(tenant)):
         if span.first and call.earlier is None:
             return None
         fitting, previous = yield from _look_at_whole_prompt(pool, registered, span, call.earlier or ())
 
     while True:
         state.registry.get(call.owner)  # it may have left during a pause
-        missing, other_rank_writes = _missing_chunks(pool, registered, span)
+        is_erased = pool.erasures.forbid(tenant, asked_at)
+        missing, other_rank_writes = ({}, False) if is_erased else _missing_chunks(pool, registered, span)
         wanted = (
             missing if fitting >= len(span.digests) else {chunk: missing[chunk] for chunk in missing if chunk < fitting}
         )
@@ -152,7 +160,7 @@ def _look_at_whole_prompt(
         raise InputError(f"{span.first} chunks come before the span, not {len(earlier)}")
     prompt = Prompt(registered, [*earlier, *span.digests])
     yield from prompt.find_in(pool.index)
-    fitting = yield from chunks_that_fit(prompt, span, pool.unpinned_bytes, pool.index.pins)
+    fitting = yield from chunks_that_fit(prompt, span, pool.room_for(span.context.tenant), pool.index.pins)
     if not span.is_prompt:
         return max(fitting - span.first, 0), None
     cached = list(compress(earlier, map(any, zip(*prompt.locations.values(), strict=True))))

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias, get_args
 import msgspec
 
 Cause: TypeAlias = Literal[
-    "not_seen", "evicted", "tail", "rank_missing", "deadline", "tier_down", "damaged", "no_room", "slow_tier"
+    "not_seen", "evicted", "tail", "rank_missing", "deadline", "tier_down", "damaged", "no_room", "slow_tier", "expired"
 ]
 """Why tokens were not served. docs/operating.md explains each."""
 
@@ -29,6 +29,11 @@ class TierStatus(msgspec.Struct, frozen=True, kw_only=True):
     details: dict[str, int]
     way: str = ""
     """For a tier that workers read themselves: how the latest of them did, and why."""
+    expired_chunks: int = 0
+    retained_bytes: int = 0
+    """The part of `held_bytes` that `Model.retain` keeps."""
+    largest_tenants: dict[str, int] = {}
+    """The bytes of at most ten tenants by label, the largest first, if the tier knows. "" stands for no tenant."""
 
 
 class ModelStatus(msgspec.Struct, frozen=True, kw_only=True):

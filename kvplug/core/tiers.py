@@ -160,7 +160,7 @@ class BackingTier(ABC):
         """Delete every key that begins with `prefix`. It may return how many there were."""
 
     def clear_tenant(self, prefix: bytes, tenant: str) -> int | None:
-        """Optional. Delete every key that begins with `prefix` and whose `kvplug.tenant_of` is `tenant`, which may be "".
+        """Optional. Delete every key that begins with `prefix` and whose `kvplug.tenant_of` is `tenant`, even "".
 
         Delete also what is left of half-written or half-evicted values. It may return how many keys there were.
         A tier that has this method gets a tenant's chunks under longer keys: the usual 56 bytes, and 16 of its label.
@@ -206,6 +206,12 @@ class BackingTier(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Optional. Calls that hang may still be running. Drop any view of the pool, so that it is freed."""
+
+
+def implements(tier: BackingTier, method: str) -> bool:
+    """Whether a tier has an optional method of its own. One that is only registered with the class inherits none."""
+    default = getattr(BackingTier, method)
+    return getattr(type(tier), method, default) is not default
 
 
 class Staging(Protocol):
@@ -273,6 +279,8 @@ class WorkerIOReport(msgspec.Struct, array_like=True):
     vanished: list[bytes] = []
     used: list[bytes] = []
     """Head first."""
+    tenant: str = ""
+    expired: list[bytes] = []
 
 
 # The names of the first release.

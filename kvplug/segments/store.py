@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 
-from kvplug.client.binding import Binding
+from kvplug.client.binding import Binding, ForeignKeys
 from kvplug.client.model import Model, binding_of
 from kvplug.client.paged import PagedKV
 from kvplug.client.results import Loaded, Stored
@@ -32,6 +32,12 @@ class Piece(NamedTuple):
     end: int
     id: int = 0
     """For the caller's own use."""
+    tenant: str = ""
+    """That of the segment's keys. Without it, erasing the tenant would not find what is saved."""
+
+    @classmethod
+    def of(cls, keys: Keys, position: int, start: int, end: int) -> "Piece":
+        return cls(keys.digests, position, start, end, tenant=keys.tenant)
 
 
 class SegmentStore:
@@ -104,7 +110,8 @@ class SegmentStore:
             chunks = _chunks(piece)
             blocks = [*[None] * chunks.start, *range(used, used := used + len(chunks))]
             copy = binding.load if is_load else binding.store
-            batch.copies.append(copy(piece.digests, blocks, chunks.start * _CHUNK_TOKENS, chunks.stop * _CHUNK_TOKENS))
+            keys = ForeignKeys(piece.digests, piece.tenant)
+            batch.copies.append(copy(keys, blocks, chunks.start * _CHUNK_TOKENS, chunks.stop * _CHUNK_TOKENS))
 
     def _staging(self, chunks: int, device: torch.device | str) -> list[torch.Tensor]:
         """One allocation, which a GPU copies faster. Zeros, so that no other request's KV is stored as padding."""

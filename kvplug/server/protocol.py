@@ -9,7 +9,7 @@ import msgspec
 from kvplug.assembly import WorkerTierChoice
 from kvplug.config import Config
 from kvplug.core import errors
-from kvplug.core.calls import Call, Count, Digests
+from kvplug.core.calls import Call, Count, Digests, Tenant
 from kvplug.core.errors import KVPlugError, ProtocolError
 from kvplug.core.keys import fingerprint
 from kvplug.core.layout import Rank
@@ -21,7 +21,17 @@ PROTOCOL_VERSION = 2
 NO_ID = 0
 """In a request, it says that no reply is wanted. In a reply, it marks a push, or an error that answers no known id."""
 
-_DECIDED_BY_SERVER = ("tiers", "hasher", "eviction", "hold_seconds", "backing", "drain_seconds")
+_DECIDED_BY_SERVER = (
+    "tiers",
+    "hasher",
+    "eviction",
+    "hold_seconds",
+    "backing",
+    "drain_seconds",
+    "max_age_seconds",
+    "tenant_share",
+    "retain_share",
+)
 _ERRORS = {
     name: kind for name, kind in vars(errors).items() if isinstance(kind, type) and issubclass(kind, KVPlugError)
 }
@@ -73,6 +83,7 @@ class Offload(Call, frozen=True):
     chunk_tokens: Count | None
     blocks: Ranges | dict[str, Ranges]
     seconds: Seconds
+    tenant: Tenant = ""
 
 
 class OffloadPush(msgspec.Struct, frozen=True, array_like=True, tag="offload"):

@@ -12,15 +12,16 @@ from hypothesis import strategies as st
 
 from kvplug._native import checksum
 from kvplug.builtin.lz4 import Lz4
-from kvplug.core.envelope import HEADER_BYTES, DamagedError, seal, unseal
+from kvplug.core.envelope import HEADER_BYTES, DamagedError, Origin, checked_header, seal, unseal
 
 KEY = bytes(range(56))
+ORIGIN = Origin(1800000000.25, "ab" * 16, "模型", "r1")
 payloads = st.builds(lambda seed, size: random.Random(seed).randbytes(size), st.integers(), st.integers(1, 20000))
 
 
 def sealed(payload, key=KEY):
     header = memoryview(bytearray(b"?" * HEADER_BYTES))
-    seal(header, key, [memoryview(payload)], "none", len(payload))
+    seal(header, key, [memoryview(payload)], "none", len(payload), ORIGIN)
     return bytes(header) + payload
 
 
@@ -33,7 +34,8 @@ def opened(value, size, key=KEY):
     memory = memoryview(bytearray(HEADER_BYTES + size))
     length = min(len(value), len(memory))
     memory[:length] = value[:length]
-    unseal(memory[:HEADER_BYTES], key, [memory[HEADER_BYTES:]], length, lambda _: Lz4(), scratch)
+    found = checked_header(memory[:HEADER_BYTES], key, length, size)
+    unseal(found, [memory[HEADER_BYTES:]], lambda _: Lz4(), scratch)
     return bytes(memory[HEADER_BYTES:])
 
 
@@ -42,7 +44,7 @@ def documented_checksum(data):
     return sum(xxhash.xxh64_intdigest(data[at : at + 4096], seed=number) for number, at in segments) % 2**64
 
 
-def documented_envelope(payload, version=1, codec=b"none", lengths=None):
+def documented_envelope(payload, version=2, codec=b"none", lengths=None):
     fields = struct.pack(
         "<8sQ56s16sQQQ",
         b"kvplug\r\n",
@@ -52,6 +54,7 @@ def documented_envelope(payload, version=1, codec=b"none", lengths=None):
         *(lengths or [len(payload)] * 2),
         documented_checksum(payload),
     )
+    fields += struct.pack("<Q16s1024s256s", 1800000000_250000, b"\xab" * 16, "模型".encode(), b"r1")
     header = fields.ljust(4088, b"\0")
     return header + struct.pack("<Q", documented_checksum(header)) + payload
 
@@ -128,7 +131,7 @@ def test_swapped_and_moved_data_is_noticed(payload, unit):
     [
         (sealed(b"abcd", key=KEY[::-1]), "another key"),
         (sealed(b"abcde"), "claims 5"),
-        (documented_envelope(b"abcd", version=2), "version 2"),
+        (documented_envelope(b"abcd", version=3), "version 3"),
         (documented_envelope(b"abcd", codec=b"lz4"), "cannot decode"),
         (documented_envelope(b"abcd", codec=b"lz4", lengths=[4, 2**63]), "claims"),
         (documented_envelope(b"abc", lengths=[4, 3]), "has 3 bytes"),

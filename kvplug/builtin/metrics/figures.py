@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 import kvplug
 
 _MOST_MODELS = 32
+_LEAST_TENANT_SHARE = 0.01
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _BYTES = tuple(4**power for power in range(7, 18))
 
@@ -96,10 +97,23 @@ def _of_tiers(status: kvplug.Status) -> Iterator[Metric]:
     yield each("waiting_writes", "Chunks in its write queue", lambda tier: tier.details.get("waiting_writes"))
     yield each("stored_chunks_total", "Chunks stored", lambda tier: tier.stored_chunks)
     yield each("evicted_chunks_total", "Chunks evicted", lambda tier: tier.evicted_chunks)
+    yield each("expired_chunks_total", "Chunks removed for their age", lambda tier: tier.expired_chunks)
+    yield each("retained_bytes", "What retained prefixes keep from eviction", lambda tier: tier.retained_bytes)
+    yield _family("tenant_used_bytes", "What the largest tenants hold", ("tier", "tenant"), _large_tenants(status))
     yield each("dropped_chunks_total", "Writes given up for want of room or time", dropped)
     yield each(
         "damaged_chunks_total", "Chunks that failed verification", lambda tier: tier.details.get("damaged_chunks")
     )
+
+
+def _large_tenants(status: kvplug.Status) -> dict[Labels, int]:
+    """Only those with a real part of a tier, or among many small tenants each scrape would bring new series."""
+    return {
+        (tier.name, tenant or "none"): size
+        for tier in status.tiers
+        for tenant, size in tier.largest_tenants.items()
+        if size >= _LEAST_TENANT_SHARE * (tier.capacity_bytes or tier.used_bytes or 0)
+    }
 
 
 def _of_service(status: kvplug.Status) -> Iterator[Metric]:

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import track
 
 import kvplug
-from kvplug.assembly import worker_tier_choice
+from kvplug.assembly import TIER_KEYS, worker_tier_choice
 from kvplug.cli.bench.limits import Limit, beside_matmul, file_limit, memory_limit
 from kvplug.cli.bench.pool import measure_pool
 from kvplug.cli.bench.report import Report, Row, best_threshold
@@ -144,7 +144,7 @@ class _Work:
     def _limit(self, tier: Choice | None, cleanup: ExitStack) -> Limit | None:
         if tier is None:
             return memory_limit(self._device, self._size)
-        options = Choice(tier.name, tier.table, tier.source, tier.place, ("codec",))
+        options = Choice(tier.name, tier.table, tier.source, tier.place, TIER_KEYS)
         if folder := getattr(options.options(Plugins().provider(Kind.TIER, tier).options), "path", None):
             return cleanup.enter_context(
                 file_limit(folder, self._chunks, self._chunk_bytes, self._config.backing.threads)

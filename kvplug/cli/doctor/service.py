@@ -8,13 +8,14 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
-from kvplug.assembly import choose_tiers, create_backing_tier
+from kvplug.assembly import TIER_KEYS, choose_tiers, create_backing_tier
 from kvplug.cli.doctor import machine
 from kvplug.cli.doctor.findings import CheckError, Finding, attempt
 from kvplug.client.connections.connecting import connect
 from kvplug.config import Choice, Config, choices_of
 from kvplug.core import calls
-from kvplug.core.backing.sealed import SealedTier
+from kvplug.core.backing.sealed import Outgoing, SealedTier
+from kvplug.core.envelope import Header, Origin
 from kvplug.core.errors import ConfigError, KVPlugError, UnavailableError
 from kvplug.core.faults import Faults
 from kvplug.core.keys import DIGEST_BYTES, NAMESPACE_BYTES
@@ -109,11 +110,12 @@ def _backing_tier(config: Config, choice: Choice) -> str:
 def _round_trip(sealed: SealedTier) -> None:
     key, sample = secrets.token_bytes(NAMESPACE_BYTES + DIGEST_BYTES), os.urandom(_SAMPLE_BYTES)
     try:
-        if not sealed.write({key: ([memoryview(sample)], "bfloat16")}, set()).get(key):
+        if not sealed.write({key: Outgoing([memoryview(sample)], "bfloat16", Origin(time.time()))}, set()).get(key):
             raise UnavailableError("it refuses to store a chunk")
         result = sealed.read([key], [[back := memoryview(bytearray(_SAMPLE_BYTES))]])[0]
-        if result is not True or back != sample or not sealed.contains([key])[0]:
-            raise UnavailableError(f"a chunk did not come back: {result or 'it is not there'}")
+        if not isinstance(result, Header) or back != sample or not sealed.contains([key])[0]:
+            problem = result if isinstance(result, KVPlugError) else "it is not there"
+            raise UnavailableError(f"a chunk did not come back: {problem}")
     except Exception:
         with Faults().contained("removing the sample"):
             sealed.tier.delete([key])
@@ -124,7 +126,7 @@ def _round_trip(sealed: SealedTier) -> None:
 def _workers_way(choice: Choice, cleanup: ExitStack) -> str:
     if (plugins := Plugins()).provider(Kind.TIER, choice).in_worker is None:
         return ""
-    tier = cleanup.enter_context(closing(plugins.create(Kind.TIER, replace(choice, reserved=("codec",)), "in_worker")))
+    tier = cleanup.enter_context(closing(plugins.create(Kind.TIER, replace(choice, reserved=TIER_KEYS), "in_worker")))
     tier.prepare("cuda:0" if machine.has_driver() else "cpu")
     while not tier.is_ready():
         time.sleep(0.05)

@@ -230,7 +230,7 @@ def _receive_hello(connection: socket.socket, cleanup: ExitStack) -> tuple[proto
 
 
 def _seconds_for(call: calls.Call) -> float:
-    if isinstance(call, calls.Flush | calls.Clear):
+    if isinstance(call, calls.Flush | calls.Clear | calls.ListChunks):
         return math.inf
     own = getattr(call, "seconds", None)
     if own is None or not isinstance(call, calls.Lookup | calls.Exists):

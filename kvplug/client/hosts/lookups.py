@@ -77,6 +77,9 @@ class Hosts(Connection):
             end = self._longest_hits.pop(call.request, None)
             for host in self._hosts:
                 self._send(host, replace(call, end=end, is_counted=host == 0))
+        elif isinstance(call, calls.Retain | calls.StopRetaining):
+            for host in self._hosts:
+                self._send(host, call)
         elif isinstance(call, calls.Claim) and call.ticket in self._held:
             for host, number in self._held[call.ticket].numbers.items():
                 self._send(host, replace(call, ticket=number))

@@ -6,7 +6,9 @@ import msgspec
 
 from kvplug.core import calls
 
-RelayedCall: TypeAlias = calls.Lookup | calls.Claim | calls.Release | calls.CountRequest
+RelayedCall: TypeAlias = (
+    calls.Lookup | calls.Claim | calls.Release | calls.CountRequest | calls.Retain | calls.StopRetaining
+)
 
 
 class HostCall(msgspec.Struct, frozen=True, array_like=True):

@@ -35,7 +35,7 @@ class Relay:
             elif isinstance(call, calls.Release):
                 give_up(self._lookups.pop(call.ticket))
             else:
-                self._session.send_count(replace(call, owner=self._session.owner.number))
+                self._session.send(replace(call, owner=self._session.owner.number))
 
     def take_answers(self) -> tuple[HostAnswer, ...]:
         answers = []
@@ -49,7 +49,7 @@ class Relay:
     def _look_up(self, call: calls.Lookup, number: int) -> None:
         session, began = self._session, time.monotonic()
         self._lookups[number] = session.start_lookup(
-            keys_from_digests(session.runtime.hasher, session.chunk_tokens, call.digests, ""),
+            keys_from_digests(session.runtime.hasher, session.chunk_tokens, call.digests, call.context.tenant),
             replace(call, owner=session.owner.number),
             lambda: self._answered.append((number, time.monotonic() - began)),
         )

@@ -47,7 +47,7 @@ class WorkerIOPath(DataPath):
         whole = _keys(selection, 0)
         used = [key for together in zip(*whole.values(), strict=True) for key in together]
         keys = {group: own[selection.first :] for group, own in whole.items()}
-        kept = self.tier.store(selection.owner, _chunks(selection, keys, selection.chunks), used, selection.asked_at)
+        kept = self.tier.store(selection, _chunks(selection, keys, selection.chunks), used)
         return Moved({group: [key in kept for key in own] for group, own in keys.items()})
 
     def load(self, selection: Selection, seconds: float, useful: Callable[[Presence], int]) -> Moved:
@@ -60,7 +60,7 @@ class WorkerIOPath(DataPath):
         if selection.to_host:
             return self._pool.finish(selection, present)
         keys = _keys(selection, selection.first)
-        arrived = self.tier.load(_chunks(selection, keys, _absent(selection, present)))
+        arrived = self.tier.load(_chunks(selection, keys, _absent(selection, present)), selection.tenant)
         return {
             group: [flag or key in arrived for flag, key in zip(flags, keys[group], strict=True)]
             for group, flags in present.items()

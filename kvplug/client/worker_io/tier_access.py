@@ -11,17 +11,24 @@ from functools import partial
 from kvplug.assembly import WorkerTierChoice, close_tier, decoders
 from kvplug.client.connections.base import Connection
 from kvplug.client.copiers import Copy
+from kvplug.client.paths import Selection
 from kvplug.client.worker_io.batch import AbandonedError, Batch
 from kvplug.client.worker_io.buffers import Buffers
 from kvplug.config import Choice
 from kvplug.core import calls
+from kvplug.core.backing.names import Names
 from kvplug.core.envelope import (
     HEADER_BYTES,
     NO_CODEC,
     DamagedError,
+    ExpiredError,
     Header,
+    Origin,
     UnknownFormatError,
+    check_age,
+    check_not_encrypted,
     checked_header,
+    read_header,
     unseal,
     write_header,
 )
@@ -54,6 +61,7 @@ class TierAccess:
             Threads(f"kvplug {choice.name}", most_idle=3 * limits.threads),
             Buffers(self._tier.forget),
         )
+        self._names, self._max_age = Names(self._tier, find_unlabelled=True), choice.max_age_seconds
         self._stuck: list[threading.Event] = []
 
     def prepare(self, device: str) -> None:
@@ -64,19 +72,22 @@ class TierAccess:
     def is_ready(self) -> bool:
         return self._tier.is_ready()
 
-    def load(self, chunks: Sequence[StagedChunk]) -> set[bytes]:
+    def load(self, chunks: Sequence[StagedChunk], tenant: str) -> set[bytes]:
         """The keys that arrived."""
-        arrived, report, began = set(), WorkerIOReport(""), time.monotonic()
+        arrived, report, began = set(), WorkerIOReport("", tenant=tenant), time.monotonic()
 
         def load(batch: Batch, chunk: StagedChunk) -> None:
             try:
-                if self._load(batch, chunk, self._tier.takes_device_memory()):
+                names = dict.fromkeys([*self._names.of([chunk.key], tenant), chunk.key])
+                if any(self._load(batch, chunk, name, self._tier.takes_device_memory()) for name in names):
                     arrived.add(chunk.key)
                 else:
                     report.vanished.append(chunk.key)
             except OSError:
                 report.vanished.append(chunk.key)  # so that it is not promised again, and is rewritten
                 raise
+            except ExpiredError:
+                report.expired.append(chunk.key)
             except DamagedError as error:
                 self._faults.record(f"verifying a chunk of tier {self._name!r}", error)
                 (report.vanished if isinstance(error, UnknownFormatError) else report.damaged).append(chunk.key)
@@ -87,22 +98,26 @@ class TierAccess:
         self._report(report)
         return set(arrived)
 
-    def store(self, owner: int, chunks: Sequence[StagedChunk], used: list[bytes], asked_at: float) -> set[bytes]:
+    def store(self, selection: Selection, chunks: Sequence[StagedChunk], used: list[bytes]) -> set[bytes]:
         """The keys that the tier has now. `used` are all of the prompt's, head first."""
-        writing = self._connection.call(calls.BeginWorkerWrite(owner, [chunk.key for chunk in chunks]))
-        kept, distrusted, report = set(), set(writing.distrusted), WorkerIOReport("", used=used)
+        owner, tenant, asked_at = selection.owner, selection.tenant, selection.asked_at
+        writing = self._connection.call(calls.BeginWorkerWrite(owner, [it.key for it in chunks], selection.context()))
+        identity = selection.registration.identity
+        origin = Origin(time.time(), tenant, identity.name, identity.revision)
+        kept, distrusted, report = set(), set(writing.distrusted), WorkerIOReport("", used=used, tenant=tenant)
         busy, deadline = set(writing.busy), asked_at + self._limits.call_seconds
 
         def store(batch: Batch, chunk: StagedChunk) -> None:
-            if chunk.key not in distrusted and self._tier.contains([chunk.key])[0]:
+            (name,) = self._names.of([chunk.key], tenant)
+            if chunk.key not in distrusted and self._tier.contains([name])[0] and self._is_fresh(name, chunk.key):
                 kept.add(chunk.key)
             # The engine keeps the blocks meanwhile, so a tier that cannot keep up loses writes.
-            elif chunk.key not in busy and time.monotonic() < deadline and self._store(batch, chunk):
+            elif chunk.key not in busy and time.monotonic() < deadline and self._store(batch, chunk, name, origin):
                 kept.add(chunk.key)
                 report.written.append(chunk.key)
 
         with self._faults.contained(f"tending tier {self._name!r}"):
-            self._tier.touch(used)
+            self._tier.touch(self._names.of(used, tenant))
         report.hung = not self._run(
             "writing", store, chunks, partial(self._connection.start, calls.Release(owner, writing.ticket))
         )
@@ -156,29 +171,42 @@ class TierAccess:
             return True
         return False
 
-    def _load(self, batch: Batch, chunk: StagedChunk, on_device: bool) -> bool:
+    def _is_fresh(self, name: bytes, key: bytes) -> bool:
+        """Whether a chunk that the tier has is within `max_age_seconds`."""
+        if self._max_age is None:
+            return True
+        with suppress(DamagedError):
+            (length,) = self._tier.read([name], [[header := _new_header()]])
+            check_age(read_header(header, key, length or 0), self._max_age)
+            return True
+        return False
+
+    def _load(self, batch: Batch, chunk: StagedChunk, name: bytes, on_device: bool) -> bool:
         header, copier = _new_header(), chunk.copy.copier
         with self._buffers.lent(copier, chunk.size, on_device) as buffer:
-            if (length := self._tier.read_staged(chunk.key, header, buffer, chunk.size)) is None:
+            if (length := self._tier.read_staged(name, header, buffer, chunk.size)) is None:
                 return False
+            found = checked_header(header, chunk.key, length, chunk.size)
+            check_age(found, self._max_age)
+            check_not_encrypted(found)
             if (view := buffer.view) is not None:
-                unseal(header, chunk.key, [view[: chunk.size]], length, self._decoder, _scratch)
-            elif (found := checked_header(header, chunk.key, length, chunk.size)).codec != NO_CODEC:
-                return self._load(batch, chunk, on_device=False)  # another tier wrote it, and only a CPU can decode it
+                unseal(found, [view[: chunk.size]], self._decoder, _scratch)
+            elif found.codec != NO_CODEC:  # another tier wrote it, and only a CPU can decode it
+                return self._load(batch, chunk, name, on_device=False)
             elif copier.checksum(buffer, chunk.size, to_host=False) != found.checksum:
                 raise DamagedError("its payload is damaged")
             with batch.touching_blocks():
                 chunk.copy.run(buffer.memory, [[(0, chunk.size)]])
         return True
 
-    def _store(self, batch: Batch, chunk: StagedChunk) -> bool:
+    def _store(self, batch: Batch, chunk: StagedChunk, name: bytes, origin: Origin) -> bool:
         header, copier = _new_header(), chunk.copy.copier
         with self._buffers.lent(copier, chunk.size, self._tier.takes_device_memory()) as buffer:
             with batch.touching_blocks():
                 chunk.copy.run(buffer.memory, [[(0, chunk.size)]])
                 checksum = copier.checksum(buffer, chunk.size, to_host=True)
-            write_header(header, chunk.key, Header(NO_CODEC, chunk.size, chunk.size, checksum))
-            return self._tier.write_staged(chunk.key, header, buffer, chunk.size)
+            write_header(header, chunk.key, Header(NO_CODEC, chunk.size, chunk.size, checksum, origin))
+            return self._tier.write_staged(name, header, buffer, chunk.size)
 
     def _report(self, report: WorkerIOReport) -> None:
         """It waits, so that the next lookup does not promise again what was damaged."""

@@ -30,6 +30,7 @@ class Row:
     previous: bytes | None
     """The chunk without which this one is of no use."""
     changed_at: float
+    tenant: str
     shards: set[Shard] = field(default_factory=set)
     """Those that have offered it."""
     place: int = 0
@@ -41,6 +42,9 @@ class Row:
     @property
     def name(self) -> RowName:
         return self.deployment, self.digest
+
+    def is_cleared_by(self, prefix: bytes, tenant: str | None) -> bool:
+        return tenant in (None, self.tenant) and any(shard.namespace.startswith(prefix) for shard in self.shards)
 
 
 class Backlog:
@@ -68,7 +72,8 @@ class Backlog:
             self._offer_dropped_head(deployment, span.previous, now)
         for chunk, pairs in itertools.groupby(offered, key=lambda pair: pair[0]):
             previous = (span.digests[chunk - 1] if chunk else span.previous) if is_chained else None
-            row = self._add(Row(deployment, span.digests[chunk], previous, now), {shard for _, shard in pairs}, alone)
+            new = Row(deployment, span.digests[chunk], previous, now, span.context.tenant)
+            row = self._add(new, {shard for _, shard in pairs}, alone)
             if row and all(
                 shards <= row.shards or (is_optional and shards.isdisjoint(row.shards))
                 for shards, is_optional in groups
@@ -116,9 +121,9 @@ class Backlog:
         """The row reaches the tier in another way."""
         self._dropped.pop(name, None)
 
-    def forget(self, prefix: bytes) -> None:
+    def forget(self, prefix: bytes, tenant: str | None) -> None:
         for rows in (self._gathering, self._ready, self._dropped):
-            for row in [row for row in rows.values() if any(s.namespace.startswith(prefix) for s in row.shards)]:
+            for row in [row for row in rows.values() if row.is_cleared_by(prefix, tenant)]:
                 del rows[row.name]
         self._heap = sorted(entry for entry in self._heap if entry[2].name in self._ready)
         self.keys = sum(len(row.shards) for row in self._rows())
@@ -177,7 +182,8 @@ class Backlog:
         for row in reversed(head):
             del self._dropped[row.name]
             # If the pool has lost it, the engine may have loaded it from this very tier.
-            if self.is_usable(row) and (new := self._add(Row(*row.name, row.previous, now), row.shards, alone=True)):
+            again = Row(*row.name, row.previous, now, row.tenant)
+            if self.is_usable(row) and (new := self._add(again, row.shards, alone=True)):
                 self._make_ready(new)
 
 

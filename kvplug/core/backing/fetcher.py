@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 from kvplug.core.backing import untrimmed
 from kvplug.core.backing.caller import TierCall
+from kvplug.core.backing.sealed import ReadResult
 from kvplug.core.backing.search import Search
 from kvplug.core.backing.tier_state import MOST_BATCH_CHUNKS, TierState
-from kvplug.core.envelope import DamagedError, UnknownFormatError
+from kvplug.core.envelope import Header
 from kvplug.core.pool.pool import Pool
 from kvplug.core.prompt import ShardsByKey
 from kvplug.core.status import Cause
@@ -22,8 +23,9 @@ class Batch:
     tier: TierState
     chunks: ShardsByKey = field(default_factory=dict)
     size: int = 0
+    tenant: str = ""
     searches: set[Search] = field(default_factory=set)
-    outcome: "asyncio.Future[list[bool | DamagedError] | None]" = field(init=False)
+    outcome: "asyncio.Future[list[ReadResult] | None]" = field(init=False)
     promised_to: int | None = None
     """The owner, until the batch takes its room."""
     has_queued: bool = False
@@ -82,7 +84,7 @@ class Fetcher:
 
     def _submit(self, batch: Batch, search: Search) -> None:
         self.batches.update(dict.fromkeys(batch.chunks, batch))
-        batch.promised_to = search.owner
+        batch.promised_to, batch.tenant = search.owner, search.tenant
         self.promised[search.owner] += batch.size
         batch.outcome = batch.tier.reads.call(lambda: self._begin(batch), batch.size, search.asked_at)
         batch.has_queued = True
@@ -99,23 +101,24 @@ class Fetcher:
             self.promised -= Counter({batch.promised_to: batch.size})
             batch.promised_to = None
 
-    def _begin(self, batch: Batch) -> TierCall[list[bool | DamagedError]] | None:
+    def _begin(self, batch: Batch) -> TierCall[list[ReadResult]] | None:
         """Room is taken only now, so a long queue of reads evicts nothing ahead of time."""
         self._end_promise(batch)
         pool, index, chunks, tier = self._pool, self._pool.index, batch.chunks, batch.tier
-        if tier.clearing:
+        if tier.clearing or pool.erasures.forbid(batch.tenant, time.monotonic()):
             return None
         # An idle tier is always tried, since it may have become faster.
         if batch.has_queued and tier.reads.work_seconds([batch.size]) > max(s.seconds_left for s in batch.searches):
             batch.failure = "deadline"
             return None
+        began = time.monotonic()
         with pool.lock:
             absent = {key: shard for key, shard in chunks.items() if not index.location_of(key)}
             budget = max(
                 pool.unpinned_bytes if search.may_fill_pool else pool.fetch_budget(search.owner, search.ticket)
                 for search in batch.searches
             )
-            places = pool.begin_tier_read(absent, budget)
+            places = pool.begin_tier_read(absent, batch.tenant, budget)
             self._pin_for_searches(batch)
             clears = index.clears
         if len(places) < len(absent):
@@ -124,35 +127,30 @@ class Fetcher:
                 search.out_of_room = True
         if not places:
             return None
-        batch.started_at = time.monotonic()
+        batch.started_at = began
         wanted = [
             untrimmed.Wanted(key, chunks[key], index.tier.buffers(at, chunks[key].chunk_bytes))
             for key, at in places.items()
         ]
         return TierCall(
-            lambda: untrimmed.read(tier.sealed, wanted),
+            lambda: untrimmed.read(tier.sealed, wanted, batch.tenant),
             lambda results: self._finish_read(batch, places, dict(zip(places, results or (), strict=False)), clears),
-            trial=tier.read_trial(next(iter(places))),
+            trial=tier.read_trial(next(iter(places)), batch.tenant),
         )
 
     def _finish_read(
-        self, batch: Batch, places: Mapping[bytes, Location], results: Mapping[bytes, bool | DamagedError], clears: int
+        self, batch: Batch, places: Mapping[bytes, Location], results: Mapping[bytes, ReadResult], clears: int
     ) -> None:
-        tier, pool = batch.tier, self._pool
-        arrived = [key for key, result in results.items() if result is True]
+        tier, pool, started_at = batch.tier, self._pool, batch.started_at or 0
+        arrived = {key: result.origin.stored_at for key, result in results.items() if isinstance(result, Header)}
         with pool.lock:
             # After a clear, nothing older may come back.
-            pool.end_tier_read(batch.chunks, places, arrived if pool.index.clears == clears else ())
+            was_cleared = pool.index.clears != clears or pool.erasures.forbid(batch.tenant, started_at)
+            pool.end_tier_read(batch.chunks, places, {} if was_cleared else arrived)
             self._pin_for_searches(batch)
-
-        damaged = {key: result for key, result in results.items() if isinstance(result, DamagedError)}
-        tier.record_read(len(arrived), [key for key, result in results.items() if result is False], list(damaged))
-        seconds = time.monotonic() - (batch.started_at or 0)
+        tier.record_results(results, batch.tenant)
+        seconds = time.monotonic() - started_at
         tier.record_transfer("read", sum(batch.chunks[key].chunk_bytes for key in arrived), seconds)
-        if damaged:
-            for error in damaged.values():
-                tier.faults.record(f"verifying a chunk of tier {tier.name!r}", error)
-            tier.delete([key for key, error in damaged.items() if not isinstance(error, UnknownFormatError)])
 
     def _pin_for_searches(self, batch: Batch) -> None:
         for search in batch.searches:

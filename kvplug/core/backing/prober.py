@@ -31,7 +31,7 @@ class Prober:
     async def probe(self) -> bool:
         """Goes on until the tier can add nothing to the hit. True if it has some key that was not known before."""
         search, pool, found, began = self._search, self._pool, False, time.monotonic()
-        while not (self.has_stopped or self.tier.clearing):
+        while not (self.has_stopped or self.tier.clearing or pool.erasures.forbid(search.tenant, search.asked_at)):
             if not search.terms.may_fetch and search.tiers_with_key:
                 break  # that there is something to wait for is all that it needs to know
             if found and time.monotonic() - began > search.seconds_left:  # the reads need time too
@@ -69,7 +69,7 @@ class Prober:
         def begin() -> TierCall[list[bool]] | None:
             if is_head and time.monotonic() > start_by:
                 self._turn_away()
-            return None if self.has_stopped else tier.probe_call(keys, search.untrimmed_namespaces)
+            return None if self.has_stopped else tier.probe_call(keys, search)
 
         flags = await tier.probes.call(begin, len(keys), search.asked_at)
         if flags is None:

@@ -69,6 +69,7 @@ class Reader:
             without_pauses(pool.finish_unpinning())
             shared = pool.hit_budget(search.owner, search.ticket, self._fetcher.promised)
             budget, search.may_fill_pool = pool.unpinned_bytes if shared is None else shared, shared is None
+            budget = min(budget, pool.most_bytes_of(search.tenant))
         plan = search.plan(pool.index, budget, self._fetcher.batches)
         search.is_cut_short = plan.is_cut_short
         if plan.is_cut_short and shared is not None and search.terms.can_wait:
@@ -106,7 +107,7 @@ class Reader:
             return "tier_down"
         queue, work = tier.reads.queue_seconds(), tier.reads.work_seconds(sizes)
         if search.terms.is_better_computed(plan.tokens * sum(sizes) / sum(b.size for b in batches), queue + work):
-            self._sample(tier, {key: shard for batch in batches for key, shard in batch.chunks.items()})
+            self._sample(tier, search, {key: shard for batch in batches for key, shard in batch.chunks.items()})
             return "slow_tier"
         left = search.seconds_left
         if queue + work > left * _READ_SHARE and queue > (0 if search.terms.can_wait else left * _QUEUE_SHARE):
@@ -139,10 +140,10 @@ class Reader:
         if not sizes or not terms.is_better_computed(best.tokens, load):
             return False
         prober.stop("slow_tier")
-        self._sample(tier, best.chunks)
+        self._sample(tier, search, best.chunks)
         return True
 
-    def _sample(self, tier: TierState, chunks: ShardsByKey) -> None:
+    def _sample(self, tier: TierState, search: Search, chunks: ShardsByKey) -> None:
         """Nobody reads a tier that is skipped, so only this can show that it has become faster."""
         now = time.monotonic()
         if now < self._sampled_at.get(tier, 0) + _SAMPLE_EVERY_SECONDS or tier.reads.running:
@@ -151,4 +152,4 @@ class Reader:
         batches = islice(in_batches(chunks, dict.fromkeys(chunks, (tier,))), self._limits.threads)
         head = {key: shard for batch in batches for key, shard in batch.chunks.items()}
         seconds = 2 * self._limits.call_seconds
-        self._in_background(KeySearch(head, fetch=True, owner=0, ticket=0, seconds=seconds), [tier])
+        self._in_background(KeySearch(head, search.tenant, fetch=True, owner=0, ticket=0, seconds=seconds), [tier])

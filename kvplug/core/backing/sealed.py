@@ -4,90 +4,208 @@ import mmap
 import operator
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from itertools import compress
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from kvplug.core.envelope import HEADER_BYTES, NO_CODEC, DamagedError, read_header, seal, unseal
+from kvplug.core import envelope
+from kvplug.core.backing.names import Names
+from kvplug.core.envelope import HEADER_BYTES, NO_CODEC, DamagedError, Header, Origin
+from kvplug.core.keys import KEY_BYTES
 from kvplug.core.tiers import BackingTier, Buffers, Codec
 
+if TYPE_CHECKING:  # cryptography is slow to import
+    from kvplug.core.backing.encryption import Encryption
+
 _LARGEST_CHUNK_BYTES = 4 * 1024**3
+
+ReadResult: TypeAlias = Header | DamagedError | None
+"""The header of a chunk that is in order, or what is wrong with it, or None if it is absent."""
 
 
 class EncodingError(Exception):
     """The codec failed, not the tier, so trying again would not help."""
 
 
+class Outgoing(NamedTuple):
+    """A chunk to be written."""
+
+    buffers: Buffers
+    dtype: str
+    origin: Origin
+
+
 class SealedTier:
-    def __init__(self, tier: BackingTier, codec_name: str, codec: Codec, decoder: Callable[[str], Codec]) -> None:
-        self.tier = tier
+    """Its methods take either keys and their tenant, or the `names` under which the tier keeps them."""
+
+    def __init__(
+        self,
+        tier: BackingTier,
+        codec_name: str,
+        codec: Codec,
+        decoder: Callable[[str], Codec],
+        *,
+        encryption: "Encryption | None" = None,
+        max_age_seconds: float | None = None,
+        find_unlabelled: bool = True,
+    ) -> None:
+        self.tier, self.names = tier, Names(tier, find_unlabelled)
+        self.encryption, self.max_age_seconds = encryption, max_age_seconds
         self._codec_name, self._codec, self._decoder = codec_name, codec, decoder
         self._local = threading.local()
 
-    def contains(self, keys: Sequence[bytes]) -> list[bool]:
-        return [bool(flag) for flag in _one_each(self.tier.contains(list(keys)), keys)]
+    def contains(self, keys: Sequence[bytes], tenant: str = "", *, only_usable: bool = False) -> list[bool]:
+        """With `only_usable`, a chunk does not count if it has expired, or is not encrypted as this tier's must be."""
+        flags = self._has(self.names.of(keys, tenant), only_usable)
+        if self.names.may_be_unlabelled(tenant) and not all(flags):
+            absent = [key for key, flag in zip(keys, flags, strict=True) if not flag]
+            unlabelled = set(compress(absent, self._has(absent, only_usable)))
+            self.names.remember_unlabelled(unlabelled)
+            return [flag or key in unlabelled for key, flag in zip(keys, flags, strict=True)]
+        return flags
 
-    def read(self, keys: Sequence[bytes], chunks: Sequence[Buffers]) -> list[bool | DamagedError]:
-        """For each key: True if its chunk arrived, False if it is absent, or what is wrong with it."""
-        headers = _headers(len(keys))
-        lengths = self.tier.read(list(keys), [[header, *chunk] for header, chunk in zip(headers, chunks, strict=True)])
-        results: list[bool | DamagedError] = []
-        for key, header, chunk, length in zip(keys, headers, chunks, _one_each(lengths, keys), strict=True):
-            try:
-                if length is not None:
-                    unseal(header, key, chunk, operator.index(length), self._decoder, self._scratch)
-                results.append(length is not None)
-            except DamagedError as error:
-                results.append(type(error)(*error.args))  # its traceback holds views of the pool
+    def read(self, keys: Sequence[bytes], chunks: Sequence[Buffers], tenant: str = "") -> list[ReadResult]:
+        results = self._read(self.names.of(keys, tenant), chunks)
+        if self.names.may_be_unlabelled(tenant) and (absent := [at for at, it in enumerate(results) if it is None]):
+            again = self._read([keys[at] for at in absent], [chunks[at] for at in absent])
+            for at, result in zip(absent, again, strict=True):
+                results[at] = result
         return results
 
-    def check(self, key: bytes) -> bool | DamagedError:
-        """As `read`, for a chunk whose model is not known."""
-        (header,) = _headers(1)
-        if (length := _one_each(self.tier.read([key], [[header]]), [key])[0]) is None:
-            return False
-        try:
-            size = read_header(header, key, length).chunk_bytes
-        except DamagedError as error:
-            return error
-        if not 0 < size <= _LARGEST_CHUNK_BYTES:
-            return DamagedError(f"it claims {size} bytes")
-        return self.read([key], [[_pages(size)]])[0]
+    def read_headers(self, names: Sequence[bytes]) -> list[ReadResult]:
+        """Nothing is checked but that each is a whole header of its key."""
+        headers, results = _headers(len(names)), list[ReadResult]()
+        lengths = _one_each(self.tier.read(list(names), [[header] for header in headers]), names)
+        for name, header, length in zip(names, headers, lengths, strict=True):
+            try:
+                results.append(None if length is None else envelope.read_header(header, name[:KEY_BYTES], length))
+            except DamagedError as error:
+                results.append(error.with_traceback(None))
+        return results
 
-    def write(self, chunks: Mapping[bytes, tuple[Buffers, str]], distrusted: set[bytes]) -> dict[bytes, bool]:
-        """Writes the (bytes, dtype) that the tier lacks or holds damaged, and says for each whether that worked."""
-        present = self.contains(list(chunks))
+    def check(self, name: bytes, *, reencrypt: bool = False) -> ReadResult:
+        """As `read`, for a chunk whose model is not known. It can write the chunk again with the newest key."""
+        if not isinstance(found := self.read_headers([name])[0], Header):
+            return found
+        if not 0 < found.chunk_bytes <= _LARGEST_CHUNK_BYTES:
+            return DamagedError(f"it claims {found.chunk_bytes} bytes")
+        result = self._read([name], [[chunk := _pages(found.chunk_bytes)]])[0]
+        if reencrypt and isinstance(result, Header) and self.has_old_key(result):
+            payload = self._local.scratch["decrypted"][: result.payload_bytes] if result.codec != NO_CODEC else chunk
+            value = self._sealed(name, _headers(1)[0], result, [payload], _pages(len(payload)))
+            if not all(self.tier.write([name], [value])):
+                raise OSError("the tier did not take it back with the new encryption key")
+        return result
+
+    def has_old_key(self, found: Header) -> bool:
+        return bool(self.encryption and found.encrypted and found.encrypted.key_id != self.encryption.current_key_id)
+
+    def write(self, chunks: Mapping[bytes, Outgoing], distrusted: set[bytes]) -> dict[bytes, bool]:
+        """Writes the chunks that the tier lacks or cannot serve, and says for each of those whether that worked."""
+        names = {key: self.names.of([key], chunk.origin.tenant)[0] for key, chunk in chunks.items()}
+        present = self._has(list(names.values()), only_usable=True)
         keys = [key for key, found in zip(chunks, present, strict=True) if not found or key in distrusted]
         if not keys:
             return {}
-        sizes = [sum(map(len, chunks[key][0])) for key in keys]
-        room, values = self._scratch(sum(sizes) + mmap.PAGESIZE * len(keys)), []
-        for key, size, header in zip(keys, sizes, _headers(len(keys)), strict=True):
-            payload, codec = [piece.toreadonly() for piece in chunks[key][0]], NO_CODEC
-            try:
-                length = self._codec.encode(payload, chunks[key][1], room[:size])
-            except Exception as error:
-                raise EncodingError(f"codec {self._codec_name!r}: {error}") from error
-            if length is not None and 0 < length < size:
-                payload, codec = [room[:length].toreadonly()], self._codec_name
-                room = room[length + -length % mmap.PAGESIZE :]
-            seal(header, key, payload, codec, size)
-            values.append([header.toreadonly(), *payload])
-        return dict(zip(keys, map(bool, _one_each(self.tier.write(list(keys), values), keys)), strict=True))
+        sizes = [sum(map(len, chunks[key].buffers)) for key in keys]
+        rooms, values = self._scratch_for_each("stored", sizes), []
+        for key, size, header, room in zip(keys, sizes, _headers(len(keys)), rooms, strict=True):
+            codec, payload = self._encoded(chunks[key], self._scratch("decrypted", size) if self.encryption else room)
+            fields = Header(codec, size, sum(map(len, payload)), 0, chunks[key].origin)
+            values.append(self._sealed(key, header, fields, payload, room))
+        worked = self.tier.write([names[key] for key in keys], values)
+        results = dict(zip(keys, map(bool, _one_each(worked, keys)), strict=True))
+        self.names.forget_unlabelled(filter(results.get, keys))
+        return results
 
     @staticmethod
     def new_buffer(size: int) -> memoryview:
         return _pages(size)
 
-    def _scratch(self, size: int) -> memoryview:
+    def _has(self, names: list[bytes], only_usable: bool) -> list[bool]:
+        flags = [bool(flag) for flag in _one_each(self.tier.contains(names), names)]
+        if only_usable and (self.encryption or self.max_age_seconds) and any(flags):
+            headers = iter(self.read_headers(list(compress(names, flags))))
+            return [flag and self._is_usable(next(headers)) for flag in flags]
+        return flags
+
+    def _is_usable(self, found: ReadResult) -> bool:
+        with suppress(DamagedError):
+            if isinstance(found, Header):
+                self._check_usable(found)
+                return True
+        return False
+
+    def _check_usable(self, found: Header) -> None:
+        envelope.check_age(found, self.max_age_seconds)
+        (self.encryption.check if self.encryption else envelope.check_not_encrypted)(found)
+
+    def _read(self, names: list[bytes], chunks: Sequence[Buffers]) -> list[ReadResult]:
+        headers, payloads, results = _headers(len(names)), chunks, list[ReadResult]()
+        if self.encryption:  # the library cannot decrypt in place
+            payloads = [[room] for room in self._scratch_for_each("stored", [sum(map(len, c)) for c in chunks])]
+        lengths = self.tier.read(names, [[header, *payload] for header, payload in zip(headers, payloads, strict=True)])
+        for at, length in enumerate(_one_each(lengths, names)):
+            try:
+                opened = length is not None and self._open(names[at], headers[at], payloads[at], length, chunks[at])
+                results.append(opened or None)
+            except DamagedError as error:
+                results.append(type(error)(*error.args))  # its traceback holds views of the pool
+        return results
+
+    def _open(self, name: bytes, header: memoryview, payload: Buffers, bytes_read: int, chunk: Buffers) -> Header:
+        found = envelope.checked_header(header, name[:KEY_BYTES], operator.index(bytes_read), sum(map(len, chunk)))
+        self._check_usable(found)
+        if self.encryption is None:
+            envelope.unseal(found, chunk, self._decoder, lambda size: self._scratch("stored", size))
+        elif found.codec == NO_CODEC:
+            self.encryption.decrypt(header, found, payload[0], chunk)
+        else:
+            encoded = self._scratch("decrypted", found.payload_bytes)
+            self.encryption.decrypt(header, found, payload[0], [encoded])
+            envelope.decode(self._decoder, found.codec, encoded, chunk)
+        return found
+
+    def _encoded(self, chunk: Outgoing, room: memoryview) -> tuple[str, Buffers]:
+        pieces = [piece.toreadonly() for piece in chunk.buffers]
+        try:
+            length = self._codec.encode(pieces, chunk.dtype, room)
+        except Exception as error:
+            raise EncodingError(f"codec {self._codec_name!r}: {error}") from error
+        if length is not None and 0 < length < len(room):
+            return self._codec_name, [room[:length].toreadonly()]
+        return NO_CODEC, pieces
+
+    def _sealed(self, name: bytes, header: memoryview, fields: Header, payload: Buffers, room: memoryview) -> Buffers:
+        """The value to write. An encrypted payload goes into `room`."""
+        if self.encryption is None:
+            envelope.seal(header, name[:KEY_BYTES], payload, fields.codec, fields.chunk_bytes, fields.origin)
+            return [header.toreadonly(), *payload]
+        self.encryption.encrypt(header, name[:KEY_BYTES], fields, payload, room[: fields.payload_bytes])
+        return [header.toreadonly(), room[: fields.payload_bytes].toreadonly()]
+
+    def _scratch(self, purpose: str, size: int) -> memoryview:
         """Each thread keeps its own, since fresh pages cost as much as encoding does."""
-        if len(getattr(self._local, "memory", b"")) <= size:
-            self._local.memory = _pages(size + 1)
-        memory: memoryview = self._local.memory
-        return memory[:size]
+        kept: dict[str, memoryview] = vars(self._local).setdefault("scratch", {})
+        if len(kept.get(purpose, b"")) <= size:
+            kept[purpose] = _pages(size + 1, huge=True)
+        return kept[purpose][:size]
+
+    def _scratch_for_each(self, purpose: str, sizes: Sequence[int]) -> list[memoryview]:
+        left, rooms = self._scratch(purpose, sum(sizes) + mmap.PAGESIZE * len(sizes)), []
+        for size in sizes:
+            rooms.append(left[:size])
+            left = left[size + -size % mmap.PAGESIZE :]
+        return rooms
 
 
-def _pages(size: int) -> memoryview:
+def _pages(size: int, huge: bool = False) -> memoryview:
     """Aligned, like the pool's chunks, for direct I/O. A page takes memory only once it is written."""
-    return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    if huge:
+        with suppress(OSError):  # the kernel has no huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 def _headers(count: int) -> list[memoryview]:

@@ -32,10 +32,12 @@ class Search(ABC):
     """
 
     def __init__(
-        self, owner: int, ticket: int, seconds: float, pooled: bool, terms: Terms, shards: Iterable[Shard]
+        self, owner: int, ticket: int, seconds: float, pooled: bool, terms: Terms, shards: Iterable[Shard], tenant: str
     ) -> None:
         self.untrimmed_namespaces = {shard.namespace: shard.untrimmed.namespace for shard in shards if shard.untrimmed}
-        self.owner, self.terms = owner, terms
+        self.owner, self.terms, self.tenant = owner, terms, tenant
+        self.only_asks = False
+        """Whether it takes a tier's word that it has a chunk, and reads nothing."""
         self.ticket = ticket
         """Pins what has been found so far."""
         self.asked_at = time.monotonic()
@@ -104,7 +106,7 @@ class PrefixSearch(Search):
     """For a lookup: the longest hit from token `start` on."""
 
     def __init__(self, prompt: Prompt, call: Lookup, ticket: int) -> None:
-        super().__init__(call.owner, ticket, call.seconds, call.pooled, call.terms, prompt.shards)
+        super().__init__(call.owner, ticket, call.seconds, call.pooled, call.terms, prompt.shards, call.context.tenant)
         self._registered, self._digests, self._shards = prompt.registered, prompt.digests, prompt.shards
         self._start, self._group_starts = call.start, call.group_starts
         self.most_tokens = len(prompt.digests) * prompt.chunk_tokens - prompt.hit_end(call.start, None, ())
@@ -153,9 +155,11 @@ class PrefixSearch(Search):
 class KeySearch(Search):
     """For `exists` and `get`: these keys, each by itself. Without `fetch`, the tiers are only asked."""
 
-    def __init__(self, chunks: ShardsByKey, *, fetch: bool, owner: int, ticket: int, seconds: float) -> None:
-        super().__init__(owner, ticket, seconds, pooled=True, terms=Terms(), shards=set(chunks.values()))
-        self._chunks, self._fetch = chunks, fetch
+    def __init__(
+        self, chunks: ShardsByKey, tenant: str, *, fetch: bool, owner: int, ticket: int, seconds: float
+    ) -> None:
+        super().__init__(owner, ticket, seconds, pooled=True, terms=Terms(), shards=set(chunks.values()), tenant=tenant)
+        self._chunks, self.only_asks = chunks, not fetch
 
     def keys_to_probe(self, index: Index, asked: Container[bytes], most: int, budget: int | None) -> list[bytes]:
         """All at once, since a gap ends nothing here."""
@@ -164,5 +168,5 @@ class KeySearch(Search):
         ]
 
     def plan(self, index: Index, budget: int, on_their_way: Container[bytes]) -> Plan:
-        wanted = self._chunks.items() if self._fetch else ()
+        wanted = () if self.only_asks else self._chunks.items()
         return Plan({key: shard for key, shard in wanted if key in self.tiers_with_key or index.location_of(key)})

@@ -6,18 +6,29 @@ import threading
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from functools import partial
+from typing import Literal, TypeVar
 
 import msgspec
 
-from kvplug.core.backing import untrimmed
+from kvplug.core.backing import inventory, untrimmed
 from kvplug.core.backing.caller import TierCall, TierCaller
-from kvplug.core.backing.sealed import EncodingError, SealedTier
+from kvplug.core.backing.long_jobs import run_long_job
+from kvplug.core.backing.sealed import EncodingError, Outgoing, ReadResult, SealedTier
+from kvplug.core.backing.search import Search
+from kvplug.core.backing.sweeper import Sweeper
+from kvplug.core.contents import TierCleared
+from kvplug.core.envelope import DamagedError, ExpiredError, Origin, UnknownFormatError, WrongKeyError
+from kvplug.core.errors import UnavailableError
+from kvplug.core.keys import KEY_BYTES
 from kvplug.core.observe.recorder import Recorder
 from kvplug.core.pool.pool import Pool
 from kvplug.core.prompt import ShardsByKey
+from kvplug.core.registry import Shard
 from kvplug.core.status import Cause, TierStatus
 from kvplug.core.tiers import BackingLimits, BackingTier, Location, Usage, WorkerReadTier
+
+T = TypeVar("T")
 
 # Of the pool, what a tier's reads, and again its writes, may tie up.
 _IN_FLIGHT_SHARE = 0.25
@@ -43,14 +54,14 @@ class TierState:
         self.most_pinned_bytes = int(pool.index.tier.capacity * _IN_FLIGHT_SHARE)
         self.batch_bytes = min(_MOST_BATCH_BYTES, self.most_pinned_bytes // limits.threads)
 
-        def caller(what: str, threads: int = limits.threads, patience: int = 1, most: float = math.inf) -> TierCaller:
-            return TierCaller(f"{what} tier {name!r}", threads, patience * limits.call_seconds, pool.faults, most)
+        def caller(what: str, threads: int = limits.threads, most: float = math.inf) -> TierCaller:
+            return TierCaller(f"{what} tier {name!r}", threads, limits.call_seconds, pool.faults, most)
 
         self.probes, self.reads = caller("probing"), caller("reading", most=self.most_pinned_bytes)
         """The size of a probe is in keys, and that of a read in bytes."""
         self.writes = caller("writing")
         self._chores, self._polls = caller("tending", threads=1), caller("polling", threads=1)
-        self._clears = caller("clearing", 1, _CLEAR_PATIENCE)
+        self._patience = _CLEAR_PATIENCE * limits.call_seconds
         self.clearing = 0
         """While this is not 0, no read or write begins."""
         self.counts: Counter[str] = Counter()
@@ -58,9 +69,10 @@ class TierState:
         """Keys that it promised and did not deliver. They are not promised again for a while, or if they were
         damaged, until they have been rewritten."""
         self._usage = Usage()
-        self._waiting_chores = 0
+        self._waiting_chores = self._swept_chunks = 0
         self._touched = threading.Event()  # set once the latest touch has ended
         self._touched.set()
+        self._sweeper = Sweeper(name, sealed, pool.faults, self._record_expired) if sealed.max_age_seconds else None
 
     def is_down_for_lookups(self) -> bool:
         """Whether probes or reads are failing. Asking also starts a trial in the background, if one is due."""
@@ -68,15 +80,18 @@ class TierState:
         self.reads.try_again()
         return self.probes.is_down or self.reads.is_down
 
-    def probe_call(self, keys: Sequence[bytes], untrimmed_namespaces: dict[bytes, bytes]) -> TierCall[list[bool]]:
+    def probe_call(self, keys: Sequence[bytes], search: Search) -> TierCall[list[bool]]:
+        # Otherwise the read that follows finds out whether a chunk can be used.
+        is_promised = search.only_asks or (self.is_read_by_workers and not search.pooled)
+        ask = partial(self.sealed.contains, tenant=search.tenant, only_usable=is_promised)
         return TierCall(
-            lambda: untrimmed.contains(self.sealed, keys, untrimmed_namespaces),
+            lambda: untrimmed.contains(ask, keys, search.untrimmed_namespaces),
             trial=lambda: self.sealed.contains(keys[:1]),
         )
 
-    def read_trial(self, key: bytes) -> Callable[[], object]:
+    def read_trial(self, key: bytes, tenant: str) -> Callable[[], object]:
         """It reads into memory of its own, so that it ties up none of the pool if it hangs."""
-        return lambda: self.sealed.check(key)
+        return lambda: self.sealed.check(self.sealed.names.as_last_found([key], tenant)[0])
 
     def write_call(
         self,
@@ -85,8 +100,7 @@ class TierState:
         on_done: Callable[[dict[bytes, bool] | None], None],
     ) -> TierCall[dict[bytes, bool]]:
         """Its result says of each key that the tier lacked whether writing it worked. None is worth another try."""
-        buffers = self._pool.index.tier.buffers
-        values = {key: (buffers(locations[key], one.chunk_bytes), one.layout.dtype) for key, one in chunks.items()}
+        values = {key: self._outgoing(shard, locations[key]) for key, shard in chunks.items()}
         distrusted, began = {key for key in chunks if key in self.distrusted}, time.monotonic()
 
         cannot_encode, touched = False, self._touched
@@ -105,21 +119,39 @@ class TierState:
         def finish(results: dict[bytes, bool] | None) -> None:
             written = [key for key, worked in (results or {}).items() if worked]
             self.record_write(written, dropped=0)
+            if self._sweeper:
+                origins, names = {key: values[key].origin for key in written}, self.sealed.names
+                self._sweeper.written((names.of([key], it.tenant)[0], it.stored_at) for key, it in origins.items())
             self.record_transfer("write", sum(chunks[key].chunk_bytes for key in written), time.monotonic() - began)
             on_done(dict.fromkeys(chunks, False) if cannot_encode else results)
 
         return TierCall(write, finish)
 
-    def record_read(self, chunks: int, vanished: list[bytes], damaged: list[bytes]) -> None:
-        self.counts.update(read=chunks, vanished=len(vanished), damaged=len(damaged))
+    def record_results(self, results: Mapping[bytes, ReadResult], tenant: str) -> None:
+        """Of one read."""
+        vanished = [key for key, result in results.items() if result is None]
+        errors = {key: result for key, result in results.items() if isinstance(result, DamagedError)}
+        expired = [key for key, error in errors.items() if isinstance(error, ExpiredError)]
+        damaged = {key: error for key, error in errors.items() if not isinstance(error, ExpiredError)}
+        self.record_read(len(results) - len(vanished) - len(errors), vanished, list(damaged), expired)
+        for error in damaged.values():
+            if isinstance(error, WrongKeyError):
+                self.faults.record(f"decrypting a chunk of tier {self.name!r}", error, log_once=True)
+            else:
+                self.faults.record(f"verifying a chunk of tier {self.name!r}", error)
+        if errors:
+            self.delete([key for key, error in errors.items() if not isinstance(error, UnknownFormatError)], tenant)
+
+    def record_read(self, chunks: int, vanished: list[bytes], damaged: list[bytes], expired: list[bytes]) -> None:
+        self.counts.update(read=chunks, vanished=len(vanished), damaged=len(damaged), expired=len(expired))
         self.distrusted.update(dict.fromkeys(vanished, "evicted"))
-        if vanished:
-            asyncio.get_running_loop().call_later(_DISTRUST_VANISHED_SECONDS, self._trust_again, vanished)
+        self.distrusted.update(dict.fromkeys(expired, "expired"))
+        if gone := vanished + expired:
+            asyncio.get_running_loop().call_later(_DISTRUST_VANISHED_SECONDS, self._trust_again, gone)
         self.distrusted.update(dict.fromkeys(damaged, "damaged"))
         while len(self.distrusted) > _MOST_DISTRUSTED:
             self.distrusted.popitem(last=False)
-        with self._pool.lock:
-            self._recorder.removed(self.name, vanished + damaged, were_evicted=False)
+        self._record_removed(gone + damaged)
 
     def record_write(self, keys: list[bytes], dropped: int) -> None:
         self.counts.update(written=len(keys), dropped=dropped)
@@ -131,14 +163,15 @@ class TierState:
     def record_transfer(self, operation: Literal["read", "write"], size: int, seconds: float) -> None:
         self._recorder.transferred(self.name, operation, size, seconds)
 
-    def delete(self, keys: list[bytes]) -> None:
+    def delete(self, keys: list[bytes], tenant: str) -> None:
         """So that other servers of a shared store do not stumble over them too."""
-        self._chore(lambda: self.plugin.delete([key for key in keys if key in self.distrusted]))
+        names = self.sealed.names.as_last_found
+        self._chore(lambda: self.plugin.delete(names([key for key in keys if key in self.distrusted], tenant)))
 
-    def touch(self, keys: list[bytes]) -> None:
+    def touch(self, keys: list[bytes], tenant: str) -> None:
         def touch() -> None:
             try:
-                self.plugin.touch(keys)
+                self.plugin.touch(self.sealed.names.as_last_found(keys, tenant))
             finally:
                 touched.set()
 
@@ -149,7 +182,7 @@ class TierState:
     def poll(self) -> None:
         def ask() -> list[bytes]:
             self._usage = msgspec.convert(msgspec.structs.asdict(self.plugin.usage()), Usage)
-            return msgspec.convert(list(self.plugin.evicted()), list[bytes])
+            return [name[:KEY_BYTES] for name in msgspec.convert(list(self.plugin.evicted()), list[bytes])]
 
         def record_evictions(evicted: list[bytes] | None) -> None:
             if evicted:
@@ -160,11 +193,25 @@ class TierState:
         if not self._polls.running:
             self._polls.call(lambda: TierCall(ask, record_evictions))
 
-    async def clear(self, prefix: bytes) -> bool:
-        worked = await self._clears.call(lambda: _plain_call(lambda: self.plugin.clear(prefix)))
-        with self._pool.lock:
-            self._recorder.cleared(self.name, prefix)
-        return bool(worked)
+    async def clear(self, prefix: bytes, tenant: str | None = None, dry_run: bool = False) -> TierCleared:
+        job = partial(inventory.clear, self.name, self.sealed, prefix, tenant, dry_run)
+        try:
+            result = await self.run_job("clearing", job)
+        except UnavailableError as error:
+            result = TierCleared(self.name, None, error=str(error))
+        if tenant is None and not dry_run:
+            with self._pool.lock:
+                self._recorder.cleared(self.name, prefix)
+        return result
+
+    async def run_job(self, what: str, job: Callable[[inventory.Watcher], T]) -> T:
+        """For one of the `inventory`. Raises UnavailableError if it fails or stops getting on."""
+        return await run_long_job(
+            f"{what} tier {self.name!r}",
+            lambda progress: job(inventory.Watcher(progress, self._record_removed)),
+            self._patience,
+            self.faults,
+        )
 
     def status(self, waiting_writes: int) -> TierStatus:
         counts, callers = self.counts.copy(), (self.probes, self.reads, self.writes, self._polls)
@@ -177,6 +224,8 @@ class TierState:
             evicted_chunks=counts["evicted"],
             healthy=not any(caller.is_failing for caller in callers),
             way=self.io_path,
+            expired_chunks=counts["expired"] + self._swept_chunks,
+            largest_tenants=dict(Counter(self._usage.largest_tenants).most_common(10)),
             details={
                 "read_chunks": counts["read"],
                 "damaged_chunks": counts["damaged"],
@@ -188,12 +237,29 @@ class TierState:
         )
 
     def close(self) -> None:
-        for caller in (self.probes, self.reads, self.writes, self._chores, self._polls, self._clears):
+        for caller in (self.probes, self.reads, self.writes, self._chores, self._polls):
             caller.close()
+        if self._sweeper:
+            self._sweeper.close()
+
+    def _outgoing(self, shard: Shard, location: Location) -> Outgoing:
+        index, identity = self._pool.index, shard.identity
+        stored_at, tenant = index.origins.stored_at[location], index.origins.tenant_at(location)
+        origin = Origin(stored_at, tenant, identity.name, identity.revision)
+        return Outgoing(index.tier.buffers(location, shard.chunk_bytes), shard.layout.dtype, origin)
+
+    def _record_removed(self, keys: list[bytes]) -> None:
+        with self._pool.lock:
+            self._recorder.removed(self.name, keys, were_evicted=False)
+
+    def _record_expired(self, keys: list[bytes]) -> None:
+        with self._pool.lock:
+            self._swept_chunks += len(keys)
+            self._recorder.expired(self.name, keys)
 
     def _trust_again(self, keys: list[bytes]) -> None:
         for key in keys:
-            if self.distrusted.get(key) == "evicted":
+            if self.distrusted.get(key) in ("evicted", "expired"):
                 del self.distrusted[key]
 
     def _chore(self, action: Callable[[], None]) -> None:

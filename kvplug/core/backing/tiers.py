@@ -2,13 +2,17 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from itertools import compress
 from operator import itemgetter
 from typing import Any
 
+from msgspec.structs import replace
+
+from kvplug.core.backing import inventory
 from kvplug.core.backing.reader import Reader
 from kvplug.core.backing.sealed import SealedTier
 from kvplug.core.backing.search import Search
@@ -16,6 +20,7 @@ from kvplug.core.backing.tier_state import TierState
 from kvplug.core.backing.touches import PromptTouches
 from kvplug.core.backing.worker_tier import WorkerTier
 from kvplug.core.backing.writer import Writer
+from kvplug.core.contents import Listing, TierCleared
 from kvplug.core.errors import ClosedError, InputError, UnavailableError
 from kvplug.core.observe.recorder import Recorder
 from kvplug.core.pool.pool import Pool
@@ -57,7 +62,7 @@ class BackingTiers:
         # After a gap in a prompt that is longer than the pool, a touch would leave the gap older than this span.
         is_too_long = span.first * registered.deployment.chunk_size > self._pool.index.tier.capacity
         if self._touches and not (is_too_long and store.previous != span.previous):
-            self.touch(self._touches.after_store(store))
+            self.touch(self._touches.after_store(store), span.context.tenant)
         offered = [
             (chunk, registered.shards[group])
             for group, chunks in span.chunks.items()
@@ -89,6 +94,8 @@ class BackingTiers:
                 ticket = self._pool.tickets.open.get(number)
                 if not ticket or ticket.passing is None or self._pool.index.clears != clears:
                     return False
+                if self._pool.erasures.forbid(ticket.tenant, ticket.began):
+                    return False
                 writers = self._working_writers()
                 for shard, location in [*ticket.passing.values()] * len(writers):
                     self._pool.index.pin([location], shard.size)
@@ -99,10 +106,10 @@ class BackingTiers:
         yield (written := self._spawn(write, seconds))
         return bool(written.result())
 
-    def touch(self, keys: list[bytes]) -> None:
+    def touch(self, keys: list[bytes], tenant: str) -> None:
         for tier in self._tiers:
             if keys and tier.wants_touches:
-                self._soon(tier.touch, keys)
+                self._soon(tier.touch, keys, tenant)
 
     def worker_tier(self) -> WorkerTier:
         if self._worker_tier is None:
@@ -116,9 +123,38 @@ class BackingTiers:
     def flush(self) -> "Future[None]":
         return self._spawn(self._flush)
 
-    def clear(self, names: Sequence[str], prefix: bytes) -> "Future[int]":
-        """The future gives how many chunks left the pool, which `names` may include."""
+    def clear(self, names: Sequence[str], prefix: bytes) -> "Future[list[TierCleared]]":
+        """`names` may include the pool. No tier among them is read or written meanwhile."""
         return self._spawn(lambda: self._clear(names, prefix), must_finish=True)
+
+    def erase(
+        self, names: Sequence[str], prefix: bytes, tenant: str | None, dry_run: bool
+    ) -> "Future[list[TierCleared]]":
+        """Clears one tenant, whom the caller keeps from storing meanwhile, or only counts. Others go on as usual."""
+
+        async def erase(tier: TierState) -> TierCleared:
+            if dry_run:
+                return await tier.clear(prefix, tenant, dry_run=True)
+            self._writers[tier].forget(prefix, tenant)
+            return await self._after_writes(tier, partial(tier.clear, prefix, tenant))
+
+        async def erase_all() -> list[TierCleared]:
+            return await asyncio.gather(*(erase(tier) for tier in self._tiers if tier.name in names))
+
+        return self._spawn(erase_all, must_finish=True)
+
+    def list_chunks(self, names: Sequence[str], prefix: bytes) -> "Future[Listing]":
+        async def list_all() -> Listing:
+            listing = Listing([])
+            for tier in [tier for tier in self._tiers if tier.name in names]:
+                try:
+                    job = partial(inventory.list_chunks, tier.name, tier.sealed, prefix)
+                    listing.counts.extend(await tier.run_job("listing", job))
+                except UnavailableError as error:
+                    listing.errors[tier.name] = str(error)
+            return listing
+
+        return self._spawn(list_all, must_finish=True)
 
     def status(self) -> list[TierStatus]:
         return [tier.status(writer.backlog.keys) for tier, writer in self._writers.items()]
@@ -140,39 +176,42 @@ class BackingTiers:
         self._touch_saved_prompts(all_of_them=True)
         await asyncio.gather(*(writer.flush() for writer in self._writers.values()))
 
-    async def _clear(self, names: Sequence[str], prefix: bytes) -> int:
-        writers = {tier: writer for tier, writer in self._writers.items() if tier.name in names}
+    async def _clear(self, names: Sequence[str], prefix: bytes) -> list[TierCleared]:
+        index, writers = (
+            self._pool.index,
+            {tier: writer for tier, writer in self._writers.items() if tier.name in names},
+        )
         for tier, writer in writers.items():
             tier.clearing += 1
             writer.forget(prefix)
         try:
             with self._pool.lock:
-                removed = self._pool.index.clear(prefix) if self._pool.index.name in names else 0
-            cleared = await asyncio.gather(*(self._clear_tier(tier, prefix) for tier in writers))
+                of_pool = [TierCleared(index.name, index.clear(prefix))] if index.name in names else []
+            clears = (self._after_writes(tier, partial(tier.clear, prefix)) for tier in writers)
+            return [*of_pool, *await asyncio.gather(*clears)]
         finally:
             for tier, writer in writers.items():
                 tier.clearing -= 1
                 writer.resume()
-        if failed := [tier.name for tier, worked in zip(writers, cleared, strict=True) if not worked]:
-            raise UnavailableError(f"these tiers fail or do not answer, and may not be clear: {', '.join(failed)}")
-        return removed
 
-    async def _clear_tier(self, tier: TierState, prefix: bytes) -> bool:
-        # A write that landed afterwards would bring back what is older than the clear.
+    async def _after_writes(self, tier: TierState, clear: Callable[[], Awaitable[TierCleared]]) -> TierCleared:
+        """A write that landed afterwards would bring back what is older than the clear."""
         await self._writers[tier].wait_for_calls()
         workers = self._worker_tier if tier.is_read_by_workers else None
         writes_ended = (
             workers is None or await workers.wait_for_writes(self._limits.call_seconds)
         ) and not tier.writes.stuck
-        return await tier.clear(prefix) and writes_ended
+        result = await clear()
+        return result if writes_ended or result.error else replace(result, error="a write hangs, and may land later")
 
     def _touch_saved_prompts(self, *, all_of_them: bool) -> None:
         if self._touches:
             with self._pool.lock:
                 due = self._touches.take_due(all_of_them=all_of_them)
-            for keys in map(self._touches.keys_of, due):
+            for prompt in due:
+                keys = self._touches.keys_of(prompt)
                 for tier in self._tiers:
-                    tier.touch(keys)
+                    tier.touch(keys, prompt.tenant)
 
     def _spawn(
         self, work: Callable[[], Coroutine[Any, Any, Any]], seconds: float | None = None, must_finish: bool = False

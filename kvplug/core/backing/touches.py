@@ -18,6 +18,7 @@ class _SavedPrompt:
     shards: Sequence[Shard]
     digests: list[bytes]
     due_at: float
+    tenant: str
 
 
 class PromptTouches:
@@ -36,7 +37,10 @@ class PromptTouches:
         # The other ranks commit the same span.
         if (name, span.digests[-1]) not in self._waiting:
             prompt = self._waiting.pop((name, store.previous or b""), None) or _SavedPrompt(
-                shards, index.prompt_up_to(shards, store.previous), time.monotonic() + _DELAY_SECONDS
+                shards,
+                index.prompt_up_to(shards, store.previous),
+                time.monotonic() + _DELAY_SECONDS,
+                span.context.tenant,
             )
             prompt.digests += span.digests
             self._waiting[name, span.digests[-1]] = prompt

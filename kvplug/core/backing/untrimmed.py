@@ -3,11 +3,11 @@
 So what was stored before a group was trimmed still hits. Only trimmed chunks are written.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kvplug.core.backing.sealed import SealedTier
-from kvplug.core.envelope import DamagedError
+from kvplug.core.backing.sealed import ReadResult, SealedTier
+from kvplug.core.envelope import Header
 from kvplug.core.keys import NAMESPACE_BYTES
 from kvplug.core.registry import Shard
 from kvplug.core.tiers import Buffers
@@ -19,26 +19,28 @@ class Wanted(NamedTuple):
     buffers: Buffers
 
 
-def contains(tier: SealedTier, keys: Sequence[bytes], untrimmed_namespaces: dict[bytes, bytes]) -> list[bool]:
+def contains(
+    ask_tier: Callable[[Sequence[bytes]], list[bool]], keys: Sequence[bytes], untrimmed_namespaces: dict[bytes, bytes]
+) -> list[bool]:
     """`untrimmed_namespaces` has those of the trimmed shards."""
-    flags = tier.contains(keys)
+    flags = ask_tier(keys)
     others = {
         at: whole + key[NAMESPACE_BYTES:]
         for at, key in enumerate(keys if untrimmed_namespaces else ())
         if not flags[at] and (whole := untrimmed_namespaces.get(key[:NAMESPACE_BYTES]))
     }
-    for at, flag in zip(others, tier.contains(list(others.values())) if others else (), strict=True):
+    for at, flag in zip(others, ask_tier(list(others.values())) if others else (), strict=True):
         flags[at] = flag
     return flags
 
 
-def read(tier: SealedTier, wanted: Sequence[Wanted]) -> list[bool | DamagedError]:
-    results = tier.read([each.key for each in wanted], [each.buffers for each in wanted])
+def read(tier: SealedTier, wanted: Sequence[Wanted], tenant: str) -> list[ReadResult]:
+    results = tier.read([each.key for each in wanted], [each.buffers for each in wanted], tenant)
     for at, (key, shard, buffers) in enumerate(wanted):
-        if results[at] is False and (whole := shard.untrimmed):
+        if results[at] is None and (whole := shard.untrimmed):
             chunk = tier.new_buffer(whole.blocks * shard.layout.block_bytes)
-            results[at] = tier.read([whole.namespace + key[NAMESPACE_BYTES:]], [[chunk]])[0]
-            if results[at] is True:
+            results[at] = tier.read([whole.namespace + key[NAMESPACE_BYTES:]], [[chunk]], tenant)[0]
+            if isinstance(results[at], Header):
                 _fill(buffers, b"".join(_last_blocks(chunk, shard, whole.blocks)))
     return results
 

@@ -1,11 +1,12 @@
 """The service's side of a tier that workers read and write themselves, as with GPUDirect Storage."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from itertools import chain
 
 from kvplug.core.backing.tier_state import TierState
-from kvplug.core.calls import WorkerWrite
+from kvplug.core.calls import Context, WorkerWrite
 from kvplug.core.pool.pool import Pool
 from kvplug.core.tiers import WorkerIOReport
 
@@ -17,9 +18,11 @@ class WorkerTier:
         self.tier, self._pool = tier, pool
         self._writes: dict[int, set[bytes]] = {}  # by ticket; some of those have ended
 
-    def begin_write(self, owner: int, keys: Sequence[bytes]) -> WorkerWrite:
+    def begin_write(self, owner: int, keys: Sequence[bytes], context: Context) -> WorkerWrite:
         """The caller holds the pool's lock. The worker releases the ticket when no write can land any more."""
         ticket = self._pool.open_lease(owner)
+        if self._pool.erasures.forbid(context.tenant, time.monotonic() - context.age_seconds):
+            return WorkerWrite(ticket, [], busy=list(keys))
         others = {number: its_keys for number, its_keys in self._writes.items() if number in self._pool.tickets.open}
         busy = set(keys).intersection(chain.from_iterable(others.values()))
         self._writes = {**others, ticket: set(keys) - busy}
@@ -41,9 +44,9 @@ class WorkerTier:
         elif report.read or report.written:
             tier.reads.heal()
         tier.record_write(report.written, report.dropped)
-        tier.record_read(report.read, report.vanished, report.damaged)
+        tier.record_read(report.read, report.vanished, report.damaged, report.expired)
         tier.record_transfer("read" if report.read else "write", report.moved_bytes, report.seconds)
-        if report.damaged:
-            tier.delete(report.damaged)
+        if useless := report.damaged + report.expired:
+            tier.delete(useless, report.tenant)
         if report.used:
-            tier.touch(report.used)
+            tier.touch(report.used, report.tenant)

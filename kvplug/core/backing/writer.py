@@ -69,10 +69,10 @@ class Writer:
         if pause and not self._timer:
             self._timer = asyncio.get_running_loop().call_later(pause, self._wake_up)
 
-    def forget(self, prefix: bytes) -> None:
-        self.backlog.forget(prefix)
+    def forget(self, prefix: bytes, tenant: str | None = None) -> None:
+        self.backlog.forget(prefix, tenant)
         for batch in self._under_way | self._overdue:  # so that none is put back
-            batch.rows = {key: row for key, row in batch.rows.items() if not key.startswith(prefix)}
+            batch.rows = {key: row for key, row in batch.rows.items() if not row.is_cleared_by(prefix, tenant)}
         self._progress.set()
 
     async def wait_for_calls(self) -> None:

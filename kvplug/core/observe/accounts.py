@@ -38,6 +38,8 @@ class LookupRecord:
     was_put_off: bool = False
     needs_all_ranks: bool = True
     """False if a rank asked about its own chunks only."""
+    tenant: str = ""
+    is_counted: bool = True
 
 
 class Accounts:
@@ -73,6 +75,7 @@ class Accounts:
             seconds=record.seconds,
             keys=prompt.shards[0].keys(prompt.digests) if self._events.has_observers else [],
             chunk_tokens=prompt.chunk_tokens,
+            tenant=record.tenant,
         )
         if record.request is None:
             self._add(event)

@@ -1,6 +1,7 @@
 """What has entered and left the tiers, for engines that follow it through `Model.changes`."""
 
 import itertools
+import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -77,6 +78,10 @@ class Journal:
 
     def forget(self, owner: int) -> None:
         self._followers.pop(owner, None)
+
+    def forget_notes(self, prefix: bytes = b"", left_before: float = math.inf) -> None:
+        """Notes may hold a prompt's tokens, so none may outlive an erasure or `max_age_seconds`."""
+        self._notes.forget(prefix, left_before)
 
     def _unknown_notes(self, follower: _Follower, keys: Sequence[bytes]) -> list[ChunkNote]:
         found, present = [], {other.number for other in self._followers.values()}

@@ -3,6 +3,7 @@
 The service knows a chunk only by its key. A router needs the chunk's tokens, which only an engine has seen.
 """
 
+import time
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ class Note:
     """Those that the chunk is known to be in."""
     known_to: tuple[int, ...]
     """The followers that have it."""
+    left_at: float
 
 
 class Notes:
@@ -33,7 +35,7 @@ class Notes:
 
     def add(self, note: ChunkNote, known_to: tuple[int, ...]) -> None:
         tiers = self._remove(note.key).tiers if note.key in self.by_key else ()
-        self.by_key[note.key] = Note(note.data, note.position, tiers, known_to)
+        self.by_key[note.key] = Note(note.data, note.position, tiers, known_to, time.monotonic())
         self._bytes += len(note.data) + _BYTES_OF_AN_ENTRY
         while self._bytes > _MOST_BYTES:
             self._remove(next(iter(self.by_key)))
@@ -51,6 +53,10 @@ class Notes:
                 note.tiers = tuple(tier for tier in note.tiers if tier != change.tier)
                 if not note.tiers:
                     self._remove(key)
+
+    def forget(self, prefix: bytes, left_before: float) -> None:
+        for key in [key for key, note in self.by_key.items() if note.left_at < left_before and key.startswith(prefix)]:
+            self._remove(key)
 
     def found_in(self, tier: str, keys: Iterable[bytes]) -> list[bytes]:
         """Gives the keys of the notes to which that is news."""

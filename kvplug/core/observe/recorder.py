@@ -28,7 +28,7 @@ class Recorder:
         follower = None if record.prompt.registered.deployment.host_ranks else record.owner
         if record.owner is not None and self.journal.wants_hits_of(follower):
             yield from self._tell_journal(follower, record)
-        if not record.prompt.registered.registration.purpose:
+        if record.is_counted and not record.prompt.registered.registration.purpose:
             yield from self._accounts.count(record)
 
     def has_seen(self, request: RequestKey | None) -> bool:
@@ -53,6 +53,10 @@ class Recorder:
             self._pooled_chunks -= len(keys) * (tier == self._pool)
             if were_evicted:
                 self._accounts.remember_losses(keys, "evicted", self._pooled_chunks)
+
+    def expired(self, tier: str, keys: list[bytes]) -> None:
+        self.removed(tier, keys, were_evicted=False)
+        self._accounts.remember_losses(keys, "expired", self._pooled_chunks)
 
     def cleared(self, tier: str, prefix: bytes, chunks: int = 0) -> None:
         self._pooled_chunks -= chunks

@@ -31,6 +31,10 @@ class Family:
                 return True
         return False
 
+    def keys_of(self, digest: bytes) -> list[bytes]:
+        """On the shards that have it."""
+        return [namespace + digest for namespace, table in self.tables.items() if digest in table]
+
     def link(self, previous: bytes | None, digests: Iterable[bytes]) -> None:
         """These chunks follow one another in a prompt. Those that are not cached are passed over."""
         for digest in digests:

@@ -9,7 +9,12 @@ from typing import Any, Protocol
 from kvplug.core.eviction import EvictionPolicy
 from kvplug.core.faults import Faults
 from kvplug.core.keys import NAMESPACE_BYTES
+from kvplug.core.namespace import Identity
+from kvplug.core.pool.ages import Ages
 from kvplug.core.pool.families import Family, Table
+from kvplug.core.pool.origins import Origins
+from kvplug.core.pool.retentions import Retentions
+from kvplug.core.pool.shares import Shares
 from kvplug.core.pool.victims import Chunk, Victim, Victims
 from kvplug.core.registry import Shard
 from kvplug.core.status import TierStatus
@@ -26,6 +31,7 @@ class IndexWatcher(Protocol):
 
     def stored(self, tier: str, keys: list[bytes]) -> None: ...
     def removed(self, tier: str, keys: list[bytes], *, were_evicted: bool) -> None: ...
+    def expired(self, tier: str, keys: list[bytes]) -> None: ...
     def cleared(self, tier: str, prefix: bytes, chunks: int = 0) -> None: ...
 
 
@@ -36,9 +42,23 @@ class Index:
     """
 
     def __init__(
-        self, name: str, tier: PoolTier, policy: EvictionPolicy, watcher: IndexWatcher, faults: Faults
+        self,
+        name: str,
+        tier: PoolTier,
+        policy: EvictionPolicy,
+        watcher: IndexWatcher,
+        faults: Faults,
+        *,
+        max_age_seconds: float | None = None,
+        tenant_share: float | None = None,
     ) -> None:
         self.name, self.tier = name, tier
+        self.origins, self.retentions = Origins(), Retentions()
+        self.ages = Ages(max_age_seconds) if max_age_seconds else None
+        self.shares = Shares(tenant_share, tier.capacity, self.origins) if tenant_share else None
+        self.identities: dict[bytes, Identity] = {}
+        """Of each namespace that has chunks."""
+        self.expired_chunks = 0
         self.policy_learns = type(policy).expect is not EvictionPolicy.expect
         self.pins: Counter[Any] = Counter()
         """By location, how many tickets and tier calls pin it."""
@@ -65,6 +85,9 @@ class Index:
 
     def location_of(self, key: bytes) -> Location | None:
         return self._tables.get(key[:NAMESPACE_BYTES], _NO_CHUNKS).get(key[NAMESPACE_BYTES:])
+
+    def digests_in(self, namespace: bytes) -> list[bytes]:
+        return list(self._tables.get(namespace, _NO_CHUNKS))
 
     def has_chunk(self, shards: Iterable[Shard], digest: bytes) -> bool:
         """On any of the shards."""
@@ -97,6 +120,9 @@ class Index:
             stored_chunks=self.stored_chunks,
             evicted_chunks=self.evicted_chunks,
             details=self.tier.details(),
+            expired_chunks=self.expired_chunks,
+            retained_bytes=self.retentions.bytes,
+            largest_tenants=self.origins.largest_tenants(),
         )
 
     # The order of eviction
@@ -117,8 +143,7 @@ class Index:
         if (family := self._families.get(keys[0][:NAMESPACE_BYTES])) and family.deferred:
             for key in keys:
                 family.deferred.pop(key[NAMESPACE_BYTES:], None)
-        with self._in_policy:
-            self._policy.touch(keys)
+        self._tell_of_use(keys)
 
     def link(self, shards: Sequence[Shard], previous: bytes | None, digests: Sequence[bytes]) -> None:
         """These chunks follow `previous` and one another, so each must outlive those after it."""
@@ -146,6 +171,7 @@ class Index:
     def make_room(
         self,
         demands: Sequence[int],
+        tenant: str,
         budget: float = math.inf,
         shards: Sequence[Shard] = (),
         keep: Iterable[bytes] = (),
@@ -170,34 +196,53 @@ class Index:
             _DEFERRED_PER_STEP if may_pause else math.inf,
         )
         victims, free_after = [], [free]
-        for victim in search.choose(self._still_ready_to_evict(), self._policy_order()):
-            victims.append(victim)
-            free_after.append(free_after[-1] + self.tier.footprint_of(victim.location))
-            if free_after[-1] >= totals[-1]:
-                break
+
+        def take(chosen: Iterable[Victim]) -> None:
+            for victim in chosen:
+                victims.append(victim)
+                free_after.append(free_after[-1] + self.tier.footprint_of(victim.location))
+                if free_after[-1] >= totals[-1]:
+                    break
+
+        if self.shares and (excess := self.shares.excess(tenant, totals[-1])):
+            take(self._over_their_shares(search, excess))
+            # Beyond its share, a tenant gets nothing from those within theirs.
+            allowed = max(free_after[-1], totals[-1] - excess.get(tenant, 0))
+            totals = [total for total in totals if total <= allowed]
+        if totals and free_after[-1] < totals[-1]:
+            take(search.choose(self._still_ready_to_evict(), self._policy_order()))
         met = [total for total in totals if total <= free_after[-1]]
         self._defer(search.newly_deferred)
+        if self.retentions.chunks:
+            self._pass_over_retained(search.in_use)
         if search.has_stopped_early:
             return None
         self._evict(victims[: next(count for count, free in enumerate(free_after) if not met or free >= met[-1])])
         return len(met)
 
-    def allocate(self, size: int) -> Location:
+    def allocate(self, size: int, tenant: str, stored_at: float) -> Location:
         location = self.tier.allocate(size)
         self.used_bytes += size
+        self.origins.add(location, size, tenant, stored_at)
+        if self.shares:
+            self.shares.recount(tenant)
         return location
 
     def free(self, location: Location) -> None:
-        self.used_bytes -= self.tier.footprint_of(location)
+        self.used_bytes -= (size := self.tier.footprint_of(location))
+        tenant, stored_at = self.origins.remove(location, size)
+        if self.ages:
+            self.ages.remove(location, stored_at)
+        if self.shares:
+            self.shares.remove(location, tenant)
         self.tier.free(location)
 
     def free_when_unpinned(self, location: Location, key: bytes) -> None:
         """For a pinned chunk that is in no table."""
         self._cleared_in_use[location] = key
 
-    def reserve(self, key: bytes, size: int) -> Location:
-        location = self._reserved[key] = self.tier.allocate(size)
-        self.used_bytes += size
+    def reserve(self, key: bytes, size: int, tenant: str, stored_at: float) -> Location:
+        location = self._reserved[key] = self.allocate(size, tenant, stored_at)
         return location
 
     def end_reservations(self, keys: Mapping[bytes, Shard], commit: bool) -> None:
@@ -220,6 +265,10 @@ class Index:
         """Makes chunks visible. None of them may be cached already. The policy learns of them by a `touch`."""
         for key, (shard, location) in chunks.items():
             (self._tables.get(shard.namespace) or self._new_table(shard))[key[NAMESPACE_BYTES:]] = location
+            if self.ages:
+                self.ages.add(location, key, self.origins.stored_at[location])
+            if self.shares:
+                self.shares.add(location, key)
         self.chunks += len(chunks)
         self.stored_chunks += len(chunks)
         self._watcher.stored(self.name, list(chunks))
@@ -230,9 +279,7 @@ class Index:
         """Takes the chunks out of sight at once, and says how many. `free_cleared` then frees them."""
         self.clears += 1
         self._clears_by_prefix[prefix] += 1
-        self._cleared_in_use.update(
-            {location: key for key, location in self._reserved.items() if key.startswith(prefix)}
-        )
+        self.discard_reservations(prefix)
         count = 0
         for namespace in [namespace for namespace in self._tables if namespace.startswith(prefix)]:
             table, family = self._tables[namespace], self._families[namespace]
@@ -244,6 +291,35 @@ class Index:
         self.chunks -= count
         self._watcher.cleared(self.name, prefix, count)
         return count
+
+    def discard_reservations(self, prefix: bytes, tenant: str | None = None) -> None:
+        """The chunks that are being written, for one tenant or for all, will not be kept."""
+        for key, location in self._reserved.items():
+            if key.startswith(prefix) and tenant in (None, self.origins.tenant_at(location)):
+                self._cleared_in_use[location] = key
+
+    def remove(self, keys: Sequence[bytes]) -> None:
+        """Clears these cached chunks. The caller tells the watcher why."""
+        for key in keys:
+            namespace, digest = key[:NAMESPACE_BYTES], key[NAMESPACE_BYTES:]
+            table, family = self._tables[namespace], self._families[namespace]
+            self._free_cleared(key, table.pop(digest))
+            if not table:
+                self._drop_table(namespace)
+            if not family.has(digest) and (parent := family.unlink(digest)):
+                self._ready_to_evict.append((family, parent))
+        self.chunks -= len(keys)
+        self._discard(keys)
+        self._still_ready_to_evict()  # which drops those that have gone too
+
+    def remove_some_expired(self) -> bool:
+        """False if none was due."""
+        due = self.ages.take_expired(_FREED_PER_SLICE) if self.ages else []
+        if keys := [key for location, key in due if self.location_of(key) == location]:
+            self.remove(keys)
+            self.expired_chunks += len(keys)
+            self._watcher.expired(self.name, keys)
+        return bool(due)
 
     def clears_of(self, namespace: bytes) -> int:
         counts = self._clears_by_prefix
@@ -267,16 +343,22 @@ class Index:
         stored_again, gone = self._tables.get(namespace, _NO_CHUNKS), []
         for _ in range(min(len(table), _FREED_PER_SLICE)):
             digest, location = table.popitem()
-            if location in self.pins:
-                self._cleared_in_use[location] = namespace + digest
-                self._cleared_but_held.setdefault(namespace + digest, []).insert(0, location)
-            else:
-                self.free(location)
+            self._free_cleared(namespace + digest, location)
             if digest not in stored_again:
                 gone.append(namespace + digest)
         if not table:
             self._cleared_tables.pop()
         self._discard(gone)
+
+    def _free_cleared(self, key: bytes, location: Location) -> None:
+        """At once, or when the holds and copies that use it have ended."""
+        if location in self.retentions.chunks:
+            self.unpin([location], self.retentions.forget(location))
+        if location in self.pins:
+            self._cleared_in_use[location] = key
+            self._cleared_but_held.setdefault(key, []).insert(0, location)
+        else:
+            self.free(location)
 
     def _find_cleared(self, namespace: bytes, digest: bytes) -> Location | None:
         unfreed = (table.get(digest) for its_namespace, table in self._cleared_tables if its_namespace == namespace)
@@ -297,10 +379,11 @@ class Index:
     def _new_table(self, shard: Shard) -> Table:
         family = self._families[shard.namespace] = self._family_of(shard.deployment.shards) or Family()
         table = family.tables[shard.namespace] = self._tables[shard.namespace] = {}
+        self.identities[shard.namespace] = shard.identity
         return table
 
     def _drop_table(self, namespace: bytes) -> None:
-        del self._tables[namespace], self._families.pop(namespace).tables[namespace]
+        del self._tables[namespace], self.identities[namespace], self._families.pop(namespace).tables[namespace]
 
     def _still_ready_to_evict(self) -> Iterator[Chunk]:
         def is_ready(chunk: Chunk) -> bool:
@@ -315,13 +398,39 @@ class Index:
             # A policy may name keys for ever.
             yield from map(bytes, islice(self._policy.victims(), self.chunks))
 
+    def _over_their_shares(self, search: Victims, excess: dict[str, int]) -> Iterator[Victim]:
+        """Chunks of the tenants in `excess`, which it lowers as it goes."""
+        assert self.shares
+        # Those of other tenants may stay at its front for long, and keep the ones that have gone from being dropped.
+        self._ready_to_evict = deque(dict.fromkeys(self._still_ready_to_evict()))
+        tenant_at = self.origins.tenant_at
+        ready = (
+            (family, digest)
+            for family, digest in self._ready_to_evict
+            if any(excess.get(tenant_at(table[digest]), 0) > 0 for table in family.tables.values() if digest in table)
+        )
+        for victim in search.among(ready, self.shares.keys_to_evict(excess, self._policy_order(), self.location_of)):
+            if (tenant := tenant_at(victim.location)) in excess:
+                excess[tenant] -= self.tier.footprint_of(victim.location)
+            yield victim
+
     def _defer(self, chunks: Iterable[Chunk]) -> None:
         for family, digest in chunks:
             family.deferred[digest] = None
             # So that the policy does not name it again for every store.
-            if keys := [namespace + digest for namespace, table in family.tables.items() if digest in table]:
-                with self._in_policy:
-                    self._policy.touch(keys)
+            self._tell_of_use(family.keys_of(digest))
+
+    def _pass_over_retained(self, victims: Iterable[Victim]) -> None:
+        """Or the policy would name them first for every store, for as long as they are retained."""
+        for family, digest in {(it.family, it.digest) for it in victims if it.location in self.retentions.chunks}:
+            self.touch_keys(family.keys_of(digest))
+
+    def _tell_of_use(self, keys: Sequence[bytes]) -> None:
+        if keys:
+            if self.shares:
+                self.shares.touch(list(filter(None, map(self.location_of, keys))))
+            with self._in_policy:
+                self._policy.touch(keys)
 
     def _evict(self, victims: Sequence[Victim]) -> None:
         for _, namespace, digest, location in victims:

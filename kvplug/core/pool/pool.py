@@ -12,7 +12,9 @@ from typing import Literal, Protocol
 
 from kvplug.core.errors import ClosedError
 from kvplug.core.faults import Faults
+from kvplug.core.pool.erasures import Erasures
 from kvplug.core.pool.index import Index
+from kvplug.core.pool.retentions import RetentionName
 from kvplug.core.pool.tickets import PendingStore, Ticket, Tickets
 from kvplug.core.registry import Shard
 from kvplug.core.steps import Steps, without_pauses
@@ -32,8 +34,11 @@ class CopyWatcher(Protocol):
 class Pool:
     """Every method's caller holds `lock`. Nothing waits, or resolves a future, while it has the lock."""
 
-    def __init__(self, index: Index, tickets: Tickets, watcher: CopyWatcher, faults: Faults) -> None:
+    def __init__(
+        self, index: Index, tickets: Tickets, watcher: CopyWatcher, faults: Faults, retain_share: float
+    ) -> None:
         self.lock = threading.Lock()
+        self.erasures, self.retain_share = Erasures(), retain_share
         self.index, self.tickets, self.faults = index, tickets, faults
         self._watcher, self._allocating = watcher, faults.contained(f"allocating in tier {index.name!r}")
         self._pinning_tickets: set[int] = set()
@@ -43,6 +48,14 @@ class Pool:
     @property
     def unpinned_bytes(self) -> int:
         return self.index.tier.capacity - self.index.pinned_bytes
+
+    def room_for(self, tenant: str) -> int:
+        """How many bytes one prompt of this tenant can be given."""
+        return min(self.unpinned_bytes, self.most_bytes_of(tenant)) if self.index.shares else self.unpinned_bytes
+
+    def most_bytes_of(self, tenant: str) -> int:
+        index = self.index
+        return index.shares.most_bytes(tenant, index.used_bytes) if index.shares else index.tier.capacity
 
     def hit_budget(self, owner: int, ticket: int | None = None, promised: Mapping[int, int] = _NONE) -> int | None:
         """How many more bytes the hit of this ticket, or a new one, may pin. None if nobody else has or wants room.
@@ -119,6 +132,8 @@ class Pool:
     def release_all(self, owner: int) -> Steps[None]:
         for number in self.tickets.of(owner):
             self._close(number)
+        for name in [name for name in self.index.retentions.open if name[0] == owner]:
+            self.end_retention(name)
         return self.finish_unpinning()
 
     def end(self, number: int) -> Steps[None]:
@@ -136,8 +151,20 @@ class Pool:
             self.index.unpin(locations, size)
             yield None
 
+    def catch_up(self) -> Steps[None]:
+        """Before anything is looked for: `finish_unpinning`, and remove the chunks that have expired."""
+        return self._unpin_and_expire() if self.index.ages else self.finish_unpinning()
+
+    def _unpin_and_expire(self) -> Steps[None]:
+        yield from self.finish_unpinning()
+        while self.index.remove_some_expired():
+            yield None
+
     def expire_holds(self) -> None:
-        """An expired hold matters only to the next call, so no timer is needed."""
+        """An expired hold or retention matters only to the next call, so no timer is needed."""
+        if (retentions := self.index.retentions).open and (now := self.tickets.clock()) >= retentions.next_deadline:
+            for name in retentions.expired(now):
+                self.end_retention(name)
         while (number := self.tickets.next_expired()) is not None:
             self._close(number)
             self.tickets.expired_holds += 1
@@ -155,6 +182,27 @@ class Pool:
         else:
             self._watcher.transferred(self.index.name, "read", ticket.copy_bytes, time.monotonic() - ticket.began)
 
+    # Retained prefixes
+
+    def retain_budget(self, tenant: str) -> int:
+        """How many more bytes this tenant may retain. With `tenant_share`, it gets that share of the room for it."""
+        retentions, shares = self.index.retentions, self.index.shares
+        most = int(self.index.tier.capacity * self.retain_share)
+        return min(
+            most - retentions.bytes, int(most * (shares.share if shares else 1)) - retentions.tenant_bytes[tenant]
+        )
+
+    def retain(self, name: RetentionName, seconds: float, shard: Shard, locations: list[Location]) -> bool:
+        """False if they do not fit the budget."""
+        retentions = self.index.retentions
+        new = sum(location not in retentions.chunks for location in locations)
+        if fits := not new or new * shard.size <= self.retain_budget(name[1]):
+            self.index.pin(retentions.add(name, self.tickets.clock() + seconds, locations, shard.size), shard.size)
+        return fits
+
+    def end_retention(self, name: RetentionName) -> None:
+        self._to_unpin += self.index.retentions.end(name).items()
+
     # A worker's store
 
     def reserve(
@@ -165,11 +213,13 @@ class Pool:
         None if the search for room is long, and has only got further: call again after a pause.
         """
         index, span, count = self.index, store.span, len(missing)
+        tenant, now = span.context.tenant, time.time()
         demands = [sum(map(_size_of, lacking)) for lacking in missing.values()]
         if sum(demands) > index.free_bytes:
             shards, before = store.registered.deployment.shards, [store.previous] if store.previous else []
             index.touch(shards, before)  # or another store might evict it while this one copies
-            if (met := index.make_room(demands, shards=shards, keep=[*before, *span.digests], may_pause=True)) is None:
+            met = index.make_room(demands, tenant, shards=shards, keep=[*before, *span.digests], may_pause=True)
+            if met is None:
                 return None
             count = met
         ticket = Ticket(owner, store=store)
@@ -179,7 +229,7 @@ class Pool:
             for chunk, lacking in islice(missing.items(), count):
                 for shard in lacking:
                     key = shard.namespace + span.digests[chunk]
-                    granted[shard.group][chunk] = index.reserve(key, shard.size)
+                    granted[shard.group][chunk] = index.reserve(key, shard.size, tenant, now)
                     ticket.reserved[key] = shard
                     ticket.copy_bytes += shard.chunk_bytes
         return self.tickets.add(ticket, expires=False), granted
@@ -194,18 +244,19 @@ class Pool:
         return ticket.store
 
     def reserve_passage(
-        self, owner: int, chunks: Mapping[bytes, Shard], budget: int
+        self, owner: int, chunks: Mapping[bytes, Shard], tenant: str, budget: int
     ) -> tuple[int, dict[bytes, Location], int]:
         """Leases leading chunks. Gives the lease, room under no key for those that are not cached, and their count."""
         sizes = list(accumulate(map(_size_of, chunks.values())))
         leading = dict(islice(chunks.items(), bisect_right(sizes, budget)))
         cached = self.begin_tier_write(leading)
-        new = self.begin_tier_read({key: shard for key, shard in leading.items() if key not in cached}, budget)
+        new = self.begin_tier_read({key: shard for key, shard in leading.items() if key not in cached}, tenant, budget)
         for key, location in new.items():
             self.index.free_when_unpinned(location, key)
         places = cached | new
         passing = {key: (chunks[key], places[key]) for key in takewhile(places.__contains__, leading)}
         ticket = Ticket(owner, [(chunks[key].size, [location]) for key, location in places.items()], passing=passing)
+        ticket.tenant = tenant
         return self.tickets.add(ticket, expires=False), new, len(passing)
 
     # A backing tier's calls. Each keeps its locations until it has really returned, however late that is.
@@ -221,26 +272,30 @@ class Pool:
         for key, location in locations.items():
             self.index.unpin([location], chunks[key].size)
 
-    def begin_tier_read(self, chunks: Mapping[bytes, Shard], budget: int) -> dict[bytes, Location]:
+    def begin_tier_read(self, chunks: Mapping[bytes, Shard], tenant: str, budget: int) -> dict[bytes, Location]:
         """Gives room to as many of the leading chunks as can have it.
 
         The room is under no key, so that a read which hangs keeps no store from caching the same chunk.
         """
-        index, locations = self.index, {}
-        fitting = index.make_room([shard.size for shard in chunks.values()], budget) or 0
+        index, locations, now = self.index, {}, time.time()
+        fitting = index.make_room([shard.size for shard in chunks.values()], tenant, budget) or 0
         with self._allocating:
             for key, shard in list(chunks.items())[:fitting]:
-                locations[key] = index.allocate(shard.size)
+                locations[key] = index.allocate(shard.size, tenant, now)
                 index.pin([locations[key]], shard.size)
         return locations
 
     def end_tier_read(
-        self, chunks: Mapping[bytes, Shard], locations: Mapping[bytes, Location], arrived: Iterable[bytes]
+        self, chunks: Mapping[bytes, Shard], locations: Mapping[bytes, Location], arrived: Mapping[bytes, float]
     ) -> None:
-        """Makes the chunks that arrived visible, unless a store was quicker, and frees the rest of the room."""
+        """Makes the chunks that arrived visible, unless a store was quicker, and frees the rest of the room.
+
+        `arrived` says when each was first stored.
+        """
         index = self.index
         self.end_tier_write(chunks, locations)
         kept = {key: (chunks[key], locations[key]) for key in arrived if not index.location_of(key)}
+        index.origins.stored_at.update({locations[key]: arrived[key] for key in kept})
         index.insert(kept)
         index.touch_keys(list(kept))
         for key in locations.keys() - kept.keys():

@@ -30,6 +30,8 @@ class Ticket:
     store: PendingStore | None = None
     passing: dict[bytes, tuple[Shard, Location]] | None = None
     """Chunks that are on their way to the backing tiers, past their queues."""
+    tenant: str = ""
+    """Of those chunks."""
     pinned_once: set[Location] | None = None
     held_bytes: int = 0
     copy_bytes: int = 0
@@ -45,7 +47,7 @@ class Tickets:
     def __init__(self, hold_seconds: float, clock: Callable[[], float]) -> None:
         self.open: dict[int, Ticket] = {}
         self.expired_holds = 0
-        self._hold_seconds, self._clock = hold_seconds, clock
+        self._hold_seconds, self.clock = hold_seconds, clock
         self._numbers = itertools.count(1)
         self._by_owner: dict[int, set[int]] = defaultdict(set)
         self._deadlines: OrderedDict[int, float] = OrderedDict()  # of the holds, soonest first
@@ -63,7 +65,7 @@ class Tickets:
         self.open[number] = ticket
         self._by_owner[ticket.owner].add(number)
         if expires:
-            self._deadlines[number] = self._clock() + self._hold_seconds
+            self._deadlines[number] = self.clock() + self._hold_seconds
         return number
 
     def get(self, owner: int, number: int) -> Ticket | None:
@@ -86,5 +88,5 @@ class Tickets:
 
     def next_expired(self) -> int | None:
         for number, deadline in self._deadlines.items():
-            return number if deadline <= self._clock() else None
+            return number if deadline <= self.clock() else None
         return None

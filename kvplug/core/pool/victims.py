@@ -32,19 +32,22 @@ class Victims:
         """`kept` are chunks of the prompt that is being stored. Neither they nor those before them are chosen."""
         self.newly_deferred: dict[Chunk, None] = {}
         """What was named while another chunk followed it."""
+        self.in_use: list[Victim] = []
+        """What was named while it was pinned."""
         self._families, self._pinned, self._kept = families, pinned, kept
         self._seen, self._most_deferred = set(kept), most_deferred
         self.has_stopped_early = False
         self._chosen_children: Counter[Chunk] = Counter()
 
+    def among(self, ready: Iterable[Chunk], keys: Iterable[bytes]) -> Iterator[Victim]:
+        """Only these chunks, and the deferred ones before them. `choose` may follow, once this has run out."""
+        return self._in_order(chain(ready, self._named(keys)))
+
     def choose(self, ready: Iterable[Chunk], policy_order: Iterable[bytes]) -> Iterator[Victim]:
         # The tables come after the policy, so that one which fails or forgets cannot wedge the pool.
-        for chunk in chain(ready, self._named(policy_order), self._all_chunks()):
-            if self._most_deferred <= 0:
-                self.has_stopped_early = True
-                return
-            if chunk not in self._seen and chunk not in self.newly_deferred:
-                yield from self._with_deferred_ancestors(*chunk)
+        yield from self._in_order(chain(ready, self._named(policy_order), self._all_chunks()))
+        if self.has_stopped_early:
+            return
         # All that is left comes before a chunk in use. A hit holds what it needs, so these may go as a last resort.
         for family, digest in self._kept:
             for ancestor in family.lineage(family.parents.get(digest)):
@@ -55,6 +58,14 @@ class Victims:
             if (family, digest) not in self._seen:
                 yield from self._unpinned(family, digest)
 
+    def _in_order(self, chunks: Iterable[Chunk]) -> Iterator[Victim]:
+        for chunk in chunks:
+            if self._most_deferred <= 0:
+                self.has_stopped_early = True
+                return
+            if chunk not in self._seen and chunk not in self.newly_deferred:
+                yield from self._with_deferred_ancestors(*chunk)
+
     def _with_deferred_ancestors(self, family: Family, digest: bytes) -> Iterator[Victim]:
         while family.child_counts.get(digest, 0) <= self._chosen_children.get((family, digest), 0):
             self._seen.add((family, digest))
@@ -64,6 +75,7 @@ class Victims:
                     yield Victim(family, namespace, digest, location)
                 elif location:
                     is_whole = False
+                    self.in_use.append(Victim(family, namespace, digest, location))
             if not is_whole or (parent := family.parents.get(digest)) is None:
                 return
             self._chosen_children[family, parent] += 1

@@ -185,7 +185,8 @@ class KVPlugStorage(internals.Storage):
             self._tell_status = None
             with suppress(kvplug.UnavailableError):
                 tell_status()
-        return model.opaque_keys(keys, salt=state and f"{self._engine.run} {state}")
+        # SGLang hides a request's own salt inside its keys, so the tenant is never known here.
+        return model.opaque_keys(keys, salt=state and f"{self._engine.run} {state}").without_tenant()
 
     def _look_up(self, lookup: Callable[[], T], miss: T) -> T:
         return self._decode_lookups.run(lookup, miss) if self._decode_lookups else lookup()

@@ -60,7 +60,7 @@ class PromptSegments:
                 cached = self._cached[segment] = lookup.result().tokens
                 recomputed = self._shared.recomputed
                 if part := part_to_load(segment, cached=cached, recomputed=recomputed, prefix=prefix, tokens=tokens):
-                    pieces[segment] = Piece(self._keys[segment].digests, segment.start, part.start, part.stop)
+                    pieces[segment] = Piece.of(self._keys[segment], segment.start, part.start, part.stop)
             if not pieces:
                 return
             batch = self._store.load(list(pieces.values()), self._shared.model.device)
@@ -88,7 +88,7 @@ class PromptSegments:
     def save(self, state: Any) -> None:
         """What the lookups did not find. That was computed, so no KV is stored a second time."""
         pieces = [
-            Piece(self._keys[segment].digests, segment.start, segment.start + cached, segment.stop)
+            Piece.of(self._keys[segment], segment.start, segment.start + cached, segment.stop)
             for segment, cached in self._cached.items()
             if cached < len(segment)
         ]

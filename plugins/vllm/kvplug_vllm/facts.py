@@ -108,3 +108,11 @@ class Prompt:
     adapter: Adapter | None = None
     params: Mapping[str, Any] = field(default_factory=dict)
     """The request's `kv_transfer_params`."""
+
+
+class Hint(NamedTuple):
+    """One action of a request's `kv_hints`."""
+
+    message: str
+    action: str
+    payload: Mapping[str, Any]

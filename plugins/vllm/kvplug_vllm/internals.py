@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 import kvplug
 from kvplug_vllm import releases
-from kvplug_vllm.facts import Adapter, Engine, Prompt
+from kvplug_vllm.facts import Adapter, Engine, Hint, Prompt
 from kvplug_vllm.plugin import TESTED_VERSIONS
 
 Table: TypeAlias = Mapping[str, Sequence[int | None]]
@@ -138,6 +138,19 @@ class Request:
     @property
     def is_salted(self) -> bool:
         return bool(self._request.cache_salt)
+
+    @property
+    def salt(self) -> str | None:
+        return self._request.cache_salt  # type: ignore[no-any-return]
+
+    @property
+    def hints(self) -> list[Hint]:
+        """Those of the versions that vLLM's own offloading takes."""
+        envelope = releases.kv_hints(self._request)
+        if envelope is None or envelope.protocol_version != "0.1":
+            return []
+        known = (action for action in envelope.actions if action.action_version.partition(".")[0] == "1")
+        return [Hint(envelope.message_id, action.action_type, action.payload) for action in known]
 
     @property
     def has_more_than_text(self) -> bool:

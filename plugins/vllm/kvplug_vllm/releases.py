@@ -169,6 +169,11 @@ def _group_from_spec(group: Any) -> SimpleNamespace:
 # The scheduler
 
 
+def kv_hints(request: Any) -> Any:
+    """Older releases have none."""
+    return getattr(request, "kv_hints", None)
+
+
 def may_load(request: Any) -> bool:
     return not (request.skip_reading_external_kv if RELEASE >= 34 else request.skip_reading_prefix_cache)
 

@@ -20,6 +20,7 @@ from kvplug_vllm.internals import BlockEvents, BlockPool, Request, Scheduled, Ta
 from kvplug_vllm.keys import KeyRecipe, Options
 from kvplug_vllm.messages import Hello, Plan, Results
 from kvplug_vllm.pace import Pace
+from kvplug_vllm.retaining import Retainer
 
 log = logging.getLogger("kvplug")
 
@@ -68,6 +69,7 @@ class SchedulerHalf:
         )
         self._announcer = Announcer(self.model, events, loads=engine.loads) if events else None
         self._announced_resets = 0
+        self._retainer = Retainer(self._scheduler)
         self._chunk = self.model.chunk_tokens
         self._requests: dict[str, Tracked] = {}
         self._refusals: dict[str, str] = {}
@@ -100,6 +102,8 @@ class SchedulerHalf:
 
     def begin(self, request: Request) -> None:
         self.pace.arrive(request)
+        if hints := request.hints:
+            self._retainer.arrive(request.id, request.salt, hints)
         if request.adapter:
             name = self._adapters.name(request.adapter, self._pool.resets)
             self._unnamed[request.id] = request, name, time.monotonic() + NAMING_SECONDS
@@ -203,6 +207,7 @@ class SchedulerHalf:
                 self._counts["loaded_tokens"] += job.end - job.start
             elif job.request in self._requests:
                 self._counts["failed_loads"] += 1
+        self._retainer.jobs_finished(item.job.id for item in finished)
         return finished
 
     def finish(self, request_id: str, table: Table) -> str | None:
@@ -216,7 +221,8 @@ class SchedulerHalf:
             last = self._pool.up_to_last_state(request, table) if self._engine.has_state else (table, request.settled)
             if job := self._save(known, *last):
                 self._earlier_saves.append(job.id)
-        self._scheduler.finish(request_id)
+        keys = self._scheduler.keys(request_id)
+        self._retainer.finish(request_id, keys, self._scheduler.finish(request_id))
         return self._refusals.pop(request_id, None)
 
     def reset(self) -> None:

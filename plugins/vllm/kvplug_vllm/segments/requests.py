@@ -87,14 +87,14 @@ class SegmentRequest:
         assert self.known
         pieces, self._unsaved = [], deque()
         for segment, lookup in self._lookups.items():
-            cached, digests = lookup.result().tokens, self._keys[segment].digests
+            cached, keys = lookup.result().tokens, self._keys[segment]
             part = part_to_load(
                 segment, cached=cached, recomputed=recomputed, prefix=prefix, tokens=self.request.tokens
             )
             if part and self.known.loads:
-                pieces.append(Piece(digests, segment.start, part.start, part.stop))
+                pieces.append(Piece.of(keys, segment.start, part.start, part.stop))
             if cached < len(segment) and self.known.saves:
-                self._unsaved.append(Piece(digests, segment.start, segment.start + cached, segment.stop))
+                self._unsaved.append(Piece.of(keys, segment.start, segment.start + cached, segment.stop))
         return Load(computed, prefix, pieces)
 
     def take_saves(self, computed: int) -> list[Piece]:

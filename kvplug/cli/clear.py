@@ -1,0 +1,128 @@
+"""`kvplug clear`."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Annotated
+
+import msgspec
+import typer
+
+from kvplug.cli import tenants
+from kvplug.cli.connecting import AddressText, Wait, connected, has_only_tiers, reporting
+from kvplug.cli.options import AsJson, ConfigFile, print_json
+from kvplug.cli.tiers import clear_directly
+from kvplug.config import load_config
+from kvplug.core import calls
+from kvplug.core.contents import Cleared, ClearError, TierCleared
+from kvplug.core.errors import suggestion
+from kvplug.core.keys import portable
+from kvplug.core.status import Status
+
+_UNLABELLED_REMAIN = (
+    "Chunks without a tenant's label may remain ({where}), and some may be this tenant's: the first release and SGLang "
+    "store no label. `kvplug clear --unlabelled` removes them, together with the chunks of requests that had no salt."
+)
+_ENGINES_REMAIN = "Engines' own caches and other hosts' servers were not touched; see docs/tenants.md."
+
+
+def clear(
+    config: ConfigFile = None,
+    address: AddressText = None,
+    model: Annotated[str | None, typer.Option(help="Only the models of this name.")] = None,
+    tier: Annotated[str | None, typer.Option(help="Only this tier, by the name that `status` shows.")] = None,
+    salt: tenants.Salt = None,
+    label: tenants.Label = None,
+    unlabelled: tenants.Unlabelled = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count what would be removed.")] = False,
+    confirm: Annotated[bool, typer.Option("--confirm", help="Show what would be removed, and ask first.")] = False,
+    wait: Wait = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Remove cached KV from a server, or from the tiers of a config without one: all, or a model's, tenant's or tier's.
+
+    Exits with 1 if a tier does not confirm it.
+    """
+    status: Status | None = None
+    run: Callable[[calls.Clear], Cleared]
+    with reporting(as_json), ExitStack() as cleanup:
+        tenant, settings = tenants.chosen_tenant(salt, label, unlabelled), load_config(config)
+        call = calls.Clear(model and portable(model), tier and portable(tier), tenant, dry_run)
+        if has_only_tiers(settings, address):
+            run = partial(clear_directly, settings)
+        else:
+            run = (connection := cleanup.enter_context(connected(config, address, wait, False))).call
+            status = connection.call(calls.GetStatus())
+        if confirm and not dry_run:
+            preview = msgspec.structs.replace(call, dry_run=True)
+            typer.echo(_report(preview, run(preview), status), err=True)
+            typer.confirm("Remove them?", abort=True, err=True)
+        result = run(call)
+
+    names = {known.name for known in status.models} if status else set()
+    if model is not None and names and model not in names and not result.chunks:
+        logging.getLogger("kvplug").warning("no model named %r is registered; %s", model, suggestion(model, names))
+    if as_json:
+        print_json(_as_dict(call, result, status))
+    else:
+        print(_report(call, result, status))
+    result.check()
+
+
+def _pool_chunks(result: Cleared, status: Status | None) -> int:
+    return sum(tier.chunks or 0 for tier in result.tiers if status and tier.tier == status.tiers[0].name)
+
+
+def _as_dict(call: calls.Clear, result: Cleared, status: Status | None) -> dict[str, object]:
+    failure = {}
+    try:
+        result.check()
+    except ClearError as error:
+        failure = {"ok": False, "error": portable(str(error))}
+    return {
+        "ok": True,
+        "model": call.model,
+        "tier": call.tier,
+        "pool_chunks_removed": 0 if call.dry_run else _pool_chunks(result, status),
+        "tenant": call.tenant,
+        "dry_run": call.dry_run,
+        "reached_pool": status is not None,
+        "tiers": result.tiers,
+        "unlabelled_may_remain": result.unlabelled_may_remain,
+        **failure,
+    }
+
+
+def _report(call: calls.Clear, result: Cleared, status: Status | None) -> str:
+    what = "all models" if call.model is None else f"model {call.model!r}"
+    if call.tenant is not None:
+        what = f"the chunks of tenant {call.tenant} in {what}" if call.tenant else f"the unlabelled chunks of {what}"
+    where = f"tier {call.tier!r}" if call.tier else "all tiers"
+    pool = "the pool of a running engine was not reached"
+    if status:
+        pool = f"removed {_pool_chunks(result, status):,} chunks from the pool"
+    if call.dry_run:
+        headline = f"This would clear {what} from {where}."
+    elif any(tier.error for tier in result.tiers):
+        headline = f"Could not clear {what} from {where}; {pool}."
+    else:
+        headline = f"Cleared {what} from {where}; {pool}."
+    lines = [headline, *(f"  {tier.tier}: {_outcome(tier, call.dry_run)}" for tier in result.tiers)]
+    if all(tier.chunks == 0 for tier in result.tiers):
+        lines.append("Nothing matched. `kvplug ls` shows what there is.")
+    if result.unlabelled_may_remain:
+        left = [(tier.tier, tier.unlabelled_chunks) for tier in result.tiers if tier.unlabelled_chunks != 0]
+        counts = (f"an unknown number in {name}" if count is None else f"{count:,} in {name}" for name, count in left)
+        lines.append(_UNLABELLED_REMAIN.format(where=", ".join(counts)))
+    if call.tenant and not call.dry_run:
+        lines.append(_ENGINES_REMAIN)
+    return "\n".join(lines)
+
+
+def _outcome(tier: TierCleared, dry_run: bool) -> str:
+    if tier.error:
+        return f"NOT CONFIRMED: {tier.error}"
+    if tier.chunks is None:
+        return "it cannot count its chunks" if dry_run else "cleared; it does not count what it removes"
+    return f"{tier.chunks:,} chunks" if dry_run else f"removed {tier.chunks:,} chunks"

@@ -1,0 +1,109 @@
+"""Jobs that go through all of a tier's chunks: erasing a tenant, counting and listing. Each may block for minutes."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from kvplug.core.backing.sealed import ReadResult, SealedTier
+from kvplug.core.contents import ChunkCount, Tally, TierCleared
+from kvplug.core.envelope import HEADER_BYTES, Header, Origin
+from kvplug.core.errors import UnavailableError
+from kvplug.core.keys import KEY_BYTES, tenant_of
+from kvplug.core.namespace import MODEL_PREFIX_BYTES
+from kvplug.core.tiers import implements
+
+UNKNOWN_MODEL = "unknown "
+HEADERS_IN_A_READ = 32
+_PAGE_NAMES = 1000
+
+
+class Watcher(NamedTuple):
+    """How a job tells its caller that it is getting on. Either function may raise, to stop the job."""
+
+    progress: Callable[[float], None] = lambda extra_seconds: None
+    """A step has ended. The next one may take this much longer than a call should."""
+    removed: Callable[[list[bytes]], None] = lambda keys: None
+
+
+def clear(
+    tier: str, sealed: SealedTier, prefix: bytes, tenant: str | None, dry_run: bool, watcher: Watcher
+) -> TierCleared:
+    """Removes the chunks with a prefix: all, or one tenant's, or with the tenant "" those that have none."""
+    if tenant is not None:
+        return _erase(tier, sealed, prefix, tenant, dry_run, watcher)
+    if dry_run:
+        can_list = implements(sealed.tier, "keys")
+        return TierCleared(tier, sum(1 for _ in _names(sealed, prefix, watcher)) if can_list else None)
+    count = sealed.tier.clear(prefix)
+    return TierCleared(tier, count if type(count) is int else None)
+
+
+def _erase(tier: str, sealed: SealedTier, prefix: bytes, tenant: str, dry_run: bool, watcher: Watcher) -> TierCleared:
+    plugin, has_labels, began = sealed.tier, sealed.names.have_labels, time.monotonic()
+    if not implements(plugin, "keys"):
+        if not has_labels:
+            raise UnavailableError(
+                "it cannot erase by tenant, since its plugin has neither `clear_tenant` nor `keys`; "
+                "clear the whole tier instead"
+            )
+        return TierCleared(tier, None if dry_run else plugin.clear_tenant(prefix, tenant), None if tenant else 0)
+
+    removed = unlabelled = 0
+
+    def tenants_names() -> Iterator[bytes]:
+        nonlocal unlabelled
+        for name, its_tenant in _with_tenants(sealed, prefix, watcher):
+            if its_tenant == tenant:
+                yield name
+            elif not its_tenant:
+                unlabelled += 1
+
+    for page in pages(tenants_names(), _PAGE_NAMES):
+        removed += len(page)
+        if not dry_run:
+            plugin.delete(page)
+            if not has_labels and any(plugin.contains(page)):
+                raise UnavailableError("it still has chunks that it was told to delete")
+            watcher.removed([name[:KEY_BYTES] for name in page])
+    if has_labels and not dry_run:
+        watcher.progress(2 * (time.monotonic() - began))  # it may list everything again
+        removed += plugin.clear_tenant(prefix, tenant) or 0
+    return TierCleared(tier, removed, unlabelled)
+
+
+def list_chunks(tier: str, sealed: SealedTier, prefix: bytes, watcher: Watcher) -> list[ChunkCount]:
+    if not implements(sealed.tier, "keys"):
+        raise UnavailableError("its plugin cannot list its chunks")
+    tally = Tally(tier)
+    for name, found in _with_headers(sealed, prefix, watcher):
+        origin, size = (found.origin, found.payload_bytes) if isinstance(found, Header) else (Origin(), 0)
+        model = origin.model or UNKNOWN_MODEL + name[:MODEL_PREFIX_BYTES].hex()
+        tally.add((model, origin.revision, origin.tenant or tenant_of(name)), HEADER_BYTES + size, origin.stored_at)
+    return list(tally.counts.values())
+
+
+def pages(names: Iterable[bytes], size: int) -> Iterator[list[bytes]]:
+    left = iter(names)
+    while page := list(islice(left, size)):
+        yield page
+
+
+def _names(sealed: SealedTier, prefix: bytes, watcher: Watcher) -> Iterator[bytes]:
+    for page in pages(sealed.tier.keys(), _PAGE_NAMES):
+        watcher.progress(0)
+        yield from (name for name in page if name.startswith(prefix))
+
+
+def _with_headers(sealed: SealedTier, prefix: bytes, watcher: Watcher) -> Iterator[tuple[bytes, ReadResult]]:
+    for page in pages(_names(sealed, prefix, watcher), HEADERS_IN_A_READ):
+        headers = sealed.read_headers(page)
+        watcher.progress(0)
+        yield from ((name, found) for name, found in zip(page, headers, strict=True) if found is not None)
+
+
+def _with_tenants(sealed: SealedTier, prefix: bytes, watcher: Watcher) -> Iterator[tuple[bytes, str]]:
+    if sealed.names.have_labels:
+        return ((name, tenant_of(name)) for name in _names(sealed, prefix, watcher))
+    with_headers = _with_headers(sealed, prefix, watcher)
+    return ((name, found.origin.tenant if isinstance(found, Header) else "") for name, found in with_headers)

@@ -1,0 +1,122 @@
+"""Deletes one tier's chunks when they expire. That none is served after that is up to whoever reads it."""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+
+from kvplug.core.backing.inventory import HEADERS_IN_A_READ, pages
+from kvplug.core.backing.sealed import SealedTier
+from kvplug.core.envelope import Header, UnknownFormatError, has_expired
+from kvplug.core.faults import Faults
+from kvplug.core.keys import KEY_BYTES
+from kvplug.core.tiers import implements
+
+log = logging.getLogger("kvplug")
+
+_TICK_SECONDS = 0.25
+_SWEEPS_IN_A_LIFETIME, _LEAST_SWEEP_GAP_SECONDS = 4, 1.0
+_RETRY_SECONDS = 2.0
+# About two million chunks.
+_MOST_REMEMBERED_BYTES = 128 * 1024**2
+
+
+class Sweeper:
+    """A sweep reads every chunk's header, and remembers those that will expire before the next sweep.
+
+    It remembers this service's own writes too, which are all that it knows of a tier that cannot list its chunks.
+    """
+
+    def __init__(
+        self, name: str, sealed: SealedTier, faults: Faults, on_expired: Callable[[list[bytes]], None]
+    ) -> None:
+        assert sealed.max_age_seconds
+        self._name, self._sealed, self._faults, self._on_expired = name, sealed, faults, on_expired
+        self._max_age = sealed.max_age_seconds
+        self._gap = max(self._max_age / _SWEEPS_IN_A_LIFETIME, _LEAST_SWEEP_GAP_SECONDS)
+        self._slot_seconds = min(max(self._max_age / 1000, _TICK_SECONDS), 600)
+        self._names_by_slot: dict[int, bytearray] = {}  # each name follows its length; a list would be twice as large
+        self._remembered_bytes = 0
+        self._written: deque[tuple[bytes, float]] = deque()
+        self._can_list = implements(sealed.tier, "keys")
+        self._sweep_at = 0.0 if self._can_list else math.inf
+        self._closed = threading.Event()
+        if not self._can_list:
+            log.warning(
+                "tier %r cannot list its chunks, so of those that expire it deletes only what this process wrote, or "
+                "what a request asks for; none is served",
+                name,
+            )
+        self._thread = threading.Thread(target=self._run, name=f"kvplug expiring {name}", daemon=True)
+        self._thread.start()
+
+    def written(self, names_and_times: Iterable[tuple[bytes, float]]) -> None:
+        """For any thread."""
+        self._written.extend(names_and_times)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join(_TICK_SECONDS)
+
+    def _run(self) -> None:
+        pause = 0.0
+        while not self._closed.wait(pause):
+            pause = _RETRY_SECONDS
+            with self._faults.contained(f"deleting expired chunks of tier {self._name!r}"):
+                self._delete_due()
+                if time.monotonic() >= self._sweep_at:
+                    self._sweep()
+                pause = _TICK_SECONDS
+
+    def _sweep(self) -> None:
+        began = rested_at = checked_at = time.monotonic()
+        for page in pages(self._sealed.tier.keys(), HEADERS_IN_A_READ):
+            self._delete_expired(page)
+            if time.monotonic() > checked_at + _TICK_SECONDS:
+                self._delete_due()
+                checked_at = time.monotonic()
+            # Half of the time, the tier and the GIL are left to requests.
+            if self._closed.wait(min(time.monotonic() - rested_at, _TICK_SECONDS)):
+                return
+            rested_at = time.monotonic()
+        self._sweep_at = max(began + self._gap, time.monotonic() + _LEAST_SWEEP_GAP_SECONDS)
+
+    def _delete_due(self) -> None:
+        while self._written:
+            self._remember(*self._written.popleft())
+        now = time.time() // self._slot_seconds
+        for slot in sorted(slot for slot in self._names_by_slot if slot <= now):
+            for page in pages(dict.fromkeys(_unpacked(self._names_by_slot[slot])), HEADERS_IN_A_READ):
+                if self._closed.is_set():
+                    return
+                self._delete_expired(page)
+            self._remembered_bytes -= len(self._names_by_slot.pop(slot))
+
+    def _delete_expired(self, names: list[bytes]) -> None:
+        """By what their headers say now, since a chunk may have been stored again."""
+        expired = []
+        for name, found in zip(names, self._sealed.read_headers(names), strict=True):
+            stored_at = found.origin.stored_at if isinstance(found, Header) else 0
+            if not has_expired(stored_at, self._max_age):
+                self._remember(name, stored_at)
+            elif not (found is None or isinstance(found, UnknownFormatError)):
+                expired.append(name)
+        if expired and not self._closed.is_set():
+            self._sealed.tier.delete(expired)
+            self._on_expired([name[:KEY_BYTES] for name in expired])
+
+    def _remember(self, name: bytes, stored_at: float) -> None:
+        now = time.time()
+        seconds_left = stored_at + self._max_age - now
+        if (seconds_left <= 1.5 * self._gap or not self._can_list) and self._remembered_bytes < _MOST_REMEMBERED_BYTES:
+            slot = int((now + max(seconds_left, 0)) // self._slot_seconds) + 1
+            self._names_by_slot.setdefault(slot, bytearray()).extend(bytes([len(name)]) + name)
+            self._remembered_bytes += 1 + len(name)
+
+
+def _unpacked(names: bytearray) -> Iterator[bytes]:
+    at = 0
+    while at < len(names):
+        yield bytes(names[at + 1 : (at := at + 1 + names[at])])

@@ -1,0 +1,68 @@
+"""Takes room first from the tenants that hold more than their share of the pool. It exists only with `tenant_share`."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+
+from kvplug.core.pool.origins import Origins
+from kvplug.core.tiers import Location
+
+# Going through all of the policy's order would cost each store as much as the other tenants have chunks.
+_MOST_PASSED_OVER = 64
+
+
+class Shares:
+    def __init__(self, share: float, capacity: int, origins: Origins) -> None:
+        self.share, self.share_bytes = share, int(share * capacity)
+        self._capacity, self._origins = capacity, origins
+        self._over_share: set[str] = set()
+        self._oldest_first: dict[str, OrderedDict[Location, bytes]] = {}  # each tenant's keys
+
+    def add(self, location: Location, key: bytes) -> None:
+        self._oldest_first.setdefault(self._origins.tenant_at(location), OrderedDict())[location] = key
+
+    def touch(self, head_first: list[Location]) -> None:
+        for location in reversed(head_first):
+            self._oldest_first[self._origins.tenant_at(location)].move_to_end(location)
+
+    def remove(self, location: Location, tenant: str) -> None:
+        if (keys := self._oldest_first.get(tenant)) and keys.pop(location, None) and not keys:
+            del self._oldest_first[tenant]
+        self.recount(tenant)
+
+    def recount(self, tenant: str) -> None:
+        (self._over_share.add if self.room_in_share(tenant) < 0 else self._over_share.discard)(tenant)
+
+    def room_in_share(self, tenant: str) -> int:
+        return self.share_bytes - self._origins.tenant_bytes.get(tenant, 0)
+
+    def most_bytes(self, tenant: str, used_bytes: int) -> int:
+        """What a tenant can come to hold: its share, or all that the others do not hold within theirs."""
+        others = used_bytes - self._origins.tenant_bytes.get(tenant, 0)
+        within_shares = others + sum(map(self.room_in_share, self._over_share - {tenant}))
+        return max(self.share_bytes, self._capacity - within_shares)
+
+    def excess(self, tenant: str, demand: int) -> dict[str, int]:
+        """By how much tenants would be over their shares, if this one got `demand` more bytes."""
+        excess = {other: -self.room_in_share(other) for other in self._over_share}
+        if demand > (room := self.room_in_share(tenant)):
+            excess[tenant] = demand - room
+        return excess
+
+    def keys_to_evict(
+        self, excess: dict[str, int], policy_order: Iterable[bytes], locate: Callable[[bytes], Location | None]
+    ) -> Iterator[bytes]:
+        """Of the tenants in `excess`, which the caller lowers as it takes their chunks.
+
+        They come in the policy's order while that names mostly theirs, and then least recently used first.
+        """
+        passed_over = 0
+        for key in policy_order:
+            if (location := locate(key)) and excess.get(self._origins.tenant_at(location), 0) > 0:
+                yield key
+            elif (passed_over := passed_over + 1) >= _MOST_PASSED_OVER:
+                break
+        for tenant in sorted(excess, key=excess.__getitem__, reverse=True):
+            for key in self._oldest_first.get(tenant, {}).values():
+                if excess[tenant] <= 0:
+                    break
+                yield key

@@ -1,0 +1,88 @@
+"""Keeps the prefixes that requests ask to have retained, with the `kv_hints` that vLLM's own offloading takes."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated
+
+import msgspec
+
+import kvplug
+from kvplug.connector import Job, Scheduler
+from kvplug_vllm.facts import Hint
+
+log = logging.getLogger("kvplug")
+
+# As in vLLM.
+_RETAIN, _RELEASE = "cpu.retain", "cpu.release"
+_DEFAULT_SECONDS, _MOST_SECONDS = 300, 3600
+
+
+class _Payload(msgspec.Struct):
+    lease_id: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+    ttl_s: Annotated[float, msgspec.Meta(gt=0)] | None = None
+
+
+@dataclass
+class _Wish:
+    """What one request wants retained, once it has ended and its saves have finished."""
+
+    message: str
+    tenant: str
+    seconds_by_name: dict[str, float] = field(default_factory=dict)
+    keys: kvplug.Keys | None = None
+    open_jobs: set[int] = field(default_factory=set)
+
+
+class Retainer:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._of_running: dict[str, _Wish] = {}
+        self._of_finished: list[_Wish] = []
+        self._ignored = 0
+
+    def arrive(self, request_id: str, salt: str | None, hints: Sequence[Hint]) -> None:
+        """Releases take effect now. A lease belongs to its tenant, so no other can release it."""
+        wish = _Wish(hints[0].message, "" if salt is None else kvplug.tenant_label(salt))
+        for hint in hints:
+            if hint.action not in (_RETAIN, _RELEASE):
+                continue
+            try:
+                payload = msgspec.convert(hint.payload, _Payload)
+            except msgspec.ValidationError as error:
+                self._ignored += 1
+                if self._ignored.bit_count() == 1:
+                    log.warning("a %s hint is ignored (%d so far): %s", hint.action, self._ignored, error)
+                continue
+            if hint.action == _RELEASE:
+                self._release(wish, payload.lease_id)
+            else:
+                seconds = min(payload.ttl_s or _DEFAULT_SECONDS, _MOST_SECONDS)
+                wish.seconds_by_name[payload.lease_id] = max(seconds, wish.seconds_by_name.get(payload.lease_id, 0))
+        if wish.seconds_by_name:
+            self._of_running[request_id] = wish
+
+    def finish(self, request_id: str, keys: kvplug.Keys | None, open_jobs: Iterable[Job]) -> None:
+        if (wish := self._of_running.pop(request_id, None)) and keys:
+            wish.keys, wish.open_jobs = keys, {job.id for job in open_jobs}
+            self._of_finished.append(wish)
+            self.jobs_finished(())
+
+    def jobs_finished(self, jobs: Iterable[int]) -> None:
+        if not self._of_finished:
+            return
+        finished = set(jobs)
+        for wish in self._of_finished:
+            wish.open_jobs -= finished
+            if wish.keys and not wish.open_jobs:
+                for name, seconds in wish.seconds_by_name.items():
+                    self._scheduler.retain(wish.keys, name, seconds)
+        self._of_finished = [wish for wish in self._of_finished if wish.open_jobs]
+
+    def _release(self, releasing: _Wish, name: str) -> None:
+        releasing.seconds_by_name.pop(name, None)
+        for wish in (*self._of_running.values(), *self._of_finished):
+            # The samples of one request each bring the same hints, and must not undo one another's.
+            if wish.tenant == releasing.tenant and wish.message != releasing.message:
+                wish.seconds_by_name.pop(name, None)
+        self._scheduler.stop_retaining(releasing.tenant, name)
