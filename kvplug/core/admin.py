@@ -49,6 +49,7 @@ def status(state: State, call: calls.GetStatus) -> Steps[Status]:
         counters=state.recorder.counters(pool.tickets.expired_holds),
         faults=pool.faults.counts(),
         workers=workers.status(),
+        loads=state.recorder.loads.by_model(),
     )
 
 

@@ -62,6 +62,8 @@ class Found(msgspec.Struct, frozen=True, array_like=True):
     """There may be a hit, but not yet the room or a tier's time for all of it. Nothing is held."""
     is_cut_short: bool = False
     """The tiers have more than there was room for."""
+    sources: list[tuple[str, int, int]] = []
+    """For each part of the hit that comes from a backing tier: the tier, the first token and the end."""
 
 
 class Lease(msgspec.Struct, frozen=True, array_like=True):
@@ -76,6 +78,8 @@ class Lease(msgspec.Struct, frozen=True, array_like=True):
     """How often the model has been cleared. A store of several spans gives up when this changes."""
     is_too_long: bool = False
     """Whether chunks were refused because the prompt is too long for the pool. `ReservePassage` can take them."""
+    sources: dict[int, str] = {}
+    """By index in the span, the backing tier from which a `Read` has fetched a chunk."""
 
 
 class Passage(msgspec.Struct, frozen=True, array_like=True):
@@ -150,6 +154,14 @@ class CountRequest(OwnerCall, frozen=True):
     """Where its hit ended, if another host had less than this one."""
     is_counted: bool = True
     """False if another host counts it."""
+
+
+class CountLoad(OwnerCall, frozen=True):
+    """Tokens have arrived in an engine's memory. Only one of the engine's processes says so."""
+
+    tokens_by_tier: dict[str, Count]
+    prefill_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    """What computing them would have taken, if the engine has measured its prefill."""
 
 
 class Claim(OwnerCall, frozen=True):

@@ -25,6 +25,8 @@ class Cleared(msgspec.Struct, frozen=True):
     """From `Cache.clear`."""
 
     tiers: list[TierCleared]
+    models: list[str] = []
+    """If `model` was a served name: the stored names that it stood for."""
 
     @property
     def chunks(self) -> int:

@@ -76,6 +76,10 @@ def count_request(state: State, call: calls.CountRequest) -> None:
     state.recorder.count_request(call)
 
 
+def count_load(state: State, call: calls.CountLoad) -> None:
+    state.recorder.loads.add(state.registry.get(call.owner).registration, call.tokens_by_tier, call.prefill_seconds)
+
+
 def count_pooled(state: State, call: calls.CountPooled) -> Steps[int]:
     prompt = Prompt(state.registry.get(call.owner), call.digests)
     yield from state.pool.catch_up()

@@ -59,6 +59,10 @@ class Registration(msgspec.Struct, frozen=True, kw_only=True):
     """Whether a hit here needs only those `local_ranks`, since the engine asks its other hosts too. In no key."""
     set_apart: str = ""
     """Why the engine shares no KV, where only it can know. It is no part of any key either."""
+    served_name: str = ""
+    """What the engine's users call the model. In no key."""
+    process: int = 0
+    """The id of the registering process, as it sees it in its own container. In no key."""
 
     def __post_init__(self) -> None:
         if not self.groups:

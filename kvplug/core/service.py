@@ -20,6 +20,7 @@ HANDLERS: dict[type[calls.Call], Callable[[State, Any], Any]] = {
     calls.Lookup: lookups.lookup,
     calls.Exists: lookups.exists,
     calls.CountRequest: lookups.count_request,
+    calls.CountLoad: lookups.count_load,
     calls.CountPooled: lookups.count_pooled,
     calls.Claim: lookups.claim,
     calls.Release: lookups.release,

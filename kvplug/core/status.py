@@ -49,6 +49,10 @@ class ModelStatus(msgspec.Struct, frozen=True, kw_only=True):
     """Why it shares no KV with another engine that seems to serve the same model, present or the last to leave."""
     ranks_elsewhere: int = 0
     """How many of its ranks are on other hosts, and so will never register here."""
+    served_name: str = ""
+    """What the engine's users call the model, if the engine has said."""
+    processes: list[int] = []
+    """The ids of the processes that have registered it, as they see them in their own containers."""
 
 
 class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,6 +67,16 @@ class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     state: PinningState
 
 
+class ModelLoads(msgspec.Struct, kw_only=True):
+    """What the engines that serve one model under one name have loaded since the service started."""
+
+    name: str
+    served_name: str
+    tokens_by_tier: dict[str, int] = {}
+    saved_prefill_seconds: float | None = None
+    """None if none of these engines had measured its prefill."""
+
+
 class Counters(msgspec.Struct, kw_only=True):
     lookups: int = 0
     asked_tokens: int = 0
@@ -74,6 +88,13 @@ class Counters(msgspec.Struct, kw_only=True):
     """Offered for storing when there was no room."""
     expired_holds: int = 0
     dropped_events: int = 0
+    loaded_tokens: int = 0
+    """What arrived in engines' memory, once for each request. A hit counts when it is found, whether loaded or not."""
+    loaded_tokens_by_tier: dict[str, int] = {}
+    saved_prefill_seconds: float | None = None
+    """What engines would have taken to compute the loaded tokens. None while no engine has measured its prefill."""
+    untimed_tokens: int = 0
+    """The loaded tokens that `saved_prefill_seconds` leaves out, because their engine had not measured its prefill."""
 
 
 class Status(msgspec.Struct, frozen=True, kw_only=True):
@@ -88,8 +109,11 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     """The caches that are open on this service."""
     workers: list[WorkerStatus] = []
     """Those of them that copy on a GPU."""
+    refused_clients: int = 0
+    """How often a server has refused a client that it cannot serve."""
+    loads: list[ModelLoads] = []
 
     @property
     def hit_rate(self) -> float:
-        """The share of the tokens looked up that were found."""
+        """The share of the tokens looked up that were found, also if the engine's own cache then served them."""
         return self.counters.hit_tokens / (self.counters.asked_tokens or 1)

@@ -10,6 +10,7 @@ from kvplug.core.events import Change, ChunksCleared, ChunksRemoved, ChunksStore
 from kvplug.core.observe.accounts import Accounts, LookupRecord, RequestKey
 from kvplug.core.observe.changes import Journal
 from kvplug.core.observe.delivery import EventDelivery
+from kvplug.core.observe.loads import Loads
 from kvplug.core.observe.workers import Workers
 from kvplug.core.status import Counters
 from kvplug.core.steps import Steps, slices
@@ -19,7 +20,7 @@ class Recorder:
     """The caller holds the pool's lock, except for `transferred`. It is the index's `IndexWatcher`."""
 
     def __init__(self, pool: str, events: EventDelivery) -> None:
-        self.events, self.journal, self.workers = events, Journal(pool), Workers()
+        self.events, self.journal, self.workers, self.loads = events, Journal(pool), Workers(), Loads()
         self._pool, self._accounts = pool, Accounts(pool, events)
         self._pooled_chunks = 0
 
@@ -78,7 +79,7 @@ class Recorder:
             self._accounts.count_request(request)
 
     def counters(self, expired_holds: int) -> Counters:
-        counters = copy.deepcopy(self._accounts.counters)
+        counters = copy.deepcopy(self.loads.added_to(self._accounts.counters))
         return msgspec.structs.replace(counters, expired_holds=expired_holds, dropped_events=self.events.dropped)
 
     def _publish(self, change: Change) -> None:
