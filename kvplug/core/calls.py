@@ -62,8 +62,10 @@ class Found(msgspec.Struct, frozen=True, array_like=True):
     """There may be a hit, but not yet the room or a tier's time for all of it. Nothing is held."""
     is_cut_short: bool = False
     """The tiers have more than there was room for."""
-    sources: list[tuple[str, int, int]] = []
-    """For each part of the hit that comes from a backing tier: the tier, the first token and the end."""
+    sources: dict[int, str] = {}
+    """By position in the prompt, the backing tier that a chunk comes from."""
+    pool: str = ""
+    """The name of the tier that the other chunks come from."""
 
 
 class Lease(msgspec.Struct, frozen=True, array_like=True):
@@ -160,6 +162,7 @@ class CountLoad(OwnerCall, frozen=True):
     """Tokens have arrived in an engine's memory. Only one of the engine's processes says so."""
 
     tokens_by_tier: dict[str, Count]
+    """The empty name stands for the pool."""
     prefill_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
     """What computing them would have taken, if the engine has measured its prefill."""
 

@@ -53,6 +53,8 @@ class ModelStatus(msgspec.Struct, frozen=True, kw_only=True):
     """What the engine's users call the model, if the engine has said."""
     processes: list[int] = []
     """The ids of the processes that have registered it, as they see them in their own containers."""
+    instance: str = ""
+    """The name of the running engine, if it has given one. Engines in containers may have equal process ids."""
 
 
 class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
