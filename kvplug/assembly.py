@@ -46,6 +46,7 @@ class WorkerTierChoice(msgspec.Struct, frozen=True):
     options: dict[str, Any]
     is_first: bool
     max_age_seconds: float | None = None
+    tenant_share: float | None = None
 
 
 def worker_tier_choice(config: Config, plugins: Plugins) -> WorkerTierChoice | None:
@@ -64,7 +65,7 @@ def worker_tier_choice(config: Config, plugins: Plugins) -> WorkerTierChoice | N
                 "from the GPU; use a `disk` tier, or an encrypted volume"
             )
         plain = msgspec.to_builtins(options, enc_hook=str)
-        found = WorkerTierChoice(choice.name, plain, choice is choices[0], config.max_age_seconds)
+        found = WorkerTierChoice(choice.name, plain, choice is choices[0], config.max_age_seconds, config.tenant_share)
     return found
 
 
@@ -118,25 +119,28 @@ def create_service(
         from kvplug.core.backing.tiers import BackingTiers  # only now, since asyncio is slow to import
 
         for name, sealed in backing.items():
-            _introduce(name, sealed.tier, first, config)
+            introduce_pool(name, sealed.tier, first)
         tiers = cleanup.enter_context(closing(BackingTiers(backing, pool, recorder, config.backing)))
     service = Service(State(pool, Registry(first.footprint), recorder, tiers))
     if config.max_age_seconds:
-        cleanup.enter_context(closing(ExpiryThread(service.state, config.max_age_seconds)))
+        cleanup.enter_context(closing(ExpiryThread(service.state)))
     if tiers:
         cleanup.callback(_flush, service, drain_seconds)
     return service
 
 
-def _introduce(name: str, tier: BackingTier, pool: PoolTier, config: Config) -> None:
+def introduce_pool(name: str, tier: BackingTier, pool: PoolTier) -> None:
     # A tier that is only registered with its abstract class inherits no optional method.
     descriptor = pool.memory_descriptor() if hasattr(pool, "memory_descriptor") else None
     with starting(f"giving tier {name!r} the pool"):
         tier.register_memory(pool.memory())
         if descriptor is not None and implements(tier, "share_pool"):
             tier.share_pool(pool.memory(), descriptor)
-        if config.tenant_share and implements(tier, "set_tenant_share"):
-            tier.set_tenant_share(config.tenant_share)
+
+
+def set_tenant_share(tier: BackingTier, share: float | None) -> None:
+    if implements(tier, "set_tenant_share"):
+        tier.set_tenant_share(share)
 
 
 def _flush(service: Service, seconds: float) -> None:
@@ -183,9 +187,13 @@ def create_backing_tier(
         from kvplug.core.backing.encryption import Encryption  # only now, since cryptography is slow to import
 
         encryption = Encryption(read_keys(choice))
-    tier = _create_tier(replace(choice, reserved=TIER_KEYS), plugins, faults, cleanup, factory)
+    closer = cleanup.enter_context(ExitStack())
+    tier = _create_tier(replace(choice, reserved=TIER_KEYS), plugins, faults, closer, factory)
     if not isinstance(tier, BackingTier):
         raise PluginError(f"{choice}: {choice.name!r} made a pool tier (DirectTier), so its provider needs `attach`")
+    if config.tenant_share and factory == "create":
+        with starting(f"{choice}: setting the tenants' share"):
+            set_tenant_share(tier, config.tenant_share)
     preferred_codec = getattr(tier, "default_codec", BackingTier.default_codec)
     codec = codec_of(config, choice, NO_CODEC if isinstance(tier, WorkerReadTier) else preferred_codec)
     return SealedTier(
@@ -196,6 +204,7 @@ def create_backing_tier(
         encryption=encryption,
         max_age_seconds=config.max_age_seconds,
         find_unlabelled=config.backing.find_unlabelled,
+        close=closer.close,
     )
 
 

@@ -65,13 +65,14 @@ class Reloader:
         self._use(config, tiers)
         self.config, self._choices = config, choices
         left = [key for key in differing if key not in _RELOADED or key in fixed]
-        return Reloaded(taken, left + ["the pool"] * (_described({"": pool}) != _described({"": self._pool})))
+        is_same_pool = (pool.name, pool.table) == (self._pool.name, self._pool.table)
+        return Reloaded(taken, left if is_same_pool else [*left, "the pool"])
 
     def _fixed_by_workers(self, new: Config) -> tuple[str, ...]:
         """Workers that read a tier themselves keep what they were told of it when they connected."""
         was, now = (worker_tier_choice(config, self._plugins) for config in (self.config, new))
-        is_same = [it and (it.name, it.options, it.is_first) for it in (was, now)]
-        return (*_LIMITS,) * bool(was) + ("tiers",) * (is_same[0] != is_same[1])
+        before, after = (it and (it.name, it.options, it.is_first) for it in (was, now))
+        return (*(_LIMITS if was else ()), *(["tiers"] if before != after else []))
 
     def _tier_for(self, name: str, choice: Choice, config: Config, on_failure: ExitStack) -> SealedTier:
         if name in self._choices and _described({name: choice}) == _described({name: self._choices[name]}):

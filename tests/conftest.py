@@ -9,6 +9,7 @@ from hypothesis import settings
 
 import kvplug
 from kvplug.client.copiers import Copy
+from kvplug.config.schema import TOP_LEVEL_KEYS
 from kvplug.testing import MockTier, ServerProcess, assert_idle
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -17,7 +18,8 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def no_ambient_config(monkeypatch):
-    monkeypatch.delenv("KVPLUG_CONFIG", raising=False)
+    for key in ("config", *TOP_LEVEL_KEYS):
+        monkeypatch.delenv(f"KVPLUG_{key.upper()}", raising=False)
 
 
 @pytest.fixture

@@ -1,22 +1,34 @@
 """The handlers that clear tiers, erase tenants, and list what is there."""
 
-from collections.abc import Iterator
 
 from kvplug.core import calls
 from kvplug.core.contents import Cleared, Listing, Tally, TierCleared
 from kvplug.core.errors import InputError, suggestion
 from kvplug.core.namespace import model_prefix
-from kvplug.core.pool.index import Index
 from kvplug.core.state import State
 from kvplug.core.steps import Steps
-from kvplug.core.tiers import Location
-
-_KEYS_IN_A_STEP = 256
 
 
 def clear(state: State, call: calls.Clear) -> Steps[Cleared]:
-    index, backing = state.pool.index, state.backing
-    names, prefix = _chosen_tiers(state, call.tier), _prefix(call.model)
+    served = _served_as(state, call.model)
+    results: dict[str, TierCleared] = {}
+    for prefix in _prefixes(call.model, served):
+        for tier in (yield from _clear_prefix(state, call, prefix)).tiers:
+            results[tier.tier] = _added(results[tier.tier], tier) if tier.tier in results else tier
+    return Cleared(list(results.values()), served)
+
+
+def list_chunks(state: State, call: calls.ListChunks) -> Steps[Listing]:
+    listing = Listing([])
+    for prefix in _prefixes(call.model, _served_as(state, call.model)):
+        part = yield from _list_prefix(state, call, prefix)
+        listing.counts.extend(part.counts)
+        listing.errors.update(part.errors)
+    return listing
+
+
+def _clear_prefix(state: State, call: calls.Clear, prefix: bytes) -> Steps[Cleared]:
+    index, backing, names = state.pool.index, state.backing, _chosen_tiers(state, call.tier)
     if call.dry_run or call.tenant is not None:
         return (yield from _go_through_tiers(state, call, names, prefix))
     if backing is None:
@@ -29,11 +41,11 @@ def clear(state: State, call: calls.Clear) -> Steps[Cleared]:
     return Cleared(results)
 
 
-def list_chunks(state: State, call: calls.ListChunks) -> Steps[Listing]:
-    index, names, prefix = state.pool.index, _chosen_tiers(state, call.tier), _prefix(call.model)
+def _list_prefix(state: State, call: calls.ListChunks, prefix: bytes) -> Steps[Listing]:
+    index, names = state.pool.index, _chosen_tiers(state, call.tier)
     yield from state.pool.catch_up()
     tally, origins = Tally(index.name), index.origins
-    for namespace, chunks in _in_slices(index, prefix) if index.name in names else ():
+    for namespace, chunks in index.in_slices(prefix) if index.name in names else ():
         identity = index.identities[namespace]
         for at in chunks.values():
             tally.add(
@@ -70,7 +82,7 @@ def _go_through_tiers(state: State, call: calls.Clear, names: list[str], prefix:
 
 def _go_through_pool(state: State, call: calls.Clear, prefix: bytes) -> Steps[TierCleared]:
     index, removed, unlabelled = state.pool.index, 0, 0
-    for namespace, chunks in _in_slices(index, prefix):
+    for namespace, chunks in index.in_slices(prefix):
         tenants = list(map(index.origins.tenant_at, chunks.values()))
         keys = [namespace + digest for digest, its in zip(chunks, tenants, strict=True) if call.tenant in (None, its)]
         removed, unlabelled = removed + len(keys), unlabelled + (tenants.count("") if call.tenant else 0)
@@ -81,17 +93,6 @@ def _go_through_pool(state: State, call: calls.Clear, prefix: bytes) -> Steps[Ti
     return TierCleared(index.name, removed, unlabelled)
 
 
-def _in_slices(index: Index, prefix: bytes) -> Iterator[tuple[bytes, dict[bytes, Location]]]:
-    """Namespaces and some of their chunks, by digest. The caller may pause between two slices."""
-    for namespace in [namespace for namespace in index.identities if namespace.startswith(prefix)]:
-        digests = index.digests_in(namespace)
-        for first in range(0, len(digests), _KEYS_IN_A_STEP):
-            some = digests[first : first + _KEYS_IN_A_STEP]
-            found = zip(some, index.find(namespace, some), strict=True)
-            if chunks := {digest: location for digest, location in found if location}:
-                yield namespace, chunks
-
-
 def _chosen_tiers(state: State, tier: str | None) -> list[str]:
     names = [state.pool.index.name, *(state.backing.names if state.backing else ())]
     if tier is not None and tier not in names:
@@ -99,5 +100,18 @@ def _chosen_tiers(state: State, tier: str | None) -> list[str]:
     return names if tier is None else [tier]
 
 
-def _prefix(model: str | None) -> bytes:
-    return b"" if model is None else model_prefix(model)
+def _served_as(state: State, model: str | None) -> list[str]:
+    return [] if model is None else [name for name in state.registry.names_served_as(model) if name != model]
+
+
+def _prefixes(model: str | None, served: list[str]) -> list[bytes]:
+    """A served name may be a stored name too, of chunks that are older than this service."""
+    return [b""] if model is None else [model_prefix(name) for name in (*served, model)]
+
+
+def _added(first: TierCleared, second: TierCleared) -> TierCleared:
+    def total(one: int | None, other: int | None) -> int | None:
+        return None if one is None or other is None else one + other
+
+    unlabelled = total(first.unlabelled_chunks, second.unlabelled_chunks)
+    return TierCleared(first.tier, total(first.chunks, second.chunks), unlabelled, first.error or second.error)

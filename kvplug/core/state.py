@@ -11,7 +11,7 @@ if TYPE_CHECKING:  # asyncio is slow to import
     from kvplug.core.backing.tiers import BackingTiers
 
 
-@dataclass(frozen=True)
+@dataclass
 class State:
     """Whoever uses it holds the pool's lock."""
 
@@ -19,3 +19,4 @@ class State:
     registry: Registry
     recorder: Recorder
     backing: "BackingTiers | None"
+    """A reload may set it, and never takes it away."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from kvplug.assembly import WorkerTierChoice, close_tier, decoders
+from kvplug.assembly import WorkerTierChoice, close_tier, decoders, set_tenant_share
 from kvplug.client.connections.base import Connection
 from kvplug.client.copiers import Copy
 from kvplug.client.paths import Selection
@@ -62,6 +62,8 @@ class TierAccess:
             Buffers(self._tier.forget),
         )
         self._names, self._max_age = Names(self._tier, find_unlabelled=True), choice.max_age_seconds
+        if choice.tenant_share:
+            set_tenant_share(self._tier, choice.tenant_share)
         self._stuck: list[threading.Event] = []
 
     def prepare(self, device: str) -> None:

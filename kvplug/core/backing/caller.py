@@ -74,6 +74,11 @@ class TierCaller:
     def is_failing(self) -> bool:
         return self.breaker.is_open or bool(self.stuck)
 
+    @property
+    def is_idle(self) -> bool:
+        """Calls that hang do not count."""
+        return not (self.running or self._waiting)
+
     def call(
         self, begin: Callable[[], TierCall[T] | None], size: int = 0, asked_at: float | None = None
     ) -> "asyncio.Future[T | None]":
@@ -118,6 +123,7 @@ class TierCaller:
             self._start(tier_call, _Call(lambda: None, asyncio.get_running_loop().create_future(), is_trial=True))
 
     def close(self) -> None:
+        self._trial = None
         self._threads.close()
 
     def _stop_counting(self, call: _Call) -> None:

@@ -30,13 +30,13 @@ class Reader:
         limits: BackingLimits,
         in_background: Callable[[Search, Sequence[TierState]], None],
     ) -> None:
-        self._tiers, self._pool, self._limits, self._in_background = tiers, pool, limits, in_background
+        self.tiers, self._pool, self.limits, self._in_background = tiers, pool, limits, in_background
         self._fetcher = Fetcher(pool)
         self._sampled_at: dict[TierState, float] = {}
 
     async def run(self, search: Search, tiers: Sequence[TierState] | None = None) -> None:
         """Asks one tier after another, until the pool has all that is of use. Cancel it at any time."""
-        probers = [Prober(tier, search, self._pool) for tier in tiers or self._tiers]
+        probers = [Prober(tier, search, self._pool) for tier in tiers or self.tiers]
         # A later tier may fill the gap at which an earlier one stopped.
         while any([await self._use_tier(prober, search, probers) for prober in probers][1:]):
             pass
@@ -149,7 +149,7 @@ class Reader:
         if now < self._sampled_at.get(tier, 0) + _SAMPLE_EVERY_SECONDS or tier.reads.running:
             return
         self._sampled_at[tier] = now
-        batches = islice(in_batches(chunks, dict.fromkeys(chunks, (tier,))), self._limits.threads)
+        batches = islice(in_batches(chunks, dict.fromkeys(chunks, (tier,))), self.limits.threads)
         head = {key: shard for batch in batches for key, shard in batch.chunks.items()}
-        seconds = 2 * self._limits.call_seconds
+        seconds = 2 * self.limits.call_seconds
         self._in_background(KeySearch(head, search.tenant, fetch=True, owner=0, ticket=0, seconds=seconds), [tier])

@@ -48,7 +48,10 @@ class SealedTier:
         encryption: "Encryption | None" = None,
         max_age_seconds: float | None = None,
         find_unlabelled: bool = True,
+        close: Callable[[], None] = lambda: None,
     ) -> None:
+        self.close = close
+        """Closes the tier. Closing twice is harmless."""
         self.tier, self.names = tier, Names(tier, find_unlabelled)
         self.encryption, self.max_age_seconds = encryption, max_age_seconds
         self._codec_name, self._codec, self._decoder = codec_name, codec, decoder

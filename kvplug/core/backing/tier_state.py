@@ -48,6 +48,7 @@ class TierState:
     def __init__(self, name: str, sealed: SealedTier, limits: BackingLimits, pool: Pool, recorder: Recorder) -> None:
         self.name, self.sealed, self.plugin, self.faults = name, sealed, sealed.tier, pool.faults
         self._pool, self._recorder = pool, recorder
+        self.made_for = (sealed, limits, sealed.max_age_seconds)
         self.is_read_by_workers = isinstance(self.plugin, WorkerReadTier)
         self.wants_touches = type(self.plugin).touch is not BackingTier.touch
         self.io_path = "no worker has used it yet" if self.is_read_by_workers else ""
@@ -235,6 +236,13 @@ class TierState:
                 "stuck_calls": sum(caller.stuck for caller in callers),
             },
         )
+
+    async def retire(self) -> None:
+        """Begins no more reads or writes, and closes once its calls have ended or are overdue."""
+        self.clearing += 1
+        while not all(caller.is_idle for caller in (self.probes, self.reads, self.writes, self._chores, self._polls)):
+            await asyncio.sleep(_WAIT_FOR_TOUCH_SECONDS)
+        self.close()
 
     def close(self) -> None:
         for caller in (self.probes, self.reads, self.writes, self._chores, self._polls):

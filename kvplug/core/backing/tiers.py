@@ -35,12 +35,14 @@ _POLL_SECONDS = 1.0
 
 class BackingTiers:
     def __init__(self, tiers: Mapping[str, SealedTier], pool: Pool, recorder: Recorder, limits: BackingLimits) -> None:
-        self._pool, self._limits = pool, limits
-        self._tiers = [TierState(name, tier, limits, pool, recorder) for name, tier in tiers.items()]
-        self._writers = {tier: Writer(tier, pool, limits) for tier in self._tiers}
-        self._touches = PromptTouches(pool.index) if any(tier.wants_touches for tier in self._tiers) else None
-        self._worker_tier = next((WorkerTier(tier, pool) for tier in self._tiers if tier.is_read_by_workers), None)
-        self._reader = Reader(self._tiers, pool, limits, self._search_in_background)
+        self._pool, self._recorder = pool, recorder
+        self._writers: dict[TierState, Writer] = {}  # this and `_tiers` are replaced, never changed
+        self._touches: PromptTouches | None = None
+        self._worker_tier: WorkerTier | None = None
+        self._reader = Reader([], pool, limits, self._search_in_background)
+        self._use(tiers, limits)
+        self._retiring: list[asyncio.Task[None]] = []
+        self._clears: set[Future[Any]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._admitting, self._stopped = threading.Lock(), False
         self._loop = asyncio.new_event_loop()
@@ -50,6 +52,31 @@ class BackingTiers:
     @property
     def names(self) -> list[str]:
         return [tier.name for tier in self._tiers]
+
+    @property
+    def sealed_tiers(self) -> dict[str, SealedTier]:
+        return {tier.name: tier.sealed for tier in self._tiers}
+
+    def replace(self, tiers: Mapping[str, SealedTier], limits: BackingLimits, drain_seconds: float) -> "Future[None]":
+        """Uses these tiers from now on. The others get `drain_seconds` for their queued writes."""
+
+        async def retire(tier: TierState, writer: Writer) -> None:
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(writer.flush(), drain_seconds)
+            writer.forget(b"")
+            await tier.retire()
+
+        async def change() -> None:
+            before = self._writers
+            self._use(tiers, limits)
+            self._retiring = [asyncio.create_task(retire(*it)) for it in before.items() if it[0] not in self._writers]
+            await asyncio.gather(*self._retiring)
+
+        return self._spawn(change)
+
+    def check_not_clearing(self) -> None:
+        if not all(clear.done() for clear in list(self._clears)):
+            raise UnavailableError("a clear is under way; try again when it has ended")
 
     def search(self, search: Search) -> Steps[None]:
         """For a handler: waits until the search has ended or its time is up."""
@@ -125,7 +152,7 @@ class BackingTiers:
 
     def clear(self, names: Sequence[str], prefix: bytes) -> "Future[list[TierCleared]]":
         """`names` may include the pool. No tier among them is read or written meanwhile."""
-        return self._spawn(lambda: self._clear(names, prefix), must_finish=True)
+        return self._spawn_clear(lambda: self._clear(names, prefix))
 
     def erase(
         self, names: Sequence[str], prefix: bytes, tenant: str | None, dry_run: bool
@@ -141,7 +168,7 @@ class BackingTiers:
         async def erase_all() -> list[TierCleared]:
             return await asyncio.gather(*(erase(tier) for tier in self._tiers if tier.name in names))
 
-        return self._spawn(erase_all, must_finish=True)
+        return self._spawn_clear(erase_all)
 
     def list_chunks(self, names: Sequence[str], prefix: bytes) -> "Future[Listing]":
         async def list_all() -> Listing:
@@ -164,6 +191,36 @@ class BackingTiers:
         self._soon(self._loop.stop)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _use(self, tiers: Mapping[str, SealedTier], limits: BackingLimits) -> None:
+        known, writers = {tier.name: tier for tier in self._writers}, {}
+        for name, sealed in tiers.items():
+            if (old := known.get(name)) and old.made_for == (sealed, limits, sealed.max_age_seconds):
+                writers[old] = self._writers[old]
+                continue
+            tier = TierState(name, sealed, limits, self._pool, self._recorder)
+            writers[tier] = Writer(tier, self._pool, limits)
+            if old:
+                tier.counts, tier.io_path = old.counts, old.io_path
+            if tier.is_read_by_workers:
+                self._worker_tier = self._worker_tier or WorkerTier(tier, self._pool)
+                self._worker_tier.tier = tier
+        if not self._touches and any(tier.wants_touches for tier in writers):
+            self._touches = PromptTouches(self._pool.index)
+        self._writers, self._tiers, self._limits = writers, list(writers), limits
+        self._reader.tiers, self._reader.limits = self._tiers, limits
+
+    def _spawn_clear(self, clear: Callable[[], Awaitable[list[TierCleared]]]) -> "Future[list[TierCleared]]":
+        async def after_retiring() -> list[TierCleared]:
+            # A tier that has been replaced may still be writing to the same place.
+            if self._retiring:
+                await asyncio.wait(self._retiring)
+            return await clear()
+
+        future = self._spawn(after_retiring, must_finish=True)
+        self._clears.add(future)
+        future.add_done_callback(self._clears.discard)
+        return future
 
     def _working_writers(self) -> list[Writer]:
         return [writer for tier, writer in self._writers.items() if not (tier.writes.is_failing or tier.clearing)]

@@ -86,8 +86,14 @@ class Index:
     def location_of(self, key: bytes) -> Location | None:
         return self._tables.get(key[:NAMESPACE_BYTES], _NO_CHUNKS).get(key[NAMESPACE_BYTES:])
 
-    def digests_in(self, namespace: bytes) -> list[bytes]:
-        return list(self._tables.get(namespace, _NO_CHUNKS))
+    def in_slices(self, prefix: bytes) -> Iterator[tuple[bytes, Table]]:
+        """Namespaces with this prefix, and some of their chunks. The caller may pause between two slices."""
+        for namespace in [namespace for namespace in self._tables if namespace.startswith(prefix)]:
+            digests = list(self._tables.get(namespace, _NO_CHUNKS))
+            for first in range(0, len(digests), _FREED_PER_SLICE):
+                some = digests[first : first + _FREED_PER_SLICE]
+                if chunks := {it: at for it, at in zip(some, self.find(namespace, some), strict=True) if at}:
+                    yield namespace, chunks
 
     def has_chunk(self, shards: Iterable[Shard], digest: bytes) -> bool:
         """On any of the shards."""
@@ -265,13 +271,18 @@ class Index:
         """Makes chunks visible. None of them may be cached already. The policy learns of them by a `touch`."""
         for key, (shard, location) in chunks.items():
             (self._tables.get(shard.namespace) or self._new_table(shard))[key[NAMESPACE_BYTES:]] = location
-            if self.ages:
-                self.ages.add(location, key, self.origins.stored_at[location])
-            if self.shares:
-                self.shares.add(location, key)
+            if self.ages or self.shares:
+                self.track(location, key)
         self.chunks += len(chunks)
         self.stored_chunks += len(chunks)
         self._watcher.stored(self.name, list(chunks))
+
+    def track(self, location: Location, key: bytes) -> None:
+        """Makes a cached chunk known to `ages` and `shares`."""
+        if self.ages:
+            self.ages.add(location, key, self.origins.stored_at[location])
+        if self.shares:
+            self.shares.add(location, key)
 
     # Clearing
 

@@ -8,13 +8,14 @@ from kvplug.core.tiers import Location
 
 # Going through all of the policy's order would cost each store as much as the other tenants have chunks.
 _MOST_PASSED_OVER = 64
+_NONE: OrderedDict[Location, bytes] = OrderedDict()
 
 
 class Shares:
     def __init__(self, share: float, capacity: int, origins: Origins) -> None:
         self.share, self.share_bytes = share, int(share * capacity)
         self._capacity, self._origins = capacity, origins
-        self._over_share: set[str] = set()
+        self._over_share = {tenant for tenant, size in origins.tenant_bytes.items() if size > self.share_bytes}
         self._oldest_first: dict[str, OrderedDict[Location, bytes]] = {}  # each tenant's keys
 
     def add(self, location: Location, key: bytes) -> None:
@@ -22,7 +23,8 @@ class Shares:
 
     def touch(self, head_first: list[Location]) -> None:
         for location in reversed(head_first):
-            self._oldest_first[self._origins.tenant_at(location)].move_to_end(location)
+            if location in (keys := self._oldest_first.get(self._origins.tenant_at(location), _NONE)):
+                keys.move_to_end(location)
 
     def remove(self, location: Location, tenant: str) -> None:
         if (keys := self._oldest_first.get(tenant)) and keys.pop(location, None) and not keys:
@@ -62,7 +64,7 @@ class Shares:
             elif (passed_over := passed_over + 1) >= _MOST_PASSED_OVER:
                 break
         for tenant in sorted(excess, key=excess.__getitem__, reverse=True):
-            for key in self._oldest_first.get(tenant, {}).values():
+            for key in self._oldest_first.get(tenant, _NONE).values():
                 if excess[tenant] <= 0:
                     break
                 yield key
