@@ -48,7 +48,8 @@ from kvplug.core.keys import Hasher, Key, Keys, Media, tenant_label, tenant_of
 from kvplug.core.layout import Layout, Rank, TpSlice
 from kvplug.core.size_limit import ListedTier, ListedValue, SizeLimit
 from kvplug.core.sizes import Size, format_size
-from kvplug.core.status import CAUSES, Counters, ModelStatus, PinningState, Status, TierStatus, WorkerStatus
+from kvplug.core.status import CAUSES, Counters, ModelLoads, ModelStatus, PinningState, Status, TierStatus, WorkerStatus
+from kvplug.core.text import printable
 from kvplug.core.tiers import (
     BackingLimits,
     BackingTier,
@@ -118,6 +119,7 @@ __all__ = [
     "LookedUp",
     "Media",
     "Model",
+    "ModelLoads",
     "ModelStatus",
     "Mover",
     "Offloaded",
@@ -152,6 +154,7 @@ __all__ = [
     "format_size",
     "hookimpl",
     "load_config",
+    "printable",
     "tenant_label",
     "tenant_of",
     "with_cuda",

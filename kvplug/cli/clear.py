@@ -30,7 +30,7 @@ _ENGINES_REMAIN = "Engines' own caches and other hosts' servers were not touched
 def clear(
     config: ConfigFile = None,
     address: AddressText = None,
-    model: Annotated[str | None, typer.Option(help="Only the models of this name.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only the models of this stored or served name.")] = None,
     tier: Annotated[str | None, typer.Option(help="Only this tier, by the name that `status` shows.")] = None,
     salt: tenants.Salt = None,
     label: tenants.Label = None,
@@ -60,8 +60,8 @@ def clear(
             typer.confirm("Remove them?", abort=True, err=True)
         result = run(call)
 
-    names = {known.name for known in status.models} if status else set()
-    if model is not None and names and model not in names and not result.chunks:
+    names = {name for known in status.models for name in (known.name, known.served_name) if name} if status else set()
+    if model is not None and names and model not in names and not (result.chunks or result.models):
         logging.getLogger("kvplug").warning("no model named %r is registered; %s", model, suggestion(model, names))
     if as_json:
         print_json(_as_dict(call, result, status))
@@ -83,6 +83,7 @@ def _as_dict(call: calls.Clear, result: Cleared, status: Status | None) -> dict[
     return {
         "ok": True,
         "model": call.model,
+        "served_models": result.models,
         "tier": call.tier,
         "pool_chunks_removed": 0 if call.dry_run else _pool_chunks(result, status),
         "tenant": call.tenant,
@@ -96,6 +97,8 @@ def _as_dict(call: calls.Clear, result: Cleared, status: Status | None) -> dict[
 
 def _report(call: calls.Clear, result: Cleared, status: Status | None) -> str:
     what = "all models" if call.model is None else f"model {call.model!r}"
+    if result.models:
+        what += f" (stored as {', '.join(map(repr, result.models))})"
     if call.tenant is not None:
         what = f"the chunks of tenant {call.tenant} in {what}" if call.tenant else f"the unlabelled chunks of {what}"
     where = f"tier {call.tier!r}" if call.tier else "all tiers"

@@ -27,7 +27,7 @@ Row = dict[str, Any]
 def ls(
     config: ConfigFile = None,
     address: AddressText = None,
-    model: Annotated[str | None, typer.Option(help="Only the models of this name.")] = None,
+    model: Annotated[str | None, typer.Option(help="Only the models of this stored or served name.")] = None,
     tier: Annotated[str | None, typer.Option(help="Only this tier, by the name that `status` shows.")] = None,
     salt: tenants.Salt = None,
     label: tenants.Label = None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from kvplug.client.blocks import Blocks, BlockTable, block_tables
@@ -14,6 +15,7 @@ from kvplug.client.layer_loads import RetrieveByLayer
 from kvplug.client.paged import check_in_place, layer_order
 from kvplug.client.results import Loaded, Stored
 from kvplug.client.session import Session
+from kvplug.client.sources import Sources
 from kvplug.client.transfers import Get, Put, Retrieve, Store, Transfer
 from kvplug.core.errors import InputError
 from kvplug.core.keys import Keys, keys_from_digests
@@ -63,13 +65,22 @@ class Binding:
             table.group_start = (group_starts or {}).get(group, 0)
         if by_layer and not all(layer_order(source.kv).index_of for source in self.sources.values()):
             raise InputError("to load by layer, name the layers: give each PagedKV a mapping of tensors, or `layers`")
-        return self._begin(RetrieveByLayer if by_layer else Retrieve, keys, tables, start, end, hold)
+
+        def count(loaded: Loaded, _: Sources) -> None:
+            if hold:  # else the process that holds the hit counts it, once all ranks have reported
+                self._count(hold.sources.tokens_by_tier(loaded.start, loaded.end, self.session.chunk_tokens))
+
+        return self._begin(RetrieveByLayer if by_layer else Retrieve, keys, tables, start, end, hold, count)
 
     def put(self, keys: Keys, blocks: Blocks, group: str) -> SafeFuture[list[bool]]:
         return self._begin(Put, keys, self.tables(blocks, keys.tokens, [group]), 0, keys.tokens)
 
-    def get(self, keys: Keys, blocks: Blocks, group: str) -> SafeFuture[list[bool]]:
-        return self._begin(Get, keys, self.tables(blocks, keys.tokens, [group]), 0, keys.tokens)
+    def get(self, keys: Keys, blocks: Blocks, group: str, is_counted: bool = False) -> SafeFuture[list[bool]]:
+        def count(arrived: list[bool], sources: Sources) -> None:
+            self._count(sources.of_chunks(compress(range(len(arrived)), arrived), self.session.chunk_tokens))
+
+        tables = self.tables(blocks, keys.tokens, [group])
+        return self._begin(Get, keys, tables, 0, keys.tokens, on_result=count if is_counted else None)
 
     def fenced(self) -> "Binding":
         """For another thread: its copies follow the work that this thread has queued so far."""
@@ -88,6 +99,12 @@ class Binding:
             check_in_place(memory[group])
         return block_tables(memory, blocks, self.session.chunk_tokens, tokens)
 
+    def _count(self, tokens_by_tier: dict[str, int]) -> None:
+        """Every rank loads the same tokens, so only the first counts them."""
+        rank = self.session.registration.rank
+        if not (rank.tp or rank.pp or rank.cp):
+            self.session.count_load(tokens_by_tier)
+
     def _begin(
         self,
         kind: type[Transfer[T]],
@@ -96,9 +113,11 @@ class Binding:
         start: int,
         end: int,
         hold: Hold | None = None,
+        on_result: Callable[[T, Sources], None] | None = None,
     ) -> SafeFuture[T]:
         session, runtime = self.session, self.session.runtime
         transfer = kind(session.owner, self.sources, tables, keys.digests, keys.tenant, start, end)
+        transfer.on_result = on_result
         if hold:
             hold.check_not_released()
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any
@@ -56,8 +57,13 @@ class Cache:
 
     @property
     def server_id(self) -> str:
-        """Equal in caches that share a pool. It changes when the server restarts."""
+        """Equal in caches that share a pool. It changes when the server restarts, or first appears."""
         return self._runtime.service.id
+
+    @property
+    def address(self) -> str | None:
+        """Of its server, a private one included, as `kvplug status --address` takes it. None without a server."""
+        return self._runtime.service.address
 
     @property
     def faults(self) -> dict[str, int]:
@@ -78,6 +84,7 @@ class Cache:
         instance: str = "",
         local_ranks: int | None = None,
         set_apart: str = "",
+        served_name: str = "",
     ) -> Model:
         """Register one rank of a model. Only registrations that agree in everything but `instance` share KV.
 
@@ -88,6 +95,7 @@ class Cache:
         `instance` names one running engine: for `offload`, and to keep apart engines that differ in layout.
         `local_ranks` is how many of its ranks are on this host, so that the others are not reported missing.
         `set_apart` is for `status` alone: why this engine shares no KV, if it uses tags that no other engine has.
+        `served_name` is what the engine's users call the model. It is in no key; `status` shows it, `clear` takes it.
         """
         runtime = self._runtime
         runtime.check_open()
@@ -111,6 +119,8 @@ class Cache:
             instance=_text("instance", instance),
             local_ranks=None if local_ranks is None else checked_int("local_ranks", local_ranks, 1),
             set_apart=_text("set_apart", set_apart),
+            served_name=_text("served_name", served_name),
+            process=os.getpid(),
         )
         sources = bound_sources(kv, runtime.copier)
         for source in sources.values():
@@ -138,7 +148,7 @@ class Cache:
         unlabelled: bool = False,
         dry_run: bool = False,
     ) -> Cleared:
-        """Remove the KV of all models or those of one name, from all tiers or one, for every client.
+        """Remove the KV of all models or those of one stored or served name, from all tiers or one, for every client.
 
         `tenant` is a salt: only its chunks go. The result says if chunks without a tenant's label remain, of which
         some may be that tenant's. `unlabelled` removes those instead. A `dry_run` only counts.
@@ -241,3 +251,5 @@ def _canonical_settings(settings: Mapping[str, Any] | None) -> str:
         return portable(canonical(dict(settings or {})).decode("utf-8", "surrogatepass"))
     except (TypeError, ValueError) as error:
         raise InputError(f"settings must hold only JSON values: {error}") from None
+    except RecursionError:
+        raise InputError("settings are nested too deeply") from None

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from kvplug.client.connections.base import Connection
+from kvplug.client.sources import Sources
 from kvplug.core import calls
 from kvplug.core.errors import ClosedError, UnavailableError
 
@@ -22,6 +23,7 @@ class Hold:
         self.was_put_off = False
         """The lookup's terms said to wait rather than take a hit that is cut short."""
         self.was_cut_short = False
+        self.sources = Sources()
         self._connection, self._owner, self._ticket = connection, owner, ticket
         self._is_released = False
         self._loads: set[object] = set()

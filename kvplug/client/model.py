@@ -169,9 +169,15 @@ class Model:
         """Store one group's chunks, each by itself, and say for each key whether it is cached now."""
         return self._binding.put(self._as_keys(keys), blocks, self._group(group))
 
-    def get(self, keys: OpaqueKeys, blocks: Blocks, *, group: str | None = None) -> "Future[list[bool]]":
-        """Load one group's chunks without a lookup, and say for each key whether it arrived."""
-        return self._binding.get(self._as_keys(keys), blocks, self._group(group))
+    def get(
+        self, keys: OpaqueKeys, blocks: Blocks, *, group: str | None = None, counted: bool = True
+    ) -> "Future[list[bool]]":
+        """Load one group's chunks without a lookup, and say for each key whether it arrived.
+
+        The first group's chunks count as loaded tokens in `status`. Turn `counted` off if another model counts them.
+        """
+        keys, group = self._as_keys(keys), self._group(group)
+        return self._binding.get(keys, blocks, group, bool(counted) and group == next(iter(self._registration.groups)))
 
     def changes(self) -> "Future[Changes]":
         """Which of this rank's chunks have entered or left a tier since the last call, whoever stored them.

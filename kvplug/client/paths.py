@@ -65,6 +65,8 @@ class Moved(NamedTuple):
 
     present: Presence
     is_final: bool = True
+    sources: Mapping[int, str] = {}
+    """The backing tiers from which a load without a lookup has had chunks fetched."""
 
 
 class DataPath(ABC):
@@ -134,7 +136,7 @@ class PoolPath(DataPath):
             self._copy(selection, 0, locations, is_last=True)
         finally:
             self.connection.start(calls.Release(selection.owner, lease.ticket))
-        return Moved(present)
+        return Moved(present, sources=lease.sources)
 
     def finish(self, selection: Selection, present: Presence) -> Presence:
         """Waits for the rank that writes replicated chunks. By storing again, it takes over if that rank fails."""

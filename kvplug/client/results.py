@@ -52,6 +52,11 @@ class Hit:
     def tokens(self) -> int:
         return self.end - self.start
 
+    def tokens_by_tier(self, start: int = 0, end: int | None = None) -> dict[str, int]:
+        """Where the lookup found the hit's tokens, or those of them in [start, end)."""
+        start, end = max(start, self.start), self.end if end is None else min(end, self.end)
+        return self._hold.sources.tokens_by_tier(start, end, self.keys.chunk_tokens)
+
     def claim(self) -> bool:
         """Keep the hold from expiring, for tokens promised to an engine. False if it has already ended."""
         refuse_in_callback()

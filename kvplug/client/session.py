@@ -17,6 +17,7 @@ from kvplug.client.hooks import HookedRequest
 from kvplug.client.interrupts import SafeFuture, resolved
 from kvplug.client.results import Hit
 from kvplug.client.runtime import Runtime
+from kvplug.client.sources import Sources
 from kvplug.client.tracing import begin_range
 from kvplug.client.transfers import Owner
 from kvplug.core import calls
@@ -121,6 +122,10 @@ class Session:
     def count_request(self, request: int, tail_tokens: int) -> None:
         self.send(calls.CountRequest(self.owner.number, request, tail_tokens))
 
+    def count_load(self, tokens_by_tier: dict[str, int], prefill_seconds: float | None = None) -> None:
+        if tokens_by_tier:
+            self.send(calls.CountLoad(self.owner.number, tokens_by_tier, prefill_seconds))
+
     def start_retaining(self, keys: Keys, name: str, seconds: float) -> None:
         self.send(calls.Retain(self.owner.number, keys.digests, name, seconds, calls.Context(keys.tenant)))
 
@@ -182,6 +187,7 @@ class Session:
                 answer = calls.Found(call.start)
             hold = Hold(self.scope, connection, call.owner, answer.ticket)
             hold.was_put_off, hold.was_cut_short = answer.is_put_off, answer.is_cut_short
+            hold.sources = Sources(answer.pool, answer.sources)
             try:
                 result.set_result(Hit(keys, call.start, answer.end, hold))
             except InvalidStateError:  # it was cancelled

@@ -16,6 +16,7 @@ from kvplug.client.groups import Source
 from kvplug.client.interrupts import SafeFuture
 from kvplug.client.paths import DataPath, Moved, Selection
 from kvplug.client.results import Loaded, Stored
+from kvplug.client.sources import Sources
 from kvplug.core.calls import Presence
 from kvplug.core.faults import Faults
 from kvplug.core.namespace import Registration
@@ -60,6 +61,8 @@ class Transfer(ABC, Generic[T]):
         self._owner, self._sources, self._tables = owner, sources, tables
         self._layouts, self._chunk_tokens = owner.registration.groups, owner.registration.chunk_tokens
         self._first, self._asked_end = start // self._chunk_tokens, end
+        self.on_result: Callable[[T, Sources], None] | None = None
+        """Runs on the copy queue before the future is done, with the tiers from which this transfer has fetched."""
         self.stop_at(end)
         self._fences = {group: sources[group].fence or sources[group].copier.fence() for group in tables}
 
@@ -98,12 +101,19 @@ class Transfer(ABC, Generic[T]):
         )
         moved = self._on_the_data_path(partial(self._move, selection))
         if moved.is_final:
-            return self.result(moved.present)
+            return self._conclude(moved)
 
         def finish(path: DataPath) -> Moved:
             return Moved(path.finish(selection, moved.present))
 
-        return Continuation(lambda: self.result(self._on_the_data_path(finish).present))
+        return Continuation(lambda: self._conclude(self._on_the_data_path(finish)))
+
+    def _conclude(self, moved: Moved) -> T:
+        result = self.result(moved.present)
+        if self.on_result:
+            with self._owner.faults.contained("counting a load"):
+                self.on_result(result, Sources(backing=dict(moved.sources)))
+        return result
 
     def _on_the_data_path(self, move: Callable[[DataPath], Moved]) -> Moved:
         """A failure is counted, and nothing gets through."""

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 
 from kvplug.client.results import Hit, give_up, hold_of
 from kvplug.client.session import Session
+from kvplug.client.sources import Sources
 from kvplug.core.keys import Keys
 from kvplug.core.terms import Terms
 
@@ -29,6 +30,8 @@ class RequestLookup:
         self.computed = 0
         """What the engine had when it last said."""
         self.hit: Hit | None = None
+        self.sources = Sources()
+        """Of all its lookups together."""
         self.terms = Terms()
         """Of the latest lookup."""
         self.is_offered = False
@@ -75,6 +78,7 @@ class RequestLookup:
             return None
         new, old, self._pending = self._pending.result(), self.hit, None
         self.hit = None if hold_of(new).was_put_off else new
+        self.sources.add(hold_of(new).sources)
         if old:
             old.release()
         return new

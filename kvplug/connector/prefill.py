@@ -16,6 +16,10 @@ class PrefillRate:
     def add(self, tokens: int, seconds: float) -> None:
         self._latest.appendleft((math.log2(tokens), seconds / tokens))
 
+    def least_seconds(self, tokens: int) -> float | None:
+        """At the best recent rate, since the other prefills may have shared their steps with more requests."""
+        return tokens * min(seconds for _, seconds in self._latest) if self._latest else None
+
     def seconds_per_token(self, tokens: int) -> float:
         """0 while it is not known."""
         if not self._latest or tokens <= 0:

@@ -3,12 +3,13 @@
 import itertools
 import math
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from kvplug.client.blocks import Blocks
 from kvplug.client.hosts.lookups import Hosts
+from kvplug.client.hosts.servers import complete_server_ids
 from kvplug.client.model import Model, binding_of
 from kvplug.client.results import Hit
 from kvplug.connector.jobs import Jobs
@@ -37,6 +38,7 @@ class _Request:
     saved: int = 0
     retries: int = _SAVE_RETRIES
     last_jobs: dict[bool, Job] = field(default_factory=dict)
+    loaded_by_tier: Counter[str] = field(default_factory=Counter)
     seen_at: float = field(default_factory=time.monotonic)
 
 
@@ -65,10 +67,11 @@ class Scheduler:
         servers: Mapping[Rank, str] | None = None,
     ) -> None:
         self._session, self._hosts = binding_of(model).session, None
-        if servers and set(servers.values()) != {self._session.service.id}:
+        ids = complete_server_ids([self._session.service.id, *(servers or {}).values()])
+        if servers and len(set(ids.values())) > 1:
             if wait_seconds is not None or not reports:
                 raise InputError("an engine on several hosts must take reports, and cannot wait for a lookup")
-            self._hosts = Hosts(self._session, servers)
+            self._hosts = Hosts(self._session, {rank: ids[server] for rank, server in servers.items()})
             self._session = self._session.looking_up_through(self._hosts)
         self._wait_seconds = None if wait_seconds is None else checked_seconds("wait_seconds", wait_seconds)
         self._reports = reports
@@ -80,8 +83,11 @@ class Scheduler:
         self._jobs = Jobs(model, tracked=reports)
         self._requests: OrderedDict[RequestId, _Request] = OrderedDict()  # longest unmentioned first
         self._leased_offers: list[_Request] = []
-        self._prefill = PrefillRate()
-        self._line = Line(self._prefill, busy_seconds or (lambda: 0), self._session.service.config.hold_seconds)
+        self._open_loads: dict[int, dict[str, int]] = {}  # by job, its tokens by tier
+        self._prefill, config = PrefillRate(), self._session.service.config
+        # Without a rate, the line skips no tier.
+        rate = self._prefill if config.skip_slow_tiers else PrefillRate()
+        self._line = Line(rate, busy_seconds or (lambda: 0), config.hold_seconds)
 
     @property
     def has_jobs(self) -> bool:
@@ -113,10 +119,13 @@ class Scheduler:
             self._line.arrive(lookup)
 
     def record_prefill(self, tokens: int, seconds: float) -> None:
-        """The engine computed `tokens` of one prompt in `seconds`. From then on, a much slower tier is skipped."""
+        """The engine computed `tokens` of one prompt in `seconds`.
+
+        From then on, a much slower tier is skipped, and loads are counted with the time that they save.
+        """
         tokens, seconds = checked_int("tokens", tokens, 0), checked_seconds("seconds", seconds)
         # A few tokens take a whole step, and say nothing of the rate.
-        if tokens >= self._session.chunk_tokens and self._session.service.config.skip_slow_tiers:
+        if tokens >= self._session.chunk_tokens:
             self._prefill.add(tokens, seconds)
 
     def extend(self, request: RequestId, more: Tokens) -> None:
@@ -174,17 +183,30 @@ class Scheduler:
             request, state.keys, blocks, start, end, is_load=True, tail_tokens=tail_tokens, group_starts=starts
         )
         state.last_jobs[True] = state.load
+        sources, size = state.lookup.sources, self._session.chunk_tokens
+        self._open_loads[state.load.id] = sources.tokens_by_tier(start, start + tokens, size)
         state.offer = (0, 0)
         state.loaded_chunks_end = end + -end % self._session.chunk_tokens
         self._line.claim(state.lookup)
         state.lookup.count(tail_tokens)
         return state.load
 
-    def loaded(self, request: RequestId) -> None:
+    def loaded(self, request: RequestId, *, complete: bool = True) -> None:
         """Without reports: every rank has run the request's load, so its lease can end."""
         if (state := self._state(request)) and state.load:
+            self._end_load(state.load, complete)
             state.load = None
             self._let_go(state)
+
+    def count_load(self, request: RequestId, tokens_by_tier: Mapping[str, int]) -> None:
+        """Count tokens that the request has loaded by another way than a job, such as segments."""
+        if state := self._requests.get(request):
+            state.loaded_by_tier.update(tokens_by_tier)
+        self._session.count_load(dict(tokens_by_tier), self._prefill.least_seconds(sum(tokens_by_tier.values())))
+
+    def loaded_by_tier(self, request: RequestId) -> dict[str, int]:
+        """The tokens of the request's loads that were complete on every rank, by the tier that they came from."""
+        return dict(state.loaded_by_tier) if (state := self._state(request)) else {}
 
     def save(self, request: RequestId, blocks: Blocks, computed: int) -> Job | None:
         """Save the chunks that are new once this step has taken the request to `computed` tokens.
@@ -250,6 +272,8 @@ class Scheduler:
             self._hosts.update(report.answers)
         finished = self._jobs.update(report)
         for item in finished:
+            if item.job.is_load:
+                self._end_load(item.job, item.complete)
             if (state := self._requests.get(item.job.request)) is None:
                 continue
             if state.load is item.job:
@@ -278,6 +302,10 @@ class Scheduler:
         starts = {group: max(tokens - window, 0) for group, window in self._windows_at_prompt_end.items()}
         return RequestLookup(self._session, keys, tokens - 1, self._wait_seconds, starts)
 
+    def _end_load(self, job: Job, is_complete: bool) -> None:
+        if (tokens_by_tier := self._open_loads.pop(job.id, None)) and is_complete:
+            self.count_load(job.request, tokens_by_tier)
+
     def _let_go(self, state: _Request, tail_tokens: int = 0) -> None:
         """A load that has begun has a lease of its own."""
         if state.lookup:
@@ -285,6 +313,8 @@ class Scheduler:
             state.lookup.count(tail_tokens)
         if state.load:
             self._jobs.cancel(state.load)
+            if not self._reports:
+                self._end_load(state.load, is_complete=False)
         state.load, state.offer = None, (0, 0)
 
 

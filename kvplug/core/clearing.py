@@ -1,6 +1,5 @@
 """The handlers that clear tiers, erase tenants, and list what is there."""
 
-
 from kvplug.core import calls
 from kvplug.core.contents import Cleared, Listing, Tally, TierCleared
 from kvplug.core.errors import InputError, suggestion

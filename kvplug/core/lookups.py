@@ -1,12 +1,14 @@
 """The handlers of lookups, and of the holds that they give."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 
 from kvplug.core import calls
 from kvplug.core.backing.search import KeySearch, PrefixSearch, Search
 from kvplug.core.observe.accounts import LookupRecord
+from kvplug.core.observe.loads import tiers_of_chunks
 from kvplug.core.pool.pool import Pool
 from kvplug.core.prompt import Prompt
 from kvplug.core.registry import Shard
@@ -35,9 +37,10 @@ def lookup(state: State, call: calls.Lookup) -> Steps[calls.Found]:
         with pool.lease_for_search(call.owner) as ticket:
             search, is_new = PrefixSearch(prompt, call, ticket), False
             yield from _fetch_from_backing_tiers(state, call, prompt, search)
-            found = yield from _hold_the_hit(state, call, prompt, search)
+            sources = yield from tiers_of_chunks(search.sources, prompt.shards, prompt.digests)
+            found = yield from _hold_the_hit(state, call, prompt, search, sources)
     else:
-        found = yield from _hold_the_hit(state, call, prompt, None)
+        found = yield from _hold_the_hit(state, call, prompt, None, {})
     seconds = time.monotonic() - began
     record = LookupRecord(
         call.owner, prompt, call.start, found.end, seconds, search, call.tail, request, found.is_put_off
@@ -77,7 +80,11 @@ def count_request(state: State, call: calls.CountRequest) -> None:
 
 
 def count_load(state: State, call: calls.CountLoad) -> None:
-    state.recorder.loads.add(state.registry.get(call.owner).registration, call.tokens_by_tier, call.prefill_seconds)
+    registration = state.registry.get(call.owner).deployment.owners[call.owner]
+    tokens: Counter[str] = Counter()
+    for tier, count in call.tokens_by_tier.items():
+        tokens[tier or state.pool.index.name] += count
+    state.recorder.loads.add(registration, tokens, call.prefill_seconds)
 
 
 def count_pooled(state: State, call: calls.CountPooled) -> Steps[int]:
@@ -109,7 +116,9 @@ def _budget(pool: Pool, call: calls.Lookup, search: Search | None) -> int | None
     return 0 if call.terms.takes == "already_pinned" else pool.hit_budget(call.owner, search.ticket if search else None)
 
 
-def _hold_the_hit(state: State, call: calls.Lookup, prompt: Prompt, search: Search | None) -> Steps[calls.Found]:
+def _hold_the_hit(
+    state: State, call: calls.Lookup, prompt: Prompt, search: Search | None, sources: dict[int, str]
+) -> Steps[calls.Found]:
     pool = state.pool
     is_short = prompt.key_count <= MOST_KEYS_IN_ONE_STEP
     while True:
@@ -121,9 +130,10 @@ def _hold_the_hit(state: State, call: calls.Lookup, prompt: Prompt, search: Sear
         if (search and search.is_put_off) or (
             call.terms.can_wait and budget is not None and end < prompt.hit_end(call.start, None, ())
         ):
-            return calls.Found(call.start, is_put_off=True)
+            return calls.Found(call.start, is_put_off=True, sources=sources)
         ticket = pool.open_hold(call.owner) if end > call.start else None
-        found = calls.Found(end, ticket, is_cut_short=bool(search and (search.is_cut_short or search.out_of_room)))
+        is_cut_short = bool(search and (search.is_cut_short or search.out_of_room))
+        found = calls.Found(end, ticket, is_cut_short=is_cut_short, sources=sources, pool=pool.index.name)
         if is_short:
             yield AnswerNow(found)
             if found.ticket is not None:

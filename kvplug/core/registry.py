@@ -11,6 +11,7 @@ from kvplug.core.layout import Layout, Rank, groups_difference
 from kvplug.core.namespace import Identity, Registration
 
 _MOST_DEPARTED = 64
+_MOST_SERVED_NAMES = 4096
 
 
 class Untrimmed(NamedTuple):
@@ -46,6 +47,8 @@ class Deployment:
     key: Hashable
     ranks: dict[Rank, "Registered"] = field(default_factory=dict)
     references: Counter[Rank] = field(default_factory=Counter)
+    owners: dict[int, Registration] = field(default_factory=dict)
+    """Each owner's own registration. Those of one rank differ in their process, and may in their served name."""
     shards: list[Shard] = field(default_factory=list)
     """Of all its ranks. The list is replaced, never changed, so a handler may keep it through a pause."""
     set_apart: str = ""
@@ -91,6 +94,16 @@ class Registry:
         """For each name and set of groups, the last engine to have left. `status` compares new ones with it."""
         self._footprint = footprint
         self._by_owner: dict[int, Registered] = {}
+        self._served: dict[tuple[str, str], None] = {}  # served and stored names, the latest to register last
+
+    def names_served_as(self, served_name: str) -> list[str]:
+        """The stored names of the models that engines serve under this name, or have since the service started."""
+        present = [
+            (registration.served_name, registration.identity.name)
+            for deployment in self.deployments.values()
+            for registration in deployment.owners.values()
+        ]
+        return sorted({name for served, name in (*self._served, *present) if served and served == served_name})
 
     def get(self, owner: int) -> Registered:
         if (registered := self._by_owner.get(owner)) is None:
@@ -122,6 +135,8 @@ class Registry:
         if registration.looks_up_for_host:
             deployment.host_ranks = registration.local_ranks
         deployment.references[rank] += 1
+        deployment.owners[owner] = registration
+        self._remember_served_name(registration)
         self._by_owner[owner] = deployment.ranks[rank]
         return deployment.ranks[rank]
 
@@ -130,6 +145,7 @@ class Registry:
             return
         deployment, registration, rank = registered.deployment, registered.registration, registered.registration.rank
         deployment.references[rank] -= 1
+        del deployment.owners[owner]
         if deployment.references[rank] == 0:
             del deployment.references[rank], deployment.ranks[rank]
             _list_shards(deployment)
@@ -139,6 +155,14 @@ class Registry:
             self.departed[registration.identity.name, frozenset(registration.groups)] = registration
             if len(self.departed) > _MOST_DEPARTED:
                 del self.departed[next(iter(self.departed))]
+
+    def _remember_served_name(self, registration: Registration) -> None:
+        if registration.served_name:
+            names = (registration.served_name, registration.identity.name)
+            self._served.pop(names, None)
+            self._served[names] = None
+            if len(self._served) > _MOST_SERVED_NAMES:
+                del self._served[next(iter(self._served))]
 
     def _shard(self, deployment: Deployment, registration: Registration, group: str, namespace: bytes) -> Shard:
         if shared := next((shard for shard in deployment.shards if shard.namespace == namespace), None):

@@ -10,6 +10,7 @@ from kvplug.core.backing.search import KeySearch
 from kvplug.core.calls import Lease, Presence, Span
 from kvplug.core.errors import InputError
 from kvplug.core.fair_share import chunks_that_fit, fits_in_worst_case
+from kvplug.core.observe.loads import tiers_of_chunks
 from kvplug.core.pass_through import is_too_long
 from kvplug.core.pool.pool import Pool
 from kvplug.core.pool.tickets import PendingStore
@@ -27,6 +28,7 @@ def read(state: State, call: calls.Read) -> Steps[Lease]:
     if pool.index.ages:
         yield from pool.catch_up()
         state.registry.get(call.owner)  # it may have left during a pause
+    sources: dict[int, str] = {}
     if state.backing and call.seconds:
         wanted = _head_first(registered, span)
         if not all(map(pool.index.location_of, wanted)):
@@ -35,6 +37,8 @@ def read(state: State, call: calls.Read) -> Steps[Lease]:
                     wanted, span.context.tenant, fetch=True, owner=call.owner, ticket=ticket, seconds=call.seconds
                 )
                 yield from state.backing.search(search)
+                shards = [registered.shards[group] for group in span.chunks]
+                sources = yield from tiers_of_chunks(search.sources, shards, span.digests)
             state.registry.get(call.owner)  # it may have left meanwhile
 
     ticket = pool.open_lease(call.owner)
@@ -49,7 +53,7 @@ def read(state: State, call: calls.Read) -> Steps[Lease]:
             yield None
     if not call.found_by_lookup:  # else the lookup has done it
         yield from touch(state, calls.Touch(call.owner, span.digests))
-    return Lease(ticket, granted)
+    return Lease(ticket, granted, sources=sources)
 
 
 def touch(state: State, call: calls.Touch) -> Steps[None]:

@@ -287,3 +287,15 @@ def test_on_a_terminal_a_bar_shows_progress_and_ctrl_c_does_not_wait_for_the_eng
         2,
     )
     assert b"1/3" in shown
+
+
+def test_retain_is_added_to_each_lines_own_options(warm, engine):
+    own = {"other": 1, "kvplug": {"tags": {"a": "b"}}}
+    assert warm([{"prompt": "a"}, {"prompt": "b", "kv_transfer_params": own}], "--retain", "60").exit_code == 0
+    assert [body["kv_transfer_params"] for body in engine.bodies] == [
+        {"kvplug": {"retain_seconds": 60}},
+        {"other": 1, "kvplug": {"retain_seconds": 60, "tags": {"a": "b"}}},
+    ]
+    for params, seconds in ({}, "-1"), ({"kvplug": 5}, "1"):
+        with pytest.raises(kvplug.InputError, match="--retain"):
+            warm([{"prompt": "a", "kv_transfer_params": params}], "--retain", seconds)

@@ -30,6 +30,7 @@ class _Histogram:
         self._sums: dict[Labels, float] = defaultdict(float)
 
     def observe(self, labels: Labels, value: float) -> None:
+        labels = tuple(map(kvplug.printable, labels))
         self._counts[labels][bisect_left(self._bounds, value)] += 1
         self._sums[labels] += value
 
@@ -75,11 +76,28 @@ class Figures(Collector):
             missed = {(model, cause): 0 for (model,) in self._asked for cause in kvplug.CAUSES} | self._missed
             families = [
                 _family("asked_tokens_total", "Tokens looked up", ("model",), self._asked),
-                _family("hit_tokens_total", "Tokens found", ("model", "tier"), hit),
+                _family("hit_tokens_total", "Tokens found, whether loaded or not", ("model", "tier"), hit),
                 _family("missed_tokens_total", "Tokens not found", ("model", "cause"), missed),
                 *(histogram.family() for histogram in (self._lookups, self._seconds, self._bytes)),
             ]
-        yield from (*families, *_of_tiers(status), *_of_service(status), *_of_workers(status), *self._process.collect())
+        yield from (*_of_loads(status), *families, *_of_tiers(status), *_of_service(status), *_of_workers(status))
+        yield from self._process.collect()
+
+
+def _of_loads(status: kvplug.Status) -> Iterator[Metric]:
+    """vLLM's own metrics have the served name in `model_name` too."""
+    labels = ("model", "model_name")
+    present = {(model.name, model.served_name or model.name): 1 for model in status.models}
+    tokens = Counter({(*names, tier.name): 0 for names in present for tier in status.tiers})
+    seconds: dict[Labels, float] = defaultdict(float)
+    for loads in status.loads:
+        names = (loads.name, loads.served_name or loads.name)
+        tokens.update({(*names, tier): count for tier, count in loads.tokens_by_tier.items()})
+        if loads.saved_prefill_seconds is not None:
+            seconds[names] += loads.saved_prefill_seconds
+    yield _family("loaded_tokens_total", "Tokens loaded into engines", (*labels, "tier"), tokens)
+    yield _family("saved_prefill_seconds_total", "What computing the loaded tokens would have taken", labels, seconds)
+    yield _family("model_info", "1 for each model that is registered, with its served name", labels, present)
 
 
 def _of_tiers(status: kvplug.Status) -> Iterator[Metric]:
@@ -120,6 +138,7 @@ def _of_service(status: kvplug.Status) -> Iterator[Metric]:
     missing_ranks = sum(model.world_size - model.ranks_elsewhere - model.ranks for model in status.models)
     for name, text, value in (
         ("clients", "Open caches", status.clients),
+        ("refused_clients_total", "Clients that could not be served", status.refused_clients),
         ("holds", "Live holds", status.holds),
         ("leases", "Live leases", status.leases),
         ("missing_ranks", "Ranks yet to register", missing_ranks),
@@ -144,10 +163,14 @@ def _of_workers(status: kvplug.Status) -> Iterator[Metric]:
         yield _family("pool_faulted_in_bytes", "How much of the pool has physical pages", (), {(): faulted})
 
 
-def _family(name: str, text: str, labels: Labels, values: Mapping[Any, int | None]) -> Metric:
+def _family(name: str, text: str, labels: Labels, values: Mapping[Any, float | None]) -> Metric:
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"kvplug_{name}", text, labels=labels)
+    # Added up, since two names may be equal once they are escaped, and a repeated series would fail the scrape.
+    series: dict[Labels, float] = defaultdict(float)
     for its_labels, value in values.items():
         if value is not None:
-            family.add_metric(its_labels, value)
+            series[tuple(map(kvplug.printable, its_labels))] += value
+    for its_labels, value in series.items():
+        family.add_metric(its_labels, value)
     return family

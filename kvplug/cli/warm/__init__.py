@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvplug.cli.options import AsJson, print_json
-from kvplug.cli.warm.prompts import Format, read_prompts
+from kvplug.cli.warm.prompts import Format, Prompt, read_prompts
 from kvplug.core.errors import InputError, UnavailableError, checked_seconds
 
 if TYPE_CHECKING:
@@ -32,6 +32,9 @@ def warm(
     concurrency: Annotated[int, typer.Option(min=1, max=512, help="Requests under way at a time.")] = 4,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for each answer.")] = 600,
     wait: Annotated[float, typer.Option(help="Seconds to wait for an engine that is still starting.")] = 0,
+    retain: Annotated[
+        float | None, typer.Option(help="Seconds to keep each prompt from eviction, in vLLM; 0 releases it.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Fill the cache: send a file of prompts through an engine, and ask for one token each."""
@@ -47,6 +50,8 @@ def warm(
     api_key = None if api_key_env is None else _secret_from("--api-key-env", api_key_env).strip()
     endpoint = Endpoint(url, api_key, timeout)
     prompts = read_prompts(file, file_format)
+    if retain is not None:
+        prompts = [_retained(prompt, checked_seconds("--retain", retain)) for prompt in prompts]
 
     served = _served_models(endpoint, wait)
     if model or not all("model" in prompt.fields for prompt in prompts):
@@ -58,6 +63,15 @@ def warm(
         raise typer.Exit(_INTERRUPTED_EXIT_CODE)
     if summary.failed:
         raise typer.Exit(1)
+
+
+def _retained(prompt: Prompt, seconds: float) -> Prompt:
+    """The line's own options stay, its own `retain_seconds` included."""
+    params = prompt.fields.get("kv_transfer_params") or {}
+    if not (isinstance(params, dict) and isinstance(options := params.get("kvplug") or {}, dict)):
+        raise InputError(f"line {prompt.line}: for --retain, kv_transfer_params and its kvplug must be objects")
+    params = {**params, "kvplug": {"retain_seconds": seconds, **options}}
+    return Prompt(prompt.line, {**prompt.fields, "kv_transfer_params": params})
 
 
 def _secret_from(flag: str, variable: str) -> str:

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from kvplug.client.connections.base import Connection, OnAnswer
 from kvplug.client.hosts.messages import HostAnswer, HostCall, RelayedCall
 from kvplug.client.session import Session
+from kvplug.client.sources import Sources
 from kvplug.core import calls
 from kvplug.core.errors import InputError, UnavailableError
 from kvplug.core.layout import Rank
@@ -35,6 +36,7 @@ class _Lookup:
     ends: dict[int, int] = field(default_factory=dict)
     """By host, where its hit ends, once it has answered."""
     is_cut_short: bool = False
+    sources: Sources = field(default_factory=Sources)
     rounds: int = 0
     round_seconds: float = 0
     """What the slowest host has taken in this round."""
@@ -77,6 +79,8 @@ class Hosts(Connection):
             end = self._longest_hits.pop(call.request, None)
             for host in self._hosts:
                 self._send(host, replace(call, end=end, is_counted=host == 0))
+        elif isinstance(call, calls.CountLoad):
+            self._send(0, call)
         elif isinstance(call, calls.Retain | calls.StopRetaining):
             for host in self._hosts:
                 self._send(host, call)
@@ -106,6 +110,7 @@ class Hosts(Connection):
                 continue
             lookup, host = self._awaited.pop(answer.number)
             lookup.is_cut_short |= answer.is_cut_short
+            lookup.sources.add(Sources(answer.pool, answer.sources))
             if answer.is_put_off or answer.end <= lookup.call.start:  # the others cannot change that
                 self._miss(lookup, is_put_off=answer.is_put_off)
                 continue
@@ -145,7 +150,8 @@ class Hosts(Connection):
     def _answer(self, lookup: _Lookup, found: calls.Found) -> None:
         if (request := lookup.call.request) is not None:
             self._longest_hits[request] = max(self._longest_hits.get(request, 0), found.end)
-        lookup.on_answer(replace(found, is_cut_short=lookup.is_cut_short))
+        sources = lookup.sources
+        lookup.on_answer(replace(found, is_cut_short=lookup.is_cut_short, sources=sources.backing, pool=sources.pool))
 
     def _release(self, lookup: _Lookup, hosts: Iterable[int]) -> None:
         for host in hosts:

@@ -7,7 +7,13 @@ import msgspec
 from kvplug.core import calls
 
 RelayedCall: TypeAlias = (
-    calls.Lookup | calls.Claim | calls.Release | calls.CountRequest | calls.Retain | calls.StopRetaining
+    calls.Lookup
+    | calls.Claim
+    | calls.Release
+    | calls.CountRequest
+    | calls.CountLoad
+    | calls.Retain
+    | calls.StopRetaining
 )
 
 
@@ -25,3 +31,5 @@ class HostAnswer(msgspec.Struct, frozen=True, array_like=True):
     is_put_off: bool
     is_cut_short: bool
     seconds: float
+    sources: dict[int, str] = {}
+    pool: str = ""

@@ -43,7 +43,8 @@ class Relay:
             number, seconds = self._answered.popleft()
             if number in self._lookups:  # else it was released first
                 hold = hold_of(hit := self._lookups[number].result())
-                answers.append(HostAnswer(number, hit.end, hold.was_put_off, hold.was_cut_short, seconds))
+                sources = hold.sources.backing, hold.sources.pool
+                answers.append(HostAnswer(number, hit.end, hold.was_put_off, hold.was_cut_short, seconds, *sources))
         return tuple(answers)
 
     def _look_up(self, call: calls.Lookup, number: int) -> None:

@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -14,6 +15,7 @@ from kvplug.core.registry import Registry
 from kvplug.core.status import ModelStatus
 from kvplug.core.steps import Steps
 
+_MOST_PATH_PARTS = 16
 _FINGERPRINT = re.compile(r"((content-)?[0-9a-f]{32}\+?)+")
 
 
@@ -23,12 +25,12 @@ def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
         if deployment.ranks and not deployment.first.purpose:  # it may have left during a pause
             first = deployment.first
             first = replace(first, local_ranks=deployment.host_ranks) if deployment.host_ranks else first
-            rows.append((first, len(deployment.ranks), deployment.references.total(), deployment.set_apart))
+            rows.append((first, len(deployment.ranks), list(deployment.owners.values()), deployment.set_apart))
             variants.add(rows[-1][0])
         yield None
     for registration in registry.departed.values():
         variants.add(registration)
-    for registration, ranks, references, set_apart in rows:
+    for registration, ranks, owners, set_apart in rows:
         identity, world_size = registration.identity, registration.rank.world_size
         models.append(
             ModelStatus(
@@ -38,9 +40,12 @@ def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
                 chunk_tokens=registration.chunk_tokens,
                 ranks=ranks,
                 world_size=world_size,
-                references=references,
+                references=len(owners),
                 ranks_elsewhere=max(world_size - max(registration.local_ranks or world_size, ranks), 0),
                 differs=set_apart or variants.why_not_shared(registration) or variants.other_name(registration),
+                served_name=next(filter(None, (owner.served_name for owner in owners)), ""),
+                processes=sorted({owner.process for owner in owners} - {0}),
+                instance=registration.instance,
             )
         )
         yield None
@@ -153,11 +158,12 @@ def _parsed(registration: Registration) -> object:
         return None
 
 
-def _path(path: str, here: object, there: object) -> str:
+def _path(path: str, here: object, there: object, depth: int = 0) -> str:
     if isinstance(here, list) and isinstance(there, list):
         here, there = dict(enumerate(here)), dict(enumerate(there))
-    if isinstance(here, dict) and isinstance(there, dict):
-        for key in {**here, **there}:
-            if here.get(key, ...) != there.get(key, ...):
-                return _path(f"{path}.{key}", here.get(key), there.get(key))
+    if isinstance(here, dict) and isinstance(there, dict) and depth < _MOST_PATH_PARTS:
+        with suppress(RecursionError):
+            for key in {**here, **there}:
+                if here.get(key, ...) != there.get(key, ...):
+                    return _path(f"{path}.{key}", here.get(key), there.get(key), depth + 1)
     return path

@@ -1,12 +1,14 @@
 """Adds up the tokens that engines have loaded, and the prefill time that this saved them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from kvplug.core.namespace import Registration
+from kvplug.core.registry import Shard
 from kvplug.core.status import Counters, ModelLoads
+from kvplug.core.steps import Steps, slices
 
 _MOST_MODELS = 256
 
@@ -40,6 +42,21 @@ class Loads:
             saved_prefill_seconds=self._all.saved_prefill_seconds,
             untimed_tokens=self._untimed_tokens,
         )
+
+
+def tiers_of_chunks(
+    sources: Mapping[bytes, str], shards: Sequence[Shard], digests: Sequence[bytes]
+) -> Steps[dict[int, str]]:
+    """By index in `digests`, the backing tier that has given some shard of a chunk. `sources` has the tiers by key."""
+    tiers: dict[int, str] = {}
+    for part in slices(0, len(digests), len(shards)) if sources else ():
+        for index, digest in enumerate(digests[part], part.start):
+            for shard in shards:
+                if tier := sources.get(shard.namespace + digest):
+                    tiers[index] = tier
+                    break
+        yield None
+    return tiers
 
 
 def _with_load(loads: ModelLoads, tokens_by_tier: Mapping[str, int], seconds: float | None) -> ModelLoads:

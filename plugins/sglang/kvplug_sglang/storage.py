@@ -9,13 +9,21 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 import kvplug
-from kvplug.connector import inline_config, revision_of, warn_if_not_shared, warn_if_pool_is_small
+from kvplug.connector import (
+    inline_config,
+    log_start,
+    log_through,
+    revision_of,
+    warn_if_not_shared,
+    warn_if_pool_is_small,
+)
 from kvplug_sglang import hits, internals, pools, releases
 from kvplug_sglang.decode import DecodeLookups
 from kvplug_sglang.launch import STAYING_OFF
 from kvplug_sglang.plugin import BACKEND
 
 log = logging.getLogger("kvplug")
+log_through("sglang", names_level=True)
 
 T = TypeVar("T")
 
@@ -90,6 +98,8 @@ class KVPlugStorage(internals.Storage):
         self._waiting.clear()
         storage = self._storage
         if not (storage.tp_rank or storage.pp_rank or storage.attn_cp_rank or storage.dp_rank):
+            if models := list(self._models.values()):
+                log_start(self._cache, models, self._revision, local_ranks=self._local_ranks())
             warn_if_pool_is_small(self._cache, bytes_in_pool)
             warn_if_not_shared(self._cache, self._name, self._revision)
 
@@ -149,7 +159,7 @@ class KVPlugStorage(internals.Storage):
 
     def _register(self, cache: kvplug.Cache, name: str, kv: kvplug.PagedKV) -> None:
         """Each pool is a model of its own, since SGLang may add one while it runs."""
-        storage, main, placement = self._storage, self.mem_pool_host, self._engine.placement
+        storage, main = self._storage, self.mem_pool_host
         # SGLang's name for the format begins with the served name, which by default is the model's path.
         page_format = storage.model_name
         if self._config.model_name is not None:
@@ -171,12 +181,17 @@ class KVPlugStorage(internals.Storage):
             ),
             chunk_tokens=1,
             instance=self._engine.run,
-            # With data-parallel attention, several of a host's processes register as the same rank.
-            local_ranks=placement.stages * min(placement.ranks_per_stage, storage.tp_size * storage.attn_cp_size),
+            local_ranks=self._local_ranks(),
+            served_name=self._engine.served_name or "",
         )
         if not self._models:
             self._tell_status = partial(register, set_apart=_SET_APART)
         self._models[name] = register()
+
+    def _local_ranks(self) -> int:
+        """With data-parallel attention, several of a host's processes register as the same rank."""
+        storage, placement = self._storage, self._engine.placement
+        return int(placement.stages * min(placement.ranks_per_stage, storage.tp_size * storage.attn_cp_size))
 
     def _keys(self, model: kvplug.Model, keys: Sequence[str]) -> kvplug.Keys:
         """Once the weights have changed, they are keys that no other engine has."""
@@ -220,7 +235,11 @@ class KVPlugStorage(internals.Storage):
             return [True] * len(keys)
         model = self._models[name]
         pages = pools.pages_of(slots, len(keys), model.chunk_tokens)
-        return (model.put if storing else model.get)(self._keys(model, keys), pages).result()
+        if storing:
+            return model.put(self._keys(model, keys), pages).result()
+        # The pools hold the same tokens, so one counts them as loaded.
+        counting = _MAIN if _MAIN in self._models else next(iter(self._models))
+        return model.get(self._keys(model, keys), pages, counted=name == counting).result()
 
     def _move_pools(self, transfers: Sequence[Any], storing: bool) -> dict[str, list[bool]]:
         results: dict[str, list[bool]] = {}

@@ -112,7 +112,7 @@ class Scheduler(internals.SchedulerBase):
     def _worker(self) -> Worker:
         """It is made at the same time as this, and gets its memory later."""
         worker = worker_of(self._llm_args)
-        worker.on_loaded = lambda request: self._core.loaded(request)
+        worker.on_loaded = lambda request, complete: self._core.loaded(request, complete=complete)
         return worker
 
     @cached_property

@@ -37,7 +37,7 @@ class Worker(internals.WorkerBase):
         self.engine = Engine(llm_args)
         self.is_off = False
         """If so, it has no cache and no model, and the scheduler gives it no jobs."""
-        self.on_loaded: Callable[[int | str], None] = lambda _: None
+        self.on_loaded: Callable[[int | str, bool], None] = lambda *_: None
         # The engine reads this before it has a cache manager, and will not start if that turns out to be V1.
         # It cannot restart a request on several ranks.
         self.reports_failed_loads = (
@@ -79,9 +79,9 @@ class Worker(internals.WorkerBase):
         for request in plan.dropped:
             self._computed.pop(request, None)
         if loads := [job for job in plan.step.loads if job.id not in plan.step.cancelled]:
-            internals.on_all_ranks(lambda: self._load(loads, stream))
+            lost = set().union(*internals.on_all_ranks(lambda: self._load(loads, stream)))
             for job in loads:
-                self.on_loaded(job.request)
+                self.on_loaded(job.request, job.request not in lost)
 
     def take_failed_load_requests(self) -> set[int | str]:
         """Asked after each `start_load_kv`. The engine frees these requests' blocks, and computes them anew."""
@@ -170,13 +170,15 @@ class Worker(internals.WorkerBase):
                 instance=runs[0],
             )
             if internals.own_rank() == 0:
+                connector.log_start(self.cache, [self.model], revision)
                 connector.warn_if_not_shared(self.cache, model_name, revision)
 
         internals.on_all_ranks(register)
         self._core, self._is_on_gpu = connector.Worker(self.model), tensors[0].is_cuda
         _registered[id(self._llm_args)] = self
 
-    def _load(self, loads: list[connector.Job], stream: Any) -> None:
+    def _load(self, loads: list[connector.Job], stream: Any) -> list[int | str]:
+        """Gives the requests whose loads have failed on this rank."""
         with self._on(stream):
             self._core.start_loads(connector.Step(tuple(loads)))
         self._core.wait(saves=False)
@@ -186,6 +188,7 @@ class Worker(internals.WorkerBase):
         elif lost:
             # Here and not in the forward pass, after which the engine would go on, with junk in its own prefix cache.
             raise _lost_loads(lost)
+        return lost
 
     def _check_failures_were_taken(self) -> None:
         """A release that has the interface and does not use it would otherwise answer from junk."""

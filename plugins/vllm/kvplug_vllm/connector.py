@@ -6,7 +6,7 @@ from functools import cached_property, partial, reduce
 from typing import Any
 
 import kvplug
-from kvplug.connector import Step, inline_config, warn_if_pool_is_small
+from kvplug.connector import Step, inline_config, log_through, warn_if_pool_is_small
 from kvplug_vllm import engine, internals, kinds, memory, releases, slices, support
 from kvplug_vllm.by_layer import LayerChooser, LayerWorker
 from kvplug_vllm.facts import Engine
@@ -20,6 +20,7 @@ from kvplug_vllm.tails import SchedulerWithTails, WorkerWithTails
 from kvplug_vllm.worker import WorkerHalf
 
 log = logging.getLogger("kvplug")
+log_through("vllm")
 
 
 class KVPlugConnector(internals.Connector):
@@ -98,7 +99,7 @@ class KVPlugConnector(internals.Connector):
         kv_bytes = self._engine.kv_bytes(layouts, self._kv_cache_config.num_blocks, rank, in_pool=False)
         self._cache = self._cache or open_cache(self._engine, kv_bytes)
         identity = Identity.of(self._engine, self._cache, shared)
-        model = identity.register(self._cache, kv, rank)
+        model = identity.register(self._cache, kv, rank, self._engine.served_name)
         kind = WorkerWithTails if identity.has_tails else WorkerHalf
         self._worker = kind(self._engine, self._cache, model)
         self._segment_worker, token_layout = start_segment_worker(
@@ -210,7 +211,7 @@ class KVPlugConnector(internals.Connector):
     ) -> tuple[bool, dict[str, Any] | None]:
         request_id = internals.id_of(request)
         if self._half and self._segments:
-            notes = self._segments.finish(request_id)
+            notes = self._segments.finish(request_id) | self._half.report(request_id)
             if refusal := self._half.finish(request_id, self._pool.table(block_ids)):
                 notes["not_cached"] = refusal
         else:

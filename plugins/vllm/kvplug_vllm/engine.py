@@ -45,6 +45,8 @@ def read_engine(config: Any, kv_config: Any) -> Engine:
             may_span_hosts=may_span_hosts(config),
             most_running=config.scheduler_config.max_num_seqs,
             most_step_tokens=config.scheduler_config.max_num_batched_tokens,
+            # The first of its names, as in its metrics.
+            served_name=str(config.model_config.served_model_name or ""),
         )
 
 

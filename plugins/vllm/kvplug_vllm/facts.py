@@ -68,6 +68,7 @@ class Engine:
     """Ray places the ranks itself, so this may be true with one host."""
     most_running: int = 256
     most_step_tokens: int = 8192
+    served_name: str = ""
 
     @property
     def has_state(self) -> bool:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
@@ -20,6 +20,8 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     load: bool = True
     save: bool = True
     segments: Any = None
+    report: bool = False
+    retain_seconds: Annotated[float, msgspec.Meta(ge=0, le=86400)] | None = None
 
     @classmethod
     def of(cls, prompt: Prompt) -> "Options":
@@ -29,8 +31,8 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         try:
             return msgspec.convert(prompt.params.get("kvplug", {}), cls)
         except msgspec.ValidationError as error:
-            message = f"kv_transfer_params.kvplug takes tags, load and save, as well as segments: {error}"
-            raise kvplug.InputError(message) from None
+            valid = "tags, load and save, as well as segments, report and retain_seconds"
+            raise kvplug.InputError(f"kv_transfer_params.kvplug takes {valid}: {error}") from None
 
 
 def _instead_of(key: str) -> str | None:
@@ -43,7 +45,8 @@ def _instead_of(key: str) -> str | None:
     if key.partition(".")[0] == "lmcache":
         return f"""{named} is LMCache's and has no equivalent: "kvplug" takes {", ".join(Options.__struct_fields__)}"""
     option = "save" if key == "skip_save" else key.removeprefix("kvplug.").removeprefix("kvplug_")
-    if option in Options.__struct_fields__:
+    # A bare "report" does not change what is cached, and may be another connector's.
+    if option in Options.__struct_fields__ and key != "report":
         return f"""{named} is not read there: write "kvplug": {{"{option}": ...}}"""
     if key != "kvplug" and re.match(r"kv[_-]?plug", key, re.IGNORECASE):
         return f"""{named} is not read: kvplug's options go in an object under "kvplug\""""

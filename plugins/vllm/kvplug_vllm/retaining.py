@@ -1,4 +1,4 @@
-"""Keeps the prefixes that requests ask to have retained, with the `kv_hints` that vLLM's own offloading takes."""
+"""Keeps the prefixes that requests ask to have retained, with `retain_seconds` or with vLLM's `kv_hints`."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -61,6 +61,16 @@ class Retainer:
                 wish.seconds_by_name[payload.lease_id] = max(seconds, wish.seconds_by_name.get(payload.lease_id, 0))
         if wish.seconds_by_name:
             self._of_running[request_id] = wish
+
+    def ask(self, request_id: str, keys: kvplug.Keys, seconds: float) -> None:
+        """For `retain_seconds`. The prompt names the retention, so sending it again renews that, or with 0 ends it."""
+        if not keys.digests:
+            return
+        name, wish = f"prompt {keys.digests[-1].hex()}", self._of_running.get(request_id) or _Wish("", keys.tenant)
+        if seconds:
+            wish.seconds_by_name[name], self._of_running[request_id] = seconds, wish
+        else:
+            self._release(_Wish(f"request {request_id}", keys.tenant), name)
 
     def finish(self, request_id: str, keys: kvplug.Keys | None, open_jobs: Iterable[Job]) -> None:
         if (wish := self._of_running.pop(request_id, None)) and keys:

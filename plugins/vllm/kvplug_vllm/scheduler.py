@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import kvplug
-from kvplug.connector import Finished, Job, Scheduler, warn_if_not_shared
+from kvplug.connector import Finished, Job, Scheduler, log_start, warn_if_not_shared
 from kvplug_vllm.adapters import NAMING_SECONDS, Adapters
 from kvplug_vllm.events import Announcer
 from kvplug_vllm.facts import Engine
@@ -43,6 +43,8 @@ class Tracked:
     next_save: int
     """The end of the next chunk: until then a step has nothing to do for it."""
     announcer: Announcer | None
+    reports: bool = False
+    """Whether its reply says what was loaded."""
     running: bool = False
     proven_after: int = 0
     """Another connector's load is known to have worked once the request has more tokens than this."""
@@ -57,7 +59,10 @@ class SchedulerHalf:
         first = self._first = _first_on_this_host(hellos, cache)
         self._servers = {hello.rank: hello.server for hello in hellos}
         self._engine, self._cache, self._pool = engine, cache, pool
-        self.model = first.identity.register(cache, first.layouts, first.rank)
+        self.model = first.identity.register(cache, first.layouts, first.rank, engine.served_name)
+        if engine.is_first_replica:
+            local_ranks = sum(hello.server == first.server for hello in hellos)
+            log_start(cache, [self.model], first.identity.revision, local_ranks=local_ranks)
         warn_if_not_shared(cache, first.identity.name, first.identity.revision)
         self.pace = Pace(engine)
         self._scheduler = Scheduler(
@@ -99,6 +104,21 @@ class SchedulerHalf:
 
     def count(self, **counts: int) -> None:
         self._counts.update(counts)
+
+    def count_segments(self, request_id: str, tokens_by_tier: Mapping[str, int]) -> None:
+        tokens = sum(tokens_by_tier.values())
+        self.count(loaded_tokens=tokens, approximate_tokens=tokens)
+        self._scheduler.count_load(request_id, tokens_by_tier)
+
+    def report(self, request_id: str) -> dict[str, Any]:
+        """Before `finish`: what the reply says of the request's loads, if it has asked."""
+        if not ((known := self._requests.get(request_id)) and known.reports):
+            return {}
+        by_tier = self._loaded_by_tier(request_id)
+        return {"loaded_tokens": by_tier.total(), "loaded_tokens_by_tier": dict(by_tier)}
+
+    def _loaded_by_tier(self, request_id: str) -> Counter[str]:
+        return Counter(self._scheduler.loaded_by_tier(request_id))
 
     def begin(self, request: Request) -> None:
         self.pace.arrive(request)
@@ -146,6 +166,9 @@ class SchedulerHalf:
         computed = self._pool.cached_tokens(request) if loads else 0
         self._scheduler.begin(request.id, keys, request.tokens, load=loads, save=saves, computed=computed)
         known = Tracked(request, recipe, request.tokens, adapter and adapter.id, loads, saves, self._chunk, announcer)
+        known.reports = options.report
+        if options.retain_seconds is not None:
+            self._retainer.ask(request.id, keys, options.retain_seconds)
         return self._track(known, computed)
 
     def _track(self, known: Tracked, computed: int) -> None:
@@ -231,7 +254,8 @@ class SchedulerHalf:
             log.warning("this engine no longer shares KV with others: %s", _SET_APART)
             # Only so that `kvplug status` says it too. It ends with the cache.
             with suppress(kvplug.UnavailableError):
-                self._first.identity.register(self._cache, self._first.layouts, self._first.rank, _SET_APART)
+                first = self._first
+                first.identity.register(self._cache, first.layouts, first.rank, self._engine.served_name, _SET_APART)
         self._tags = {"reset": secrets.token_hex(16)}
         self._stale_at = self._pool.resets if self._pool.refused_reset else None
         if self._announcer:

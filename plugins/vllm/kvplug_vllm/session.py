@@ -79,6 +79,7 @@ class Identity:
         cache: kvplug.Cache,
         kv: Mapping[str, kvplug.PagedKV | kvplug.Layout],
         rank: kvplug.Rank,
+        served_name: str,
         set_apart: str = "",
     ) -> kvplug.Model:
         return cache.register(
@@ -91,4 +92,5 @@ class Identity:
             chunk_tokens=self.chunk_tokens,
             instance=self.instance,
             set_apart=set_apart,
+            served_name=served_name,
         )

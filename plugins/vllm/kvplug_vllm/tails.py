@@ -111,6 +111,9 @@ class SchedulerWithTails(SchedulerHalf):
         if known.loads:
             self._look_up_tail(known, computed)
 
+    def _loaded_by_tier(self, request_id: str) -> Counter[str]:
+        return super()._loaded_by_tier(request_id) + Counter(self._tails.loaded_by_tier(request_id))
+
     def _record_prefill(self, tokens: int, seconds: float) -> None:
         super()._record_prefill(tokens, seconds)
         if tokens >= self._chunk:

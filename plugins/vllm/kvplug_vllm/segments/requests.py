@@ -1,7 +1,7 @@
 """One request that asks for segments: what the cache has of them, and how far their load has come."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -21,6 +21,8 @@ class Load:
     prefix: int
     """Where the exact load ends, which may be empty."""
     pieces: list[Piece]
+    hits: dict[int, kvplug.Hit]
+    """By the position of their segments."""
     blocks: list[int] = field(default_factory=list)
     ends: dict[int, int] = field(default_factory=dict)
     """By id, for the pieces that are over."""
@@ -43,6 +45,13 @@ class Load:
 
     def approximate(self) -> list[range]:
         return [part for piece in self.pieces if (part := range(piece.start, self.ends[piece.id]))]
+
+    def approximate_by_tier(self) -> Counter[str]:
+        tokens: Counter[str] = Counter()
+        for piece in self.pieces:
+            start, end = piece.start - piece.position, self.ends[piece.id] - piece.position
+            tokens.update(self.hits[piece.position].tokens_by_tier(start, end))
+        return tokens
 
     def gaps(self) -> list[range]:
         loaded = self.approximate()
@@ -95,7 +104,7 @@ class SegmentRequest:
                 pieces.append(Piece.of(keys, segment.start, part.start, part.stop))
             if cached < len(segment) and self.known.saves:
                 self._unsaved.append(Piece.of(keys, segment.start, segment.start + cached, segment.stop))
-        return Load(computed, prefix, pieces)
+        return Load(computed, prefix, pieces, {at.start: lookup.result() for at, lookup in self._lookups.items()})
 
     def take_saves(self, computed: int) -> list[Piece]:
         pieces = []

@@ -214,7 +214,7 @@ class SegmentScheduler:
         tokens = sum(map(len, loaded))
         asking.approximate_tokens = max(asking.approximate_tokens, tokens)
         request.count_as_cached(own=load.computed, external=load.exact_end - load.computed + tokens)
-        self._half.count(loaded_tokens=tokens, approximate_tokens=tokens)
+        self._half.count_segments(request.id, load.approximate_by_tier())
         self._half.count(failed_loads=any(load.ends[piece.id] < piece.end for piece in load.pieces))
         prompt = list(request.tokens_from(0)[: load.end + 1])
         return deque(Row(prompt, load.blocks, gap.start, gap.stop, request.id) for gap in load.gaps())

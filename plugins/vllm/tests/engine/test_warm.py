@@ -34,7 +34,8 @@ def test_warmed_prompts_hit_under_their_salt_only(tmp_path):
             wait_until(lambda: cache.status().tiers[0].chunks == 3)
             engine.http("/reset_prefix_cache", {}, {"Authorization": f"Bearer {API_KEY}"})
 
-            _, again = warm(lines, "--salt-env", "SALT")
+            _, again = warm(lines, "--salt-env", "SALT", "--retain", "600")
+            wait_until(lambda: (pool := cache.status().tiers[0]).retained_bytes == pool.used_bytes)
             assert (again["prompt_tokens"], again["cached_tokens"]) == (cold["prompt_tokens"], 3 * 256)
             assert not warm(lines[:1])[1]["cached_tokens"]
 
