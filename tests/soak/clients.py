@@ -17,6 +17,7 @@ from kvplug.connector import Scheduler
 from kvplug.testing import MockEngine, MockGroup, MockRequest
 
 THREADS = 2
+TENANTS = [None, "large", "large", "large", "small", "small too"]
 HYBRID = [MockGroup(), MockGroup("window", window=12, block_size=2), MockGroup("state", recurrent=True, block_size=8)]
 KINDS = [
     {"name": "dense"},
@@ -59,7 +60,7 @@ class Client:
 def _request(rng):
     """One of several lengths of a text; a few texts are popular, and some come once."""
     text = rng.getrandbits(30) if rng.random() < 0.1 else int(48 * rng.random() ** 2)
-    return MockRequest([text, *range(rng.randint(4, 72))], salt=str(text % 2))
+    return MockRequest([text, *range(rng.randint(4, 72))], salt=TENANTS[text % len(TENANTS)])
 
 
 def _run(config, kind, seed, hit_tokens, requests, beats, is_resting):
@@ -80,6 +81,10 @@ def _run(config, kind, seed, hit_tokens, requests, beats, is_resting):
                     scheduler.match(0, 0)
                     scheduler.finish(0)
                     continue
+                if rng.random() < 0.05:
+                    engine.models[0].prefetch(engine.keys(request), seconds=1)
+                if rng.random() < 0.05:
+                    engine.models[0].retain(engine.keys(request), seconds=0.5)
                 hit_tokens[thread] += engine.load(request, start=rng.choice([0, 0, 8]))
                 engine.save(request)
                 requests[thread] += 1

@@ -18,10 +18,11 @@ from clients import KINDS, Client
 from faults import FAULTS
 
 import kvplug
-from kvplug.testing import ServerProcess, assert_idle
+from kvplug.testing import MockEngine, MockRequest, ServerProcess, assert_idle
 
 TIERS = ("cpu", "disk", "valkey")
 DISK_BYTES = 3 * 2**20
+MAX_AGE_SECONDS = 15
 HANG_SECONDS, RESUME_SECONDS = 30, 60
 # The server is replaced only early on, so that one process lives long enough to show a leak.
 REPLACING, WARM_AT = 0.25, 0.5
@@ -45,9 +46,12 @@ class World(ExitStack):
         self.valkey = self.enter_context(
             closing(stores.Valkey("--maxmemory", "16mb", "--maxmemory-policy", "allkeys-lru"))
         )
-        disk = {"type": "disk", "path": str(self.disk), "size": DISK_BYTES}
+        os.environ["SOAK_KEY"], encrypted = rng.randbytes(32).hex(), {"encryption_key_env": "SOAK_KEY"}
+        disk = {"type": "disk", "path": str(self.disk), "size": DISK_BYTES, **encrypted}
         config = {
-            "tiers": [{"type": "cpu", "size": "1MiB"}, disk, self.valkey.config(timeout_seconds=1)],
+            "tiers": [{"type": "cpu", "size": "1MiB"}, disk, self.valkey.config(timeout_seconds=1, **encrypted)],
+            "max_age_seconds": MAX_AGE_SECONDS,
+            "tenant_share": 0.4,
             "plugins": [{"type": "metrics", "port": stores.free_port()}],
             "backing": {"call_seconds": 1.5},
             "chunk_tokens": 8,
@@ -56,6 +60,7 @@ class World(ExitStack):
         }
         self.server = self.enter_context(ServerProcess(config))
         self.cache = self.enter_context(kvplug.Cache({**self.server.config, "connect_seconds": 60}))
+        self.engine, self._stored_at = MockEngine(self.cache, "watched"), {}
         self.callback(lambda: [client.process.kill() for client in self.clients])
         self.clients = [Client(self.server.config, kind, rng) for kind in KINDS]
 
@@ -94,6 +99,16 @@ class World(ExitStack):
 
         assert self.watch(RESUME_SECONDS, have_risen), f"hits did not resume: {self.cache.status()}"
         return time.monotonic() - began
+
+    def check_expiry(self):
+        """Its tenant is within its share, and retains its prompts, so nothing but their age removes them."""
+        for first, stored_at in list(self._stored_at.items()):
+            if time.monotonic() > stored_at + MAX_AGE_SECONDS:
+                assert not self.engine.load(MockRequest([first] * 8, "watched")), "an expired chunk was served"
+                del self._stored_at[first]
+        self.engine.save(request := MockRequest([first := time.time_ns() % 2**32] * 8, "watched"))
+        self.engine.models[0].retain(self.engine.keys(request), seconds=2 * MAX_AGE_SECONDS)
+        self._stored_at[first] = time.monotonic()
 
     def sample(self):
         process = Path(f"/proc/{self.server.process.pid}")
@@ -136,6 +151,7 @@ def main(minutes, seed):
             resumed = world.await_hits()
             counts[name], slowest = counts[name] + 1, max(slowest, resumed)
             world.watch(0.5)
+            world.check_expiry()
             world.sample()
             private, descriptors, connections = world.samples[-1]
             if elapsed() < WARM_AT:
@@ -146,6 +162,7 @@ def main(minutes, seed):
         # The clients stay, since leaving would end their holds.
         for client in world.clients:
             client.is_resting.value = True
+        world.engine.close()
         world.watch(1)
         assert_idle(world.cache, HANG_SECONDS)
         world.watch(1)
@@ -153,6 +170,7 @@ def main(minutes, seed):
         assert status.clients == len(KINDS) + 1, status
         assert used <= DISK_BYTES, f"the disk tier takes {used} bytes"
         assert all(tier.details["damaged_chunks"] for tier in status.tiers[1:]), f"no damage was met: {status}"
+        assert any(tier.expired_chunks for tier in status.tiers), f"nothing expired: {status}"
         assert all(tier.healthy for tier in status.tiers), status
 
     third = max(len(world.samples) // 3, 1)

@@ -1,0 +1,97 @@
+"""A running service takes new backing tiers and limits, and keeps its pool."""
+
+import threading
+import time
+from contextlib import ExitStack
+
+import pytest
+
+import kvplug
+from kvplug.plugins import Plugins
+from kvplug.reloading import Reloader
+from kvplug.testing import MockEngine, MockRequest, MockTier, assert_idle, wait_until
+
+FIRST, SECOND = MockRequest(range(64), "alice"), MockRequest(range(1, 65))
+POOL = {"type": "cpu", "size": "256KiB"}
+
+
+@pytest.fixture
+def running():
+    with ExitStack() as cleanup:
+
+        def running(*tiers):
+            cache = cleanup.enter_context(kvplug.Cache({"tiers": [POOL, *tiers], "chunk_tokens": 8}))
+            reloader = Reloader(cache.config, Plugins(), cache._runtime.service.service, cleanup)
+            cleanup.callback(assert_idle, cache)
+
+            def reload(*tiers, **config):
+                return reloader.apply(kvplug.load_config({"tiers": [POOL, *tiers], "chunk_tokens": 8, **config}))
+
+            return cache, MockEngine(cache), reload
+
+        yield running
+
+
+def test_a_tier_comes_and_goes_and_the_pool_stays(running, tier):
+    cache, engine, reload = running()
+    engine.save(FIRST)
+    assert reload(tier.config) == (["tiers"], [])
+    assert reload(tier.config) == ([], [])
+    tier.misbehave(write=0.05)
+    engine.save(SECOND)
+    assert reload() == (["tiers"], [])
+    assert len(tier.stored()) == 8  # its queued writes were finished
+    assert [engine.load(it) for it in (FIRST, SECOND, MockRequest(range(2, 66)))] == [64, 64, 0]
+    assert ([it.name for it in cache.status().tiers], cache.status().faults) == (["cpu"], {})
+
+
+@pytest.mark.parametrize("wrong", [{"type": "disk", "path": "/proc/none", "size": "1GiB"}, {"type": "dsik"}])
+def test_a_tier_that_does_not_start_changes_nothing(running, tier, tmp_path, monkeypatch, wrong):
+    closed = []
+    monkeypatch.setattr(MockTier, "close", lambda self: closed.append(self._path.name))
+    cache, engine, reload = running(tier.config)
+    with pytest.raises(kvplug.ConfigError):
+        reload(MockTier(tmp_path / "other").config, wrong, max_age_seconds=0.001)
+    engine.save(FIRST), cache.flush(), cache.clear(tier="cpu")
+    assert (engine.load(FIRST), closed) == (64, ["other"] if "path" in wrong else [])
+
+
+def test_limits_apply_to_the_chunks_that_are_there(running, tier, monkeypatch):
+    cache, engine, reload = running(tier.config)
+    engine.save(FIRST), cache.flush()
+    assert reload(tier.config, tenant_share=0.5, max_age_seconds=1000).changed == ["max_age_seconds", "tenant_share"]
+    for first in range(20):
+        engine.save(MockRequest(range(first, first + 64))), cache.flush()
+    assert cache.status().tiers[0].largest_tenants[kvplug.tenant_label("alice")] == 8 * 4096
+    monkeypatch.setattr(time, "time", lambda real=time.time: real() + 1001)
+    assert engine.load(FIRST) == 0
+    wait_until(lambda: not cache.status().tiers[0].used_bytes)
+
+
+def test_what_cannot_change_is_named(running, tmp_path):
+    cache, _, reload = running()
+    gds = {"type": "gds", "path": str(tmp_path), "size": "1MiB"}
+    result = reload(tiers=[{"type": "cpu", "size": "1MiB"}, gds], eviction="reuse", retain_share=0.1)
+    assert result == (["retain_share"], ["eviction", "tiers", "the pool"])
+    assert [it.capacity_bytes for it in cache.status().tiers] == [256 * 1024]
+
+
+def test_requests_go_on_through_reloads_also_when_the_old_tier_hangs(running, tier, tmp_path):
+    cache, engine, reload = running(tier.config)
+    other, stop, hits = MockTier(tmp_path / "other"), threading.Event(), []
+
+    def serve():
+        while not stop.is_set():
+            request = MockRequest(range(first := len(hits) % 12, first + 64))
+            hits.append(engine.load(request))
+            engine.save(request)
+
+    (thread := threading.Thread(target=serve)).start()
+    for turn in range(8):
+        tier.misbehave(**{"write": "hang"} if turn == 4 else {})
+        limits = {"threads": 1 + turn % 3, "call_seconds": 0.3}
+        reload(*[tier.config, other.config][: turn % 3], backing=limits, drain_seconds=0.1)
+        wait_until(lambda count=len(hits): len(hits) > count + 12)
+    assert thread.is_alive()
+    stop.set(), thread.join()
+    assert 64 in hits

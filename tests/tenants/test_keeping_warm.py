@@ -1,0 +1,88 @@
+"""`Model.retain` and `Model.prefetch`."""
+
+import pytest
+
+import kvplug
+from kvplug.testing import MockEngine, MockGroup, MockRequest, wait_until
+
+PROMPT = MockRequest(range(64), "alice")
+
+
+def flood(engine):
+    for first in range(1, 41):
+        engine.models[0].store(keys := engine.keys(MockRequest(range(first, first + 64))), range(16)).result()
+        for model in engine.models[1:]:
+            assert model.store(keys, range(16)).result().tokens == 64
+
+
+@pytest.mark.parametrize("eviction", ["lru", "reuse"])
+@pytest.mark.parametrize("end", ["release", "time", "close"])
+def test_a_retained_prefix_survives_a_flood_until_its_end(start, eviction, end):
+    cache = start(size=256 * 4096, eviction=eviction)
+    engine, other = MockEngine(cache, tp_size=8), MockEngine(cache, tp_size=8)
+    engine.save(PROMPT)
+    retained = engine.models[0].retain(engine.keys(PROMPT), seconds=1000)
+    flood(other)
+    assert (retained.tokens, other.load(PROMPT), cache.status().tiers[0].retained_bytes) == (64, 64, 64 * 4096)
+    if end == "time":
+        tickets = cache._runtime.service.service.state.pool.tickets
+        tickets.clock = lambda real=tickets.clock: real() + 1001
+    else:
+        (retained.release if end == "release" else engine.close)()
+    assert cache.status().tiers[0].retained_bytes == 0
+    retained.release()
+    if eviction == "lru":
+        flood(other)
+        assert other.load(PROMPT) == 0
+
+
+@pytest.mark.parametrize(("share", "tokens"), [(None, [64, 64, 32, 0]), (0.5, [64, 16, 0, 64])])
+def test_only_a_share_of_the_pool_can_be_retained(start, share, tokens):
+    engine = MockEngine(start(size=80 * 4096, tenant_share=share))
+    requests = [MockRequest(range(first, first + 64), "alice" if first < 3 else "bob") for first in range(4)]
+    with engine.models[0] as model:
+        assert [engine.save(it) and model.retain(engine.keys(it), seconds=60).tokens for it in requests] == tokens
+        again = model.retain(engine.keys(requests[0]), seconds=60)
+        assert again.tokens == 64  # which takes no more room
+        again.release()
+        assert model.retain(engine.keys(MockRequest(range(9, 99))), seconds=60).tokens == 0
+
+
+@pytest.mark.parametrize("how", [{}, {"tenant": "alice"}])
+def test_clearing_frees_what_is_retained(start, how):
+    engine = MockEngine(cache := start())
+    engine.save(PROMPT)
+    first = engine.models[0].retain(engine.keys(PROMPT))
+    cache.clear(**how)
+    assert cache.status().tiers[0].used_bytes == 0
+    engine.save(PROMPT)
+    second = engine.models[0].retain(engine.keys(PROMPT))
+    first.release()
+    assert cache.status().tiers[0].held_bytes == 8 * 4096
+    second.release()
+
+
+@pytest.mark.parametrize("kind", ["disk", "gds"])
+def test_a_prefetch_fills_the_pool_and_counts_as_no_request(start, disk, kind):
+    groups, below = [MockGroup(), MockGroup("window", window=8)], disk | {"type": kind}
+    MockEngine(start(below), tp_size=8, groups=groups).save(PROMPT)
+    engine = MockEngine(cache := start(below), tp_size=8, groups=groups)
+    assert engine.models[0].prefetch(engine.keys(MockRequest(range(100), "alice"))).tokens == 64
+    assert cache.status().counters.lookups == 0
+    assert engine.load(PROMPT) == 64
+    assert cache.status().counters.hit_tokens_by_tier == {"cpu": 64}
+    cache.clear(tier="cpu")
+    with engine.models[0] as model:
+        assert model.retain(engine.keys(PROMPT)).tokens == 64
+
+
+def test_a_client_that_goes_retains_nothing(start_server):
+    server = start_server()
+    with kvplug.Cache(server.config) as watcher, kvplug.Cache(server.config) as cache:
+        engine = MockEngine(cache)
+        engine.save(PROMPT)
+        assert engine.models[0].retain(engine.keys(PROMPT)).tokens == 64
+        with pytest.raises(kvplug.InputError, match="seconds"):
+            engine.models[0].retain(engine.keys(PROMPT), seconds=-1)
+        engine.close()
+        wait_until(lambda: watcher.status().tiers[0].held_bytes == 0)
