@@ -2,10 +2,11 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from kvplug.client.cache import Cache
+from kvplug.client.cache import Cache, runtime_of
 from kvplug.client.weights import WeightFiles
 from kvplug.config import Config
 from kvplug.config.advice import about_unknown_keys
@@ -13,6 +14,7 @@ from kvplug.config.loading import merge_sources
 from kvplug.config.schema import TOP_LEVEL_KEYS
 from kvplug.core.errors import ConfigError, InputError, UnavailableError
 from kvplug.core.sizes import format_size
+from kvplug.core.status import Status
 
 log = logging.getLogger("kvplug")
 
@@ -77,11 +79,12 @@ def revision_of(config: Config, weights: Iterable[Weights], run: str) -> str:
 
 def warn_if_pool_is_small(cache: Cache, kv_bytes: int) -> None:
     """Call it once for each engine, with the room that all of the engine's own cache would take in the pool."""
-    try:
-        pool_bytes = cache.status().tiers[0].capacity_bytes or 0
-    except UnavailableError:
-        return
-    if pool_bytes < kv_bytes:
+    where = "the server's config" if cache.config.server else "kvplug's config"
+    _with_status(cache, functools.partial(_warn_if_pool_is_small, kv_bytes, where))
+
+
+def _warn_if_pool_is_small(kv_bytes: int, where: str, status: Status) -> None:
+    if (pool_bytes := status.tiers[0].capacity_bytes or 0) < kv_bytes:
         size = f"{-(-2 * kv_bytes // 1024**3)}GiB"
         log.warning(
             "the pool (%s) is smaller than the engine's own KV cache (%s), so it will seldom have what the engine has "
@@ -89,20 +92,27 @@ def warn_if_pool_is_small(cache: Cache, kv_bytes: int) -> None:
             '"size": "%s"}]',
             format_size(pool_bytes),
             format_size(kv_bytes),
-            "the server's config" if cache.config.server else "kvplug's config",
+            where,
             size,
         )
 
 
 def warn_if_not_shared(cache: Cache, name: str, revision: str) -> None:
     """Call it once for each engine, when it has registered. Another engine may seem to serve the same model."""
-    try:
-        models = cache.status().models
-    except UnavailableError:
-        return
+    _with_status(cache, functools.partial(_warn_if_not_shared, name, revision))
+
+
+def _warn_if_not_shared(name: str, revision: str, status: Status) -> None:
+    models = status.models
     # The latest to register is this engine.
     if (own := next((m for m in reversed(models) if (m.name, m.revision) == (name, revision)), None)) and own.differs:
         log.warning("model %s shares no KV with another engine: %s", name, own.differs)
+
+
+def _with_status(cache: Cache, check: Callable[[Status], None]) -> None:
+    """An engine that has started without its server gets its warnings when the server comes."""
+    with suppress(UnavailableError):
+        runtime_of(cache).service.with_status(check)
 
 
 def _fingerprint(weights: Weights, content: bool) -> str:

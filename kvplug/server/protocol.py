@@ -5,6 +5,7 @@ import operator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import msgspec
+import msgspec.inspect
 
 from kvplug.assembly import WorkerTierChoice
 from kvplug.config import Config
@@ -16,8 +17,10 @@ from kvplug.core.layout import Rank
 from kvplug.core.ranges import Ranges
 from kvplug.core.service import HANDLERS
 from kvplug.core.terms import Seconds
+from kvplug.server.unknown import without_unknown
 
 PROTOCOL_VERSION = 2
+"""It stays. docs/server.md says how messages may grow, and tests/data has them as they were frozen."""
 NO_ID = 0
 """In a request, it says that no reply is wanted. In a reply, it marks a push, or an error that answers no known id."""
 
@@ -37,6 +40,10 @@ _ERRORS = {
 }
 
 
+class VersionError(ProtocolError):
+    """The peer speaks another version of the protocol."""
+
+
 class _Versioned(msgspec.Struct, frozen=True, array_like=True):
     """Every message of every version begins like this."""
 
@@ -54,7 +61,7 @@ class Hello(_Versioned, frozen=True):
     worker_tier: WorkerTierChoice | None = None
     pool_bytes: Count = 0
     id: str = ""
-    """Random. It tells whether two clients have the same server, which their hosts' names do not."""
+    """Random, then `@` and its `Address.place`. It tells whether two clients have the same server."""
 
 
 class Ping(Call, frozen=True):
@@ -112,6 +119,10 @@ class _Numbered(_Versioned, frozen=True):
     """Chosen by the client, from 1 up."""
 
 
+class _Tagged(msgspec.Struct, frozen=True, array_like=True):
+    tag: str
+
+
 class WireRequest(_Numbered, frozen=True):
     call: AnyCall
 
@@ -138,6 +149,23 @@ def decode(data: bytes | bytearray | msgspec.Raw, kind: Any) -> Any:
         raise ProtocolError(f"malformed message: {str(error)[:300]}") from None
 
 
+def decode_answer(data: msgspec.Raw, kind: Any) -> Any:
+    """As `decode`, but it leaves out entries that only a later release knows."""
+    try:
+        return decode(data, kind)
+    except ProtocolError as malformed:
+        try:
+            known = encode(without_unknown(decode(data, Any), msgspec.inspect.type_info(kind)))
+        except (ValueError, RecursionError):
+            raise malformed from None
+    return decode(known, kind)
+
+
+def decode_push(data: msgspec.Raw) -> OffloadPush | None:
+    """None for a kind of push that only a later release knows."""
+    return decode(data, OffloadPush) if decode(data, _Tagged).tag == OffloadPush.__struct_config__.tag else None
+
+
 def decode_message(data: bytes | bytearray, kind: Any) -> Any:
     try:
         message = decode(data, kind)
@@ -159,7 +187,8 @@ def id_of(message: bytes | bytearray) -> int:
 def encode_reply(request: int, result: object) -> bytes:
     """A `WireReply`, with an error if that is what `result` is."""
     if isinstance(result, KVPlugError):
-        return encode((PROTOCOL_VERSION, request, (type(result).__name__, str(result)), None))
+        name = next(kind.__name__ for kind in type(result).__mro__ if _ERRORS.get(kind.__name__) is kind)
+        return encode((PROTOCOL_VERSION, request, (name, str(result)), None))
     return encode((PROTOCOL_VERSION, request, None, result))
 
 
@@ -170,12 +199,13 @@ def fingerprints(config: Config) -> dict[str, bytes]:
 def overruled(config: Config, hello: Hello) -> list[str]:
     """The keys that a client's config sets, and the server decides otherwise."""
     ours = fingerprints(config)
-    return [key for key in config.given if ours.get(key) != hello.fingerprints.get(key)]
+    return [key for key in config.given if key in ours and ours[key] != hello.fingerprints.get(key, ours[key])]
 
 
 def _check_version(message: _Versioned) -> None:
     if message.version != PROTOCOL_VERSION:
-        raise ProtocolError(
+        first = ". Version 1 is the first release's, which works with no later one" if message.version == 1 else ""
+        raise VersionError(
             f"the message has protocol version {message.version}, and this kvplug speaks {PROTOCOL_VERSION}: "
-            "run the same release in the server and its clients"
+            f"run the same release in the server and its clients{first}"
         )

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from kvplug.client.connections.sockets import OnPush, SocketConnection
-from kvplug.core.errors import UnavailableError
+from kvplug.core.errors import ProtocolError, UnavailableError
 from kvplug.core.faults import Faults
 from kvplug.server.address import Address
 
@@ -13,6 +13,10 @@ _RETRY_SECONDS = 0.02
 _HANDSHAKE_SECONDS = 2.0
 _MOST_LATE_STARTS = 2
 _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
+
+
+class NoServerError(UnavailableError):
+    """Nobody listens at the address."""
 
 
 def connect(
@@ -27,6 +31,8 @@ def connect(
     while True:
         try:
             return SocketConnection(address, max(deadline - time.monotonic(), _HANDSHAKE_SECONDS), faults, on_push)
+        except ProtocolError as error:
+            raise ProtocolError(f"cannot use the server at {address}: {error}") from None
         except PermissionError:
             raise UnavailableError(f"this user may not open {address}; see the server's `server_group`") from None
         except OSError as error:
@@ -35,7 +41,7 @@ def connect(
             # However slow a private server was to start, it gets its try.
             if time.monotonic() >= deadline and (start_server is None or starts >= _MOST_LATE_STARTS):
                 if isinstance(error, FileNotFoundError | ConnectionRefusedError):
-                    raise UnavailableError(f"no server is running at {address}; run `kvplug serve`") from None
+                    raise NoServerError(f"no server is running at {address}; run `kvplug serve`") from None
                 raise UnavailableError(f"the server at {address} does not answer: {error}") from None
         if start_server:
             start_server()

@@ -11,7 +11,7 @@ import msgspec
 
 from kvplug.client.connections.access import ServiceAccess
 from kvplug.client.connections.base import Connection
-from kvplug.client.connections.connecting import connect
+from kvplug.client.connections.connecting import NoServerError, connect
 from kvplug.client.connections.pinning import PinningReporter
 from kvplug.client.connections.sockets import OnPush, SocketConnection
 from kvplug.client.paths import DataPath, PoolPath
@@ -21,6 +21,7 @@ from kvplug.core import calls
 from kvplug.core.errors import KVPlugError, UnavailableError
 from kvplug.core.faults import Faults
 from kvplug.core.namespace import Registration
+from kvplug.core.status import Status
 from kvplug.plugins import Plugins
 from kvplug.server import protocol
 from kvplug.server.address import Address
@@ -32,6 +33,7 @@ _RETRY_SECONDS = 0.02
 _RETRY_AFTER_ERROR_SECONDS = 1.0
 # A restarted server may have other values of these. The hasher and `chunk_tokens` stay: they are in the keys.
 _ADOPTED_AGAIN = ("hold_seconds", "lookup_seconds")
+_IN_THE_KEYS = ("hasher", "chunk_tokens")
 
 
 @dataclass
@@ -66,23 +68,23 @@ class RemoteService(ServiceAccess):
             self._start_server = lambda: start_private_server(config, self._address, self._pool_bytes)
         else:
             self._address = Address.parse(config.server, config.source)
+        self.address = str(self._address)
         self._registrations: dict[int, Registration] = {}
         self._unconfirmed: set[int] = set()  # owners that the present server has refused, or not answered for
         self._devices: set[str] = set()
         self._changed = threading.Condition()
         self._closing = threading.Event()
+        self._has_met_a_server = False
+        self._waiting_for_status: list[Callable[[Status], None]] = []
+        self._why_away = ""
+        self.id, self.hits_are_all_pooled = f"@{self._address.place()}", True
 
-        server = self._attach(config.connect_seconds)
-        self._server: _Server | None = server
+        self._server = server = self._attach_at_the_start()
         with ExitStack() as on_failure:
-            on_failure.callback(self._detach, server)
-            if overruled := ", ".join(protocol.overruled(config, server.connection.hello)):
-                log.warning(
-                    "the server at %s decides %s; this config says otherwise, and is overruled",
-                    self._address,
-                    overruled,
-                )
-            self._adopt(server.connection.hello, tuple(server.connection.hello.settings))
+            if server:
+                on_failure.callback(self._detach, server)
+                # An engine's processes must agree on their keys, even if only some of them start before the server.
+                self._meet(server.connection.hello, adopts_keys=config.require_server or private_name is None)
             self._thread = threading.Thread(target=self._follow, args=[server], name="kvplug connection", daemon=True)
             self._thread.start()
             on_failure.pop_all()
@@ -134,10 +136,29 @@ class RemoteService(ServiceAccess):
         with suppress(UnavailableError), self.data_path() as path:
             path.prepare(device)
 
+    def with_status(self, use: Callable[[Status], None]) -> None:
+        with self._changed:
+            if self._server is None:
+                return self._waiting_for_status.append(use)
+        super().with_status(use)
+
     def _present_server(self) -> _Server:
         if (server := self._server) is None:
             raise UnavailableError(f"the server at {self._address} is away")
         return server
+
+    def _attach_at_the_start(self) -> _Server | None:
+        is_private = self._start_server is not None
+        if self.config.require_server:
+            return self._attach(self.config.connect_seconds)
+        try:
+            return self._attach(self.config.connect_seconds if is_private else 0)
+        except KVPlugError as error:
+            if is_private and not isinstance(error, UnavailableError):
+                raise  # the engine's own config is wrong, and waiting would not mend it
+            self._why_away = str(error)
+            log.warning("starting without the server, so every request misses until it can be reached: %s", error)
+            return None
 
     def _attach(self, seconds: float) -> _Server:
         connection = connect(self._address, seconds, self._faults, self._on_push, self._start_server)
@@ -150,19 +171,43 @@ class RemoteService(ServiceAccess):
             on_failure.callback(pool.close)
             path = with_worker_io(pool, hello.worker_tier, self.config.backing, self._plugins, self._faults, worker_io)
             on_failure.pop_all()
+        # The server counts a client that never says anything as one that could not use it.
+        connection.start(protocol.Ping())
         self.id, self.hits_are_all_pooled = hello.id, hello.worker_tier is None
         # Whichever rank replaces a private server that has died, the pool keeps its size.
         self._pool_bytes = hello.pool_bytes or self._pool_bytes
         return _Server(connection, pool, path, worker_io)
 
+    def _meet(self, hello: protocol.Hello, *, adopts_keys: bool) -> None:
+        """For the first server. Without `adopts_keys`, this config's own `hasher` and `chunk_tokens` stay."""
+        self._has_met_a_server = True
+        overruled = [key for key in protocol.overruled(self.config, hello) if adopts_keys or key not in _IN_THE_KEYS]
+        if overruled:
+            log.warning(
+                "the server at %s decides %s; this config says otherwise, and is overruled",
+                self._address,
+                ", ".join(overruled),
+            )
+        self._adopt(hello, _ADOPTED_AGAIN + _IN_THE_KEYS if adopts_keys else _ADOPTED_AGAIN)
+        for key in _IN_THE_KEYS:
+            own = getattr(self.config, key)
+            if _is_the_servers(key, hello, self.config) and own != hello.settings[key]:
+                log.warning(
+                    "this client keeps %s = %r, since it may make keys without its server, and so shares no KV with "
+                    "clients that take the server's %r. Set the same `%s` in both configs",
+                    key,
+                    own,
+                    hello.settings[key],
+                    key,
+                )
+
     def _adopt(self, hello: protocol.Hello, keys: tuple[str, ...]) -> None:
         """Takes what the server decides, and its defaults for what this config leaves open."""
-        adopted = {
-            key: hello.settings[key] for key in keys if key in hello.fingerprints or key not in self.config.given
-        }
+        adopted = {key: hello.settings[key] for key in keys if _is_the_servers(key, hello, self.config)}
         self.config = msgspec.structs.replace(self.config, **adopted)
 
     def _follow(self, server: _Server | None) -> None:
+        server = server or self._wait_for_the_next_server()
         while server:
             while not server.connection.ended.wait(_RETRY_AFTER_ERROR_SECONDS):
                 with self._changed:
@@ -199,15 +244,23 @@ class RemoteService(ServiceAccess):
             with self._faults.contained("reconnecting"):
                 try:
                     server = self._attach(0)
-                except UnavailableError:
+                except NoServerError:
                     pause = _RETRY_SECONDS
+                    continue
+                except UnavailableError as error:
+                    if str(error) != self._why_away:
+                        self._why_away = str(error)
+                        log.warning("still without the server: %s", error)
                     continue
                 self._resume(server)
                 return server
         return None
 
     def _resume(self, server: _Server) -> None:
+        news, self._why_away = "is back" if self._has_met_a_server else "has come, and caching begins", ""
         with self._changed:
+            if not self._has_met_a_server:
+                self._meet(server.connection.hello, adopts_keys=False)
             self._adopt(server.connection.hello, _ADOPTED_AGAIN)
             # Calls start in order, so requests may follow at once.
             self._register_again(server, set(self._registrations))
@@ -217,7 +270,10 @@ class RemoteService(ServiceAccess):
             self._server = server
             if self._closing.is_set():
                 server.connection.hang_up()
-        log.warning("the server at %s is back", self._address)
+        log.warning("the server at %s %s", self._address, news)
+        while self._waiting_for_status:
+            with self._faults.contained("checking the server"), suppress(UnavailableError):
+                self._waiting_for_status.pop(0)(server.connection.call(calls.GetStatus()))
 
     def _register_again(self, server: _Server, owners: set[int]) -> None:
         """The caller holds `_changed`."""
@@ -240,3 +296,7 @@ class RemoteService(ServiceAccess):
         self._thread.join()
         for thread in self._unpinning:
             thread.join()
+
+
+def _is_the_servers(key: str, hello: protocol.Hello, config: Config) -> bool:
+    return key in hello.settings and (key in hello.fingerprints or key not in config.given)

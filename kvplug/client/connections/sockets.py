@@ -179,11 +179,13 @@ class SocketConnection(Connection):
         if reply.id == protocol.NO_ID:
             if error := reply.exception():
                 raise error
-            return self._on_push(self, protocol.decode(reply.result, protocol.OffloadPush))
+            if push := protocol.decode_push(reply.result):
+                self._on_push(self, push)
+            return
         if (pending := self._pending.pop(reply.id, None)) is None:
             return
         try:
-            answer = reply.exception() or protocol.decode(reply.result, pending.call.answer)
+            answer = reply.exception() or protocol.decode_answer(reply.result, pending.call.answer)
         except ProtocolError as malformed:
             answer = malformed
         if pending.on_answer:
