@@ -38,3 +38,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "An engine on {{ $labels.instance }} lacks some of the ranks that belong on this host, so its lookups miss."
+      - alert: KVPlugRefusingClients
+        expr: increase(kvplug_refused_clients_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "kvplug on {{ $labels.instance }} cannot serve some clients. Its log says why."
+      - alert: KVPlugNoClients
+        expr: kvplug_clients == 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "No engine uses kvplug on {{ $labels.instance }}. If engines run there, read their logs."
+      - alert: KVPlugEngineErrors
+        expr: rate(vllm:kvplug_errors_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The engine at {{ $labels.instance }} computes what it could load, since kvplug fails there. Read its log."

@@ -17,10 +17,17 @@ from kvplug.cli.launch import launch_args
 from kvplug.cli.ls import ls
 from kvplug.cli.server import serve, status
 from kvplug.cli.simulate import simulate
+from kvplug.cli.switches import Command, Group
 from kvplug.cli.tiers import verify
 from kvplug.cli.warm import warm
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Group,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for command in (
     serve,
     status,
@@ -36,8 +43,8 @@ for command in (
     new_plugin,
     demo,
 ):
-    app.command()(command)
-app.command("config")(show_config)
+    app.command(cls=Command)(command)
+app.command("config", cls=Command)(show_config)
 
 
 def _show_version(wanted: bool) -> None:

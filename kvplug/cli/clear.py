@@ -3,16 +3,15 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Annotated
 
 import msgspec
 import typer
 
 from kvplug.cli import tenants
-from kvplug.cli.connecting import AddressText, Wait, connected, has_only_tiers, reporting
+from kvplug.cli.connecting import AddressText, Wait, connected, find_one_server, has_only_tiers, reporting
 from kvplug.cli.options import AsJson, ConfigFile, print_json
-from kvplug.cli.tiers import clear_directly
+from kvplug.cli.reach import ConfigsReach
 from kvplug.config import load_config
 from kvplug.core import calls
 from kvplug.core.contents import Cleared, ClearError, TierCleared
@@ -44,37 +43,39 @@ def clear(
 
     Exits with 1 if a tier does not confirm it.
     """
-    status: Status | None = None
+    statuses: list[Status] = []
     run: Callable[[calls.Clear], Cleared]
     with reporting(as_json), ExitStack() as cleanup:
         tenant, settings = tenants.chosen_tenant(salt, label, unlabelled), load_config(config)
         call = calls.Clear(model and portable(model), tier and portable(tier), tenant, dry_run)
         if has_only_tiers(settings, address):
-            run = partial(clear_directly, settings)
+            run, statuses = (reach := ConfigsReach(settings, wait)).clear, reach.statuses
         else:
-            run = (connection := cleanup.enter_context(connected(config, address, wait, False))).call
-            status = connection.call(calls.GetStatus())
+            server = find_one_server(settings, address, wait)
+            run = (connection := cleanup.enter_context(connected(server, wait))).call
+            statuses.append(connection.call(calls.GetStatus()))
         if confirm and not dry_run:
             preview = msgspec.structs.replace(call, dry_run=True)
-            typer.echo(_report(preview, run(preview), status), err=True)
+            typer.echo(_report(preview, run(preview), statuses), err=True)
             typer.confirm("Remove them?", abort=True, err=True)
         result = run(call)
 
-    names = {name for known in status.models for name in (known.name, known.served_name) if name} if status else set()
+    models = [known for status in statuses for known in status.models]
+    names = {name for known in models for name in (known.name, known.served_name) if name}
     if model is not None and names and model not in names and not (result.chunks or result.models):
         logging.getLogger("kvplug").warning("no model named %r is registered; %s", model, suggestion(model, names))
     if as_json:
-        print_json(_as_dict(call, result, status))
+        print_json(_as_dict(call, result, statuses))
     else:
-        print(_report(call, result, status))
+        print(_report(call, result, statuses))
     result.check()
 
 
-def _pool_chunks(result: Cleared, status: Status | None) -> int:
-    return sum(tier.chunks or 0 for tier in result.tiers if status and tier.tier == status.tiers[0].name)
+def _pool_chunks(result: Cleared, statuses: list[Status]) -> int:
+    return sum(tier.chunks or 0 for tier in result.tiers if tier.tier in {status.tiers[0].name for status in statuses})
 
 
-def _as_dict(call: calls.Clear, result: Cleared, status: Status | None) -> dict[str, object]:
+def _as_dict(call: calls.Clear, result: Cleared, statuses: list[Status]) -> dict[str, object]:
     failure = {}
     try:
         result.check()
@@ -85,17 +86,17 @@ def _as_dict(call: calls.Clear, result: Cleared, status: Status | None) -> dict[
         "model": call.model,
         "served_models": result.models,
         "tier": call.tier,
-        "pool_chunks_removed": 0 if call.dry_run else _pool_chunks(result, status),
+        "pool_chunks_removed": 0 if call.dry_run else _pool_chunks(result, statuses),
         "tenant": call.tenant,
         "dry_run": call.dry_run,
-        "reached_pool": status is not None,
+        "reached_pool": bool(statuses),
         "tiers": result.tiers,
         "unlabelled_may_remain": result.unlabelled_may_remain,
         **failure,
     }
 
 
-def _report(call: calls.Clear, result: Cleared, status: Status | None) -> str:
+def _report(call: calls.Clear, result: Cleared, statuses: list[Status]) -> str:
     what = "all models" if call.model is None else f"model {call.model!r}"
     if result.models:
         what += f" (stored as {', '.join(map(repr, result.models))})"
@@ -103,8 +104,9 @@ def _report(call: calls.Clear, result: Cleared, status: Status | None) -> str:
         what = f"the chunks of tenant {call.tenant} in {what}" if call.tenant else f"the unlabelled chunks of {what}"
     where = f"tier {call.tier!r}" if call.tier else "all tiers"
     pool = "the pool of a running engine was not reached"
-    if status:
-        pool = f"removed {_pool_chunks(result, status):,} chunks from the pool"
+    if statuses:
+        pool = f"removed {_pool_chunks(result, statuses):,} chunks from the pool"
+        pool += f"s of {len(statuses)} servers" if len(statuses) > 1 else ""
     if call.dry_run:
         headline = f"This would clear {what} from {where}."
     elif any(tier.error for tier in result.tiers):

@@ -1,18 +1,20 @@
-"""How a command reaches a server."""
+"""How a command finds and reaches a server."""
 
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from kvplug.cli.options import print_json
-from kvplug.config import Config, load_config
-from kvplug.core.errors import ConfigError, KVPlugError
+from kvplug.config import Config
+from kvplug.core.errors import ConfigError, KVPlugError, UnavailableError
 from kvplug.core.faults import Faults
 from kvplug.core.keys import portable
+from kvplug.core.text import printable
 from kvplug.server.address import Address
+from kvplug.server.running import RunningServer, running_servers
 
 if TYPE_CHECKING:
     from kvplug.client.connections.base import Connection
@@ -20,13 +22,22 @@ if TYPE_CHECKING:
 AddressText = Annotated[str | None, typer.Option(help="Such as ipc:///run/kvplug/cache.sock; overrides `server`.")]
 Wait = Annotated[float, typer.Option(min=0, help="Seconds to wait for a server that is not there yet.")]
 
+_RETRY_SECONDS = 0.05
 
-def address_of(config: Config, override: str | None) -> Address:
+
+class Target(NamedTuple):
+    address: Address
+    found: RunningServer | None = None
+    """None if the user gave the address."""
+
+    def __str__(self) -> str:
+        return printable(str(self.found or self.address))
+
+
+def given_address(config: Config, override: str | None) -> Address | None:
     if override is not None:
         return Address.parse(override)
-    if config.server is None:
-        raise ConfigError("no server address: give --address, or a config with `server`")
-    return Address.parse(config.server, config.source)
+    return None if config.server is None else Address.parse(config.server, config.source)
 
 
 def has_only_tiers(config: Config, address: str | None) -> bool:
@@ -34,15 +45,41 @@ def has_only_tiers(config: Config, address: str | None) -> bool:
     return address is None and config.server is None and bool(config.tiers)
 
 
+def servers_of(config: Config) -> list[RunningServer]:
+    """For a config with no `server`: those that were started from it. With no config, all of this user's."""
+    is_given = bool(config.source or config.tiers)
+    return [server for server in running_servers() if not is_given or server.is_started_from(config)]
+
+
+def find_servers(config: Config, override: str | None, seconds: float) -> list[Target]:
+    """The one whose address is given, or else at least one of `servers_of`."""
+    if address := given_address(config, override):
+        return [Target(address)]
+    deadline = time.monotonic() + seconds
+    while not (found := [server for server in servers_of(config) if server.is_listening]):
+        if time.monotonic() >= deadline:
+            which = "that was started from this config" if config.source or config.tiers else "of this user"
+            raise UnavailableError(
+                f"no server address, and no server {which} is running: give --address, or a config with `server`. "
+                "A server is found by itself only under the same TMPDIR"
+            )
+        time.sleep(_RETRY_SECONDS)
+    return [Target(server.address, server) for server in found]
+
+
+def find_one_server(config: Config, override: str | None, seconds: float) -> Address:
+    if len(targets := find_servers(config, override, seconds)) > 1:
+        listed = "".join(f"\n  {target}" for target in targets)
+        raise ConfigError(f"{len(targets)} servers are running; choose one with --address:{listed}")
+    return targets[0].address
+
+
 @contextmanager
-def connected(config: Path | None, address: str | None, seconds: float, as_json: bool) -> Iterator["Connection"]:
+def connected(address: Address, seconds: float) -> Iterator["Connection"]:
     """The way that engines take, so a server that is deaf to them fails here too."""
     from kvplug.client.connections.connecting import connect
 
-    with (
-        reporting(as_json),
-        closing(connect(address_of(load_config(config), address), seconds, Faults())) as connection,
-    ):
+    with closing(connect(address, seconds, Faults())) as connection:
         yield connection
 
 

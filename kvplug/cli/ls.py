@@ -7,9 +7,9 @@ import msgspec
 import typer
 
 from kvplug.cli import tenants
-from kvplug.cli.connecting import AddressText, Wait, connected, has_only_tiers, reporting
+from kvplug.cli.connecting import AddressText, Wait, connected, find_one_server, has_only_tiers, reporting
 from kvplug.cli.options import AsJson, ConfigFile, print_json
-from kvplug.cli.tiers import list_directly
+from kvplug.cli.reach import ConfigsReach
 from kvplug.config import load_config
 from kvplug.core import calls
 from kvplug.core.contents import ChunkCount, Listing
@@ -47,9 +47,9 @@ def ls(
         tenant, columns = tenants.chosen_tenant(salt, label, unlabelled), _columns(by)
         with Console(stderr=True).status("Reading the chunks' headers"):
             if has_only_tiers(settings := load_config(config), address):
-                listing = list_directly(settings, call)
+                listing = ConfigsReach(settings, wait).list_chunks(call)
             else:
-                with connected(config, address, wait, False) as connection:
+                with connected(find_one_server(settings, address, wait), wait) as connection:
                     listing = connection.call(call)
     rows = _rows([count for count in listing.counts if tenant in (None, count.tenant)], columns)
     if as_json:

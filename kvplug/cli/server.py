@@ -4,20 +4,32 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import msgspec
 import typer
 
-from kvplug.cli.connecting import AddressText, Wait, address_of, connected
+from kvplug.cli.connecting import AddressText, Target, Wait, connected, find_servers, given_address, reporting
 from kvplug.cli.options import AsJson, ConfigFile, print_json
-from kvplug.config import load_config
+from kvplug.config import Config, load_config
+from kvplug.config.loading import merge_sources
+from kvplug.config.tree import Source
 from kvplug.core import calls
-from kvplug.core.errors import ConfigError, UnavailableError
+from kvplug.core.errors import ConfigError, KVPlugError, UnavailableError
 from kvplug.core.keys import portable
 from kvplug.core.status import Status
+from kvplug.core.text import printable
+from kvplug.server.address import default_address
+
+if TYPE_CHECKING:
+    from rich.console import Group
+
+log = logging.getLogger("kvplug")
 
 _WATCH_SECONDS = 1.0
+
+_Answers: TypeAlias = list[tuple[Target | None, Status | KVPlugError]]
+"""From each server. If none was found, the one entry has no target."""
 
 
 def serve(
@@ -25,20 +37,31 @@ def serve(
     address: AddressText = None,
     size: Annotated[str | None, typer.Option(help="The pool's size, such as 8GiB, if the config has no tiers.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Add each lookup to this file, for `kvplug simulate`.")] = None,
+    log_level: Annotated[str | None, typer.Option(metavar="LEVEL", help="debug, info, warning or error.")] = None,
+    log_format: Annotated[str | None, typer.Option(metavar="FORMAT", help="text or json.")] = None,
 ) -> None:
-    """Run the cache that this machine's engines share, until SIGTERM."""
+    """Run the cache that this machine's engines share, until SIGTERM. SIGHUP reloads the config.
+
+    Without an address it listens at $TMPDIR/kvplug-UID/cache.sock.
+    """
+    from kvplug.server.logs import ServerLog
     from kvplug.server.serve import serve as run
 
-    settings = load_config(config)
-    if size is not None:
-        if settings.tiers:
+    given = {"size": size, "log_level": log_level, "log_format": log_format}
+    flags = {key: value for key, value in given.items() if value is not None}
+    recorders = [] if trace is None else [{"type": "trace", "path": str(trace.absolute())}]
+
+    def load(before_warnings: Callable[[Config], object] = lambda _: None) -> Config:
+        settings, values, warnings = merge_sources(config, flags)
+        if size is not None and any(it.source is Source.FILE for at, it in values.items() if at.startswith("tiers")):
             raise ConfigError(f"--size is for running without tiers; set the size in {settings.source}")
-        settings = msgspec.structs.replace(settings, tiers=[{"type": "cpu", "size": size}])
-    if trace is not None:
-        recorder = {"type": "trace", "path": str(trace.absolute())}
-        settings = msgspec.structs.replace(settings, plugins=[*settings.plugins, recorder])
-    logging.getLogger("kvplug").setLevel(logging.INFO)
-    run(settings, address_of(settings, address))
+        before_warnings(settings)
+        for warning in warnings:
+            log.warning("%s", warning)
+        return msgspec.structs.replace(settings, plugins=[*settings.plugins, *recorders])
+
+    settings = load(ServerLog)
+    run(settings, given_address(settings, address) or default_address(), load_again=load)
 
 
 def status(
@@ -48,47 +71,83 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Keep it live; with --json, a line a second.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a server's tiers, models, hits and misses. Exits with 0 only if it answers requests."""
+    """Show a server's tiers, models, hits and misses. Exits with 0 only if it answers requests.
 
-    def ask(reports_errors: bool) -> Status:
-        with connected(config, address, wait, reports_errors) as connection:
+    Without an address it shows each server that this user runs.
+    """
+
+    def ask() -> _Answers:
+        return [(target, _status_of(target, wait)) for target in find_servers(settings, address, wait)]
+
+    with reporting(as_json and not watch):
+        settings = load_config(config)
+        answers = [] if watch else ask()
+    if watch:
+        return _watch(_repeatedly(ask), as_json)
+    errors = [answer for _, answer in answers if isinstance(answer, KVPlugError)]
+    if as_json:
+        print_json(_as_dict(answers))
+    elif len(answers) > 1 or not errors:
+        from rich.console import Console
+
+        Console(markup=False, highlight=False).print(_view(answers), crop=False)
+    if errors:
+        raise errors[0]
+
+
+def _status_of(target: Target, seconds: float) -> Status | KVPlugError:
+    try:
+        with connected(target.address, seconds) as connection:
             found: Status = connection.call(calls.GetStatus())
-        return msgspec.structs.replace(found, clients=found.clients - 1)  # this command is none
+    except KVPlugError as error:
+        return error
+    return msgspec.structs.replace(found, clients=found.clients - 1)  # this command is none
 
-    def as_dict(found: Status | UnavailableError) -> dict[str, Any]:
+
+def _as_dict(answers: _Answers) -> dict[str, Any]:
+    servers: list[dict[str, Any]] = []
+    for target, found in answers:
+        where = {"address": portable(str(target.address))} if target and target.found else {}
         if isinstance(found, Status):
-            return {"ok": True, **msgspec.structs.asdict(found), "hit_rate": found.hit_rate}
-        return {"ok": False, "error": portable(str(found))}
-
-    if not as_json:
-        _show(_repeatedly(lambda: ask(False)) if watch else ask(False))
-    elif watch:
-        for found in _repeatedly(lambda: ask(False)):
-            print(msgspec.json.encode(as_dict(found)).decode(), flush=True)
-    else:
-        print_json(as_dict(ask(True)))
+            servers.append({"ok": True, **where, **msgspec.structs.asdict(found), "hit_rate": found.hit_rate})
+        else:
+            servers.append({"ok": False, **where, "error": portable(str(found))})
+    return servers[0] if len(servers) == 1 else {"ok": all(each["ok"] for each in servers), "servers": servers}
 
 
-def _repeatedly(ask: Callable[[], Status]) -> Iterator[Status | UnavailableError]:
-    """Through restarts of the server, until Ctrl-C."""
+def _view(answers: _Answers) -> "Group":
+    from rich.console import Group
+    from rich.text import Text
+
+    from kvplug.cli.status_view import view
+
+    shown: list[Group | Text] = []
+    for target, found in answers:
+        if target and target.found:
+            # In one piece, since the address is there to be copied.
+            shown.append(Text("\n" * bool(shown) + f"Server: {target}", "bold", overflow="ignore", no_wrap=True))
+        shown.append(view(found) if isinstance(found, Status) else Text(printable(str(found))))
+    return Group(*shown)
+
+
+def _repeatedly(ask: Callable[[], _Answers]) -> Iterator[_Answers]:
+    """Through restarts of the servers, until Ctrl-C."""
     while True:
         try:
             yield ask()
         except UnavailableError as error:
-            yield error
+            yield [(None, error)]
         time.sleep(_WATCH_SECONDS)
 
 
-def _show(statuses: Status | Iterator[Status | UnavailableError]) -> None:
+def _watch(rounds: Iterator[_Answers], as_json: bool) -> None:
     from rich.console import Console
     from rich.live import Live
 
-    from kvplug.cli.status_view import view
-
+    if as_json:
+        for answers in rounds:
+            print(msgspec.json.encode(_as_dict(answers)).decode(), flush=True)
     console = Console(markup=False, highlight=False)
-    if isinstance(statuses, Status):
-        return console.print(view(statuses))
     with Live(console=console, auto_refresh=False) as live:
-        for found in statuses:
-            shown = view(found) if isinstance(found, Status) else str(found)
-            live.update(shown, refresh=True) if console.is_terminal else console.print(shown)
+        for shown in map(_view, rounds):
+            live.update(shown, refresh=True) if console.is_terminal else console.print(shown, crop=False)

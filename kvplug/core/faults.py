@@ -31,6 +31,11 @@ class Faults:
             surprising = count == 1 and not isinstance(error, KVPlugError | TimeoutError)
             log.warning("%s failed (%d so far): %s", source, count, error, exc_info=error if surprising else None)
 
+    def count(self, source: str) -> None:
+        """For a failure that the caller has logged itself."""
+        with self._lock:
+            self._counts[source] += 1
+
     def counts(self) -> dict[str, int]:
         with self._lock:
             return dict(self._counts)

@@ -15,8 +15,13 @@ from kvplug.core.status import Status
 from kvplug.server import protocol
 from kvplug.server.offloads import Offloads
 from kvplug.server.stream import Stream
+from kvplug.server.visitors import EngineLog, Refusals
 
 _REFUSED_WHILE_DRAINING = (calls.Reserve, calls.ReservePassage, calls.BeginWorkerWrite, calls.Lookup, calls.GetStatus)
+_LEFT_WITHOUT_A_WORD = (
+    "it left after the greeting, without a call. It may be of the first release, whose protocol version 1 works with "
+    f"no later one (this server speaks {protocol.PROTOCOL_VERSION}), or be unable to map the pool; its own log says which"
+)
 
 
 class Client:
@@ -29,6 +34,8 @@ class Client:
         self.engines: dict[int, tuple[str, str]] = {}
         """By owner, the model's name and instance of each of its registrations."""
         self.unanswered: dict[int, Operation] = {}
+        self.owes_a_word = True
+        """It was greeted, and has sent nothing yet. A client that can use the server sends something at once."""
 
     def answer(self, operation: Operation, result: object) -> None:
         self.unanswered.pop(operation.number, None)
@@ -52,7 +59,7 @@ class Dispatcher:
         self.paused: deque[Operation] = deque()
         """The operations that are ready for their next step."""
         self.draining = False
-        self.offloads = Offloads(self._push)
+        self.offloads, self.refusals, self._engine_log = Offloads(self._push), Refusals(), EngineLog()
         self._service, self._wake, self._predecessor_drains = service, wake, predecessor_drains
         self._numbers = itertools.count(1)
 
@@ -63,19 +70,25 @@ class Dispatcher:
 
     def leave(self, client: Client) -> None:
         del self.clients[client.number]
+        if client.owes_a_word:
+            self.refusals.record(client.stream.process, _LEFT_WITHOUT_A_WORD)
         for operation in list(client.unanswered.values()):
             if not isinstance(operation.call, calls.Clear):  # half a clear would leave what the user wanted gone
                 operation.cancel()
         for owner in client.engines:
+            self._engine_log.unregistered(owner)
             self._start(client, protocol.NO_ID, calls.Unregister(owner))
         self._start(client, protocol.NO_ID, calls.ForgetWorker(client.number))
         self.offloads.client_left(client.number)
 
     def handle(self, client: Client, message: bytearray) -> None:
+        client.owes_a_word = False
         try:
             request = protocol.decode_message(message, protocol.WireRequest)
         except ProtocolError as error:
             self._service.faults.record("decoding a message", error)
+            if isinstance(error, protocol.VersionError):
+                self.refusals.record(client.stream.process, str(error))
             return client.stream.send(protocol.encode_reply(protocol.id_of(message), error))
         try:
             self._run(client, request.id, request.call)
@@ -92,7 +105,7 @@ class Dispatcher:
         self._wake()
 
     def with_clients(self, status: Status) -> Status:
-        return msgspec.structs.replace(status, clients=len(self.clients))
+        return msgspec.structs.replace(status, clients=len(self.clients), refused_clients=self.refusals.count)
 
     def _run(self, client: Client, number: int, call: calls.Call) -> None:
         if self.draining and isinstance(call, _REFUSED_WHILE_DRAINING):
@@ -105,6 +118,7 @@ class Dispatcher:
             raise ClosedError("the model is not registered with the server")
         if type(call) is calls.Unregister:
             del client.engines[call.owner]
+            self._engine_log.unregistered(call.owner)
         self._start(client, number, call)
 
     def _start(self, client: Client, number: int, call: calls.Call) -> None:
@@ -115,8 +129,13 @@ class Dispatcher:
     def _register(self, client: Client, call: calls.Register) -> object:
         # A client asks again if the answer was late.
         if call.owner not in client.engines:
-            self._service.call(call)
             registration = call.registration
+            try:
+                self._service.call(call)
+            except KVPlugError as error:
+                self.refusals.record(client.stream.process, f"its model was refused: {error}")
+                raise
+            self._engine_log.registered(call.owner, registration, client.stream.process)
             # Without an instance, it is never asked to offload.
             instance = "" if registration.purpose else registration.instance
             client.engines[call.owner] = (registration.identity.name, instance)

@@ -5,10 +5,16 @@ import grp
 import os
 import socket
 import stat
+import time
 from contextlib import ExitStack, suppress
+from typing import TypeAlias
 
 from kvplug.core.errors import ConfigError
 from kvplug.server.address import Address
+
+_RETRY_SECONDS = 0.05
+_Files: TypeAlias = dict[str, tuple[int, int] | None]
+"""By path, the device and inode of what this server has put there."""
 
 
 class AddressInUseError(ConfigError):
@@ -18,26 +24,40 @@ class AddressInUseError(ConfigError):
 class Listening:
     """Whoever can open the sockets can map the pool, so their permissions are the trust boundary."""
 
-    def __init__(self, address: Address, group: str | int | None) -> None:
+    def __init__(self, address: Address, group: str | int | None, seconds: float = 0) -> None:
+        """Waits up to `seconds` for a server that has the address, since that may have just been told to stop."""
         self._address = address
         self._draining: int | None = None
         self._group = None if group is None else _group_id(group)
-        try:
-            with ExitStack() as cleanup:
-                self._make_folder()
-                self._lock(cleanup)
-                self.probes = self._listen(str(address.path), cleanup)
-                self.clients = self._listen(address.for_clients, cleanup)
-                self._cleanup = cleanup.pop_all()
-        except OSError as error:
-            raise ConfigError(f"server: cannot listen on {address}: {error}") from None
+        self._folder_owners: set[int] = set()
+        deadline = time.monotonic() + seconds
+        while True:
+            try:
+                self._take()
+                return
+            except AddressInUseError:
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(_RETRY_SECONDS)
+
+    @property
+    def is_reachable(self) -> bool:
+        """False once one of its files has been removed, as by a cleaner of temporary files."""
+        return bool(self._files) and all(_identity(path) == own for path, own in self._files.items())
+
+    def take_again(self) -> None:
+        """Replaces both listeners. Raises ConfigError, and keeps them, if another server has come meanwhile."""
+        _remove_all_own(self._files)
+        old = self._cleanup
+        self._take()
+        old.close()
 
     def hand_over(self) -> None:
         """Connections that were made stay open, and the next server may start. Until `close`, it knows of this one."""
         with suppress(OSError):
             self._draining = os.open(self._address.draining, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             fcntl.flock(self._draining, fcntl.LOCK_SH)
-        self._cleanup.close()
+        self._give_up()
 
     def predecessor_drains(self) -> bool:
         try:
@@ -48,17 +68,41 @@ class Listening:
         return False
 
     def close(self) -> None:
-        self._cleanup.close()
+        self._give_up()
         if self._draining is not None:
             os.close(self._draining)
             if not self.predecessor_drains():
                 _remove(self._address.draining)
+
+    def _take(self) -> None:
+        address, files = self._address, _Files()
+        try:
+            with ExitStack() as cleanup, ExitStack() as on_failure:
+                on_failure.callback(_remove_all_own, files)
+                self._make_folder()
+                self._lock(cleanup)
+                files[address.lock] = _identity(address.lock)
+                probes = self._listen(str(address.path), cleanup, files)
+                clients = self._listen(address.for_clients, cleanup, files)
+                on_failure.pop_all()
+                self.probes, self.clients, self._files, self._cleanup = probes, clients, files, cleanup.pop_all()
+        except OSError as error:
+            raise ConfigError(f"server: cannot listen on {address}: {error}") from None
+
+    def _give_up(self) -> None:
+        _remove_all_own(self._files)
+        self._cleanup.close()
 
     def _make_folder(self) -> None:
         for folder in reversed(self._address.path.parents):
             if not folder.exists():
                 folder.mkdir(0o700, exist_ok=True)
                 self._share(str(folder), 0o750)
+        # Whoever has made a removed folder again could replace the sockets in it.
+        owner = self._address.path.parent.lstat().st_uid
+        self._folder_owners = self._folder_owners or {owner, os.geteuid(), 0}
+        if owner not in self._folder_owners:
+            raise ConfigError(f"server: {self._address.path.parent} now belongs to another user")
 
     def _lock(self, cleanup: ExitStack) -> None:
         """The kernel frees the lock however its holder ends, so it tells a live server from a dead one's files."""
@@ -75,14 +119,13 @@ class Listening:
                 # A server that was just leaving may have removed this file, and a lock on that excludes nobody.
                 if os.fstat(descriptor).st_nlink:
                     cleanup.push(attempt.pop_all())
-                    cleanup.callback(_remove, self._address.lock)
                     return
 
-    def _listen(self, path: str, cleanup: ExitStack) -> socket.socket:
+    def _listen(self, path: str, cleanup: ExitStack, files: _Files) -> socket.socket:
         _remove_dead_socket(path)
         listener = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
         listener.bind(path)
-        cleanup.callback(_remove, path)
+        files[path] = _identity(path)
         # Nobody can connect before `listen`.
         os.chmod(path, 0o600)
         self._share(path, 0o660)
@@ -115,6 +158,23 @@ def _remove_dead_socket(path: str) -> None:
         except ConnectionRefusedError:
             return _remove(path)
     raise AddressInUseError(f"another program is already listening on {path}")
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    """While a file is open, no other gets its inode."""
+    try:
+        found = os.lstat(path)
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+def _remove_all_own(files: _Files) -> None:
+    """The lock goes last. If the folder was removed, a path may by now be another server's."""
+    while files:
+        path, own = files.popitem()
+        if own and _identity(path) == own:
+            _remove(path)
 
 
 def _remove(path: str) -> None:

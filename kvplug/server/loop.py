@@ -1,6 +1,6 @@
 """The server's one loop. Clients and paused operations take turns, so that no long job holds up the others."""
 
-import resource
+import errno
 import select
 import socket
 import threading
@@ -13,20 +13,24 @@ from kvplug.core.errors import ProtocolError, UnavailableError
 from kvplug.core.service import STEP_SECONDS, Service
 from kvplug.core.status import Status
 from kvplug.server import protocol
+from kvplug.server.descriptors import most_clients
 from kvplug.server.dispatch import Client, Dispatcher
 from kvplug.server.listening import Listening
-from kvplug.server.stream import Stream
+from kvplug.server.stream import Stream, process_of
 
 _TICK_SECONDS = 0.05
 _STATUS_SECONDS = 3.0
+_ACCEPT_PAUSE_SECONDS = 0.5
 
 
 class Loop:
     def __init__(self, listening: Listening, service: Service, hello: protocol.Hello, cleanup: ExitStack) -> None:
         self.dispatcher = Dispatcher(service, self._wake, listening.predecessor_drains)
         self.has_had_a_client = False
-        self._listener, self._service, self._hello = listening.clients, service, protocol.encode(hello)
-        self._most_clients = _most_clients()
+        self.hello = hello
+        """Any thread may replace it, for the clients that connect later."""
+        self._listener, self._service = listening.clients, service
+        self._accepts_again_at: float | None = None
         self._by_descriptor: dict[int, Client] = {}
         self._with_messages: dict[int, Client] = {}  # by descriptor; they have received more than was served
         self._to_flush: set[Stream] = set()
@@ -37,6 +41,7 @@ class Loop:
         )
         self._poller.register(self._woken, select.EPOLLIN)
         self._poller.register(self._listener, select.EPOLLIN)
+        self._most_clients = most_clients()
 
     def run_until(self, is_done: Callable[[], bool]) -> None:
         contained = self._service.faults.contained("the server's loop")
@@ -45,8 +50,13 @@ class Loop:
                 self._run_once()
 
     def stop_accepting(self) -> None:
-        self.dispatcher.draining = True
+        self.dispatcher.draining, self._accepts_again_at = True, None
         self._poller.unregister(self._listener)
+
+    def accept_from(self, listener: socket.socket) -> None:
+        """In place of a listener that has been closed."""
+        self._listener, self._accepts_again_at = listener, None
+        self._poller.register(listener, select.EPOLLIN)
 
     def status(self) -> Status:
         """For other threads. It fails if the loop is stuck, so that a health check does too."""
@@ -58,6 +68,9 @@ class Loop:
 
     def _run_once(self) -> None:
         dispatcher = self.dispatcher
+        if self._accepts_again_at and time.monotonic() >= self._accepts_again_at:
+            self._accepts_again_at = None
+            self._poller.modify(self._listener, select.EPOLLIN)
         for descriptor, events in self._poller.poll(0 if dispatcher.paused or self._with_messages else _TICK_SECONDS):
             if client := self._by_descriptor.get(descriptor):
                 self._on_socket_event(descriptor, client, events)
@@ -96,20 +109,34 @@ class Loop:
                     return
         except ProtocolError as error:
             self._service.faults.record("decoding a message", error)
+            self.dispatcher.refusals.record(client.stream.process, str(error))
+            client.owes_a_word = False
             client.stream.send(protocol.encode_reply(protocol.NO_ID, error))
             self._drop(descriptor, client)
         del self._with_messages[descriptor]
 
     def _accept(self) -> None:
-        connection, _ = self._listener.accept()
+        refusals = self.dispatcher.refusals
+        try:
+            connection, _ = self._listener.accept()
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+            # The client stays in the queue, and would keep the loop spinning.
+            self._poller.modify(self._listener, 0)
+            self._accepts_again_at = time.monotonic() + _ACCEPT_PAUSE_SECONDS
+            return refusals.record(0, "the server has run out of file descriptors; raise its `ulimit -n`")
         if len(self._by_descriptor) >= self._most_clients:
-            connection.close()
-            raise UnavailableError(f"a client was turned away: the limit on open files allows {self._most_clients}")
+            with connection:
+                reason = f"it was turned away, since the limit on open files allows {self._most_clients} clients"
+                return refusals.record(process_of(connection), reason)
         stream = Stream(connection, self._poller, self._to_flush)
-        self._by_descriptor[connection.fileno()] = self.dispatcher.join(stream)
+        client = self._by_descriptor[connection.fileno()] = self.dispatcher.join(stream)
         self.has_had_a_client = True
-        with suppress(ConnectionError):
-            socket.send_fds(connection, [self._hello], self._service.pool_tier.share())
+        try:
+            socket.send_fds(connection, [protocol.encode(self.hello)], self._service.pool_tier.share())
+        except ConnectionError:  # it has stopped waiting
+            client.owes_a_word = False
 
     def _drop(self, descriptor: int, client: Client) -> None:
         del self._by_descriptor[descriptor]
@@ -119,10 +146,3 @@ class Loop:
     def _wake(self) -> None:
         with suppress(OSError):  # already woken, or closed
             self._waker.send(b"!")
-
-
-def _most_clients() -> int:
-    """The rest is left for the tiers, and for ZeroMQ, which aborts the process when it runs out of descriptors."""
-    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-    return limit // 4

@@ -1,6 +1,5 @@
 """The server that an engine of several processes starts for itself. `python -m` of this module is that process."""
 
-import logging
 import os
 import selectors
 import signal
@@ -8,17 +7,21 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from kvplug._native import reset_memory_policy
 from kvplug.config import Config, load_config
+from kvplug.config.loading import merge_sources
+from kvplug.config.schema import Settings
 from kvplug.core.errors import ConfigError, KVPlugError, UnavailableError
 from kvplug.core.keys import fingerprint
 from kvplug.memory import free_memory
-from kvplug.server.address import Address
+from kvplug.server.address import Address, user_folder
 from kvplug.server.listening import AddressInUseError
 
 _READY, _TAKEN = b"ready", b"taken"
@@ -29,17 +32,7 @@ _LEAST_POOL_BYTES = 1024**3
 
 def private_address(name: str, config: Config) -> Address:
     """The same in every process of this user that gives the same name and settings."""
-    folder = Path(tempfile.gettempdir(), f"kvplug-{os.getuid()}")
-    if len(os.fsencode(folder)) > 64:  # too long for a socket's path
-        folder = Path("/tmp", folder.name)
-    try:
-        folder.mkdir(0o700, exist_ok=True)
-        found = folder.lstat()
-    except OSError as error:
-        raise ConfigError(f"cannot make a folder for the private server's socket: {error}") from None
-    if found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise ConfigError(f"{folder} is not private to this user; remove it, or set TMPDIR")
-    return Address(folder / fingerprint([name, _plain(config)]).hex()[:24])
+    return Address(user_folder() / fingerprint([name, _plain(config)]).hex()[:24])
 
 
 def default_pool_size(engine_kv_bytes: int) -> int:
@@ -88,14 +81,30 @@ def _leave_the_starters_node() -> None:
         reset_memory_policy()
 
 
+def _follower_of_the_file(config: Config) -> Callable[[], Config]:
+    """An engine may have given settings beside its file, so only the keys that have changed in the file are taken."""
+    if (file := config.source) is None:
+        return lambda: config
+    at_the_start = config
+    with suppress(ConfigError):
+        at_the_start = merge_sources(file).config
+
+    def load_again() -> Config:
+        now = load_config(file)
+        changed = [key for key in Settings.__struct_fields__ if getattr(now, key) != getattr(at_the_start, key)]
+        return msgspec.structs.replace(config, **{key: getattr(now, key) for key in changed})
+
+    return load_again
+
+
 def _main() -> None:
     if os.fork():  # engines kill all their descendants when they stop, and it has writes to finish
         os._exit(0)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until `serve` handles it
     _leave_the_starters_node()
 
     from kvplug.server.serve import serve
 
-    logging.basicConfig(format="kvplug private server: %(levelname)s: %(message)s")
     # Only the outcome goes to the starter; what plugins print goes to the log.
     report = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
@@ -109,7 +118,8 @@ def _main() -> None:
     try:
         config = load_config(Config(**settings, source=source and Path(source)))
         address, pool_bytes = Address.parse(sys.argv[1]), int(sys.argv[2])
-        serve(config, address, private=True, default_pool_bytes=pool_bytes, ready=lambda: tell(_READY))
+        again, ready = _follower_of_the_file(config), partial(tell, _READY)
+        serve(config, address, load_again=again, private=True, default_pool_bytes=pool_bytes, ready=ready)
     except AddressInUseError:
         tell(_TAKEN)
     except KVPlugError as error:

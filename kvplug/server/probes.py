@@ -14,6 +14,7 @@ from kvplug.core.status import Status
 from kvplug.server import protocol
 from kvplug.server.address import Address
 from kvplug.server.framing import check_size
+from kvplug.server.visitors import Refusals
 
 # ZeroMQ must hold a whole message before it can be answered. Beyond this it drops the connection instead.
 _MOST_BUFFERED_BYTES = 2**31
@@ -22,8 +23,15 @@ _MOST_BUFFERED_BYTES = 2**31
 class Probes:
     """Answers `Ping` and `GetStatus` on a thread of its own, and every other message with an error."""
 
-    def __init__(self, address: Address, listener: socket.socket, status: Callable[[], Status], faults: Faults) -> None:
-        self._status, self._faults = status, faults
+    def __init__(
+        self,
+        address: Address,
+        listener: socket.socket,
+        status: Callable[[], Status],
+        faults: Faults,
+        refusals: Refusals,
+    ) -> None:
+        self._status, self._faults, self._refusals = status, faults, refusals
         self._context = zmq.Context()
         self._router = self._context.socket(zmq.ROUTER)
         self._router.setsockopt(zmq.MAXMSGSIZE, _MOST_BUFFERED_BYTES)
@@ -60,4 +68,6 @@ class Probes:
         except KVPlugError as error:
             if isinstance(error, ProtocolError):
                 self._faults.record("decoding a message", error)
+            if isinstance(error, protocol.VersionError):
+                self._refusals.record(0, str(error))
             return protocol.encode_reply(protocol.id_of(frames[0]), error)

@@ -18,15 +18,22 @@ from kvplug.core.events import Started, Stopping
 from kvplug.core.faults import Faults
 from kvplug.core.service import Service
 from kvplug.plugins import Plugins, Side
+from kvplug.reloading import Reloader
 from kvplug.server import protocol
 from kvplug.server.address import Address
+from kvplug.server.descriptors import raise_limit
+from kvplug.server.hangups import Hangups
 from kvplug.server.listening import Listening
+from kvplug.server.logs import ServerLog
 from kvplug.server.loop import Loop
-from kvplug.server.probes import Probes
+from kvplug.server.presence import Presence
+from kvplug.server.running import Record
+from kvplug.server.summary import describe_tiers, log_start
 
 log = logging.getLogger("kvplug")
 
 _FIRST_CLIENT_SECONDS = 30.0
+_ADDRESS_SECONDS = 2.0
 # Of `drain_seconds`, what clients get to finish their copies.
 _COPIES_SHARE = 0.2
 _EXIT_SECONDS = 1.0
@@ -38,21 +45,32 @@ def serve(
     config: Config,
     address: Address,
     *,
+    load_again: Callable[[], Config],
     private: bool = False,
     default_pool_bytes: int | None = None,
     ready: Callable[[], None] = lambda: None,
 ) -> None:
-    """Until SIGTERM or SIGINT; a private server also ends when its last client has gone. The process must then exit."""
+    """Until SIGTERM or SIGINT; a private server also ends when its last client has gone. The process must then exit.
+
+    At each SIGHUP it takes what it can from the config that `load_again` gives.
+    """
+    signal.signal(signal.SIGHUP, (hangups := Hangups()).note)
+    server_log = ServerLog(config, "kvplug private server" if private else "kvplug")
+    raise_limit()
     with ExitStack() as cleanup:
-        listening = cleanup.enter_context(closing(Listening(address, None if private else config.server_group)))
+        group, patience = (None, 0) if private else (config.server_group, _ADDRESS_SECONDS)
+        listening = cleanup.enter_context(closing(Listening(address, group, patience)))
+        record = cleanup.enter_context(closing(Record(address, config, private)))
         faults, plugins = Faults(), Plugins()
         cleanup.callback(plugins.close, faults)
         plugins.activate(choices_of(config, "plugins"), Side.SERVICE)
         create_hasher(config, plugins)  # so that a wrong name stops the server, and not each client
         # With no `drain_seconds`: the drain below waits for the writes, so closing the service need not.
         service = create_service(config, plugins, faults, cleanup, default_pool_bytes=default_pool_bytes)
-        loop = Loop(listening, service, _hello(config, plugins, service), cleanup)
-        cleanup.enter_context(closing(Probes(address, listening.probes, loop.status, faults)))
+        reloader = Reloader(config, plugins, service, cleanup)
+        own_id = f"{secrets.token_hex(8)}@{address.place()}"
+        loop = Loop(listening, service, _hello(config, plugins, service, own_id), cleanup)
+        presence = cleanup.enter_context(closing(Presence(address, listening, record, loop, faults)))
         signals: list[int] = []
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda received, _: signals.append(received))
@@ -60,22 +78,34 @@ def serve(
         gc.freeze()  # so that a full collection does not go through every imported module
         give_up = time.monotonic() + _FIRST_CLIENT_SECONDS
 
-        def is_abandoned() -> bool:
-            return not loop.dispatcher.clients and (loop.has_had_a_client or time.monotonic() > give_up)
+        def must_stop() -> bool:
+            is_idle = not loop.dispatcher.clients and (loop.has_had_a_client or time.monotonic() > give_up)
+            return bool(signals) or (private and is_idle)
 
-        log.info("serving at %s", address)
+        def use_reloaded(new: Config) -> str:
+            server_log.configure(new)
+            loop.hello = _hello(new, plugins, service, own_id)
+            return describe_tiers(new, plugins)
+
+        log_start(config, plugins, service, address)
         ready()
         service.events.emit(Started(loop.status))
-        loop.run_until(lambda: bool(signals) or (private and is_abandoned()))
-        log.info("finishing writes, for at most %g s", config.drain_seconds)
-        _drain(loop, listening, service, config.drain_seconds)
+        with closing(hangups):
+            hangups.start(load_again, reloader, use_reloaded, faults)
+            while not must_stop():
+                presence.restore()
+                loop.run_until(lambda: must_stop() or presence.is_due)
+        log.info("finishing writes, for at most %g s", reloader.config.drain_seconds)
+        _drain(loop, listening, service, reloader.config.drain_seconds)
+    # Python's exit would give SIGHUP its default back, which kills.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     # A tier's library may have left a stuck thread, for which Python's exit would wait for ever.
     last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [0])
     last_resort.daemon = True
     last_resort.start()
 
 
-def _hello(config: Config, plugins: Plugins, service: Service) -> protocol.Hello:
+def _hello(config: Config, plugins: Plugins, service: Service, own_id: str) -> protocol.Hello:
     return protocol.Hello(
         protocol.PROTOCOL_VERSION,
         tier=service.pool_name,
@@ -83,7 +113,7 @@ def _hello(config: Config, plugins: Plugins, service: Service) -> protocol.Hello
         fingerprints=protocol.fingerprints(config),
         worker_tier=worker_tier_choice(config, plugins),
         pool_bytes=service.pool_tier.capacity,
-        id=secrets.token_hex(8),
+        id=own_id,
     )
 
 

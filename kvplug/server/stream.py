@@ -2,18 +2,25 @@
 
 import select
 import socket
+import struct
 
 from kvplug.server.framing import READ_BYTES, MessageBuffer, framed
 
 # Further replies are dropped. Hanging up would end the leases of a client that may still be copying.
 _MOST_UNSENT_BYTES = 256 * 1024**2
 _READ_BUFFER = memoryview(bytearray(READ_BYTES))  # shared, since one thread serves all clients
+_CREDENTIALS = struct.Struct("iII")
+
+
+def process_of(connection: socket.socket) -> int:
+    """The id of the process at the other end, or 0 if that is in a container which this one cannot see into."""
+    return int(_CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[0])
 
 
 class Stream:
     def __init__(self, connection: socket.socket, poller: select.epoll, to_flush: set["Stream"]) -> None:
         """The stream adds itself to `to_flush` when it has something to send."""
-        self.messages = MessageBuffer()
+        self.messages, self.process = MessageBuffer(), process_of(connection)
         self._socket, self._poller, self._to_flush = connection, poller, to_flush
         self._unsent = bytearray()
         self._waits_for_room = self._is_closed = False

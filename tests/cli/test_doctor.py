@@ -1,6 +1,7 @@
 """Each of the doctor's failures, provoked, beside a setup that passes."""
 
 import json
+import tempfile
 from contextlib import closing
 
 import pytest
@@ -18,10 +19,11 @@ POOL = {"type": "cpu", "size": "16MiB"}
 
 
 @pytest.fixture
-def doctor(tmp_path, monkeypatch):
+def doctor(tmp_path, tmp_path_factory, monkeypatch):
     """What is not ok, by check, as "state: detail: remedy"."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(machine, "has_driver", lambda: False)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path_factory.mktemp("t")))  # so that it finds no other server
 
     def run(**config):
         (path := tmp_path / "kvplug.json").write_text(json.dumps(config))
@@ -65,6 +67,8 @@ def test_a_sound_setup_passes_and_is_left_as_it_was(doctor, start_server, tier, 
         ({"hasher": "md5"}, "md5"),
         ({"tiers": ["dsk"]}, "disk"),
         ({"tiers": [POOL, POOL]}, "only come first"),
+        ({"tiers": [POOL, {"type": "disk", "path": "p", "size": "1GiB", "drect": True}]}, "direct"),
+        ({"tiers": [{"type": "cpu", "size": "much"}]}, "Correct that setting"),
         ({"plugins": [{"type": "metrics", "prot": 1}]}, "port"),
     ],
 )

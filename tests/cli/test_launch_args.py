@@ -65,6 +65,12 @@ def test_mistakes(arguments, message):
         printed(*arguments)
 
 
+def test_without_the_adapter_it_says_what_to_install(monkeypatch):
+    monkeypatch.setattr("kvplug.plugins.discovery.entry_points", lambda group: [])
+    with pytest.raises(kvplug.ConfigError, match=r"pip install \./plugins/vllm.*does not install the engine"):
+        printed("vllm")
+
+
 def test_inline_settings(file, monkeypatch):
     monkeypatch.setenv("KVPLUG_CONFIG", str(file))
     found = [inline_config(inline) for inline in ({}, {"revision": "inline"}, {"chunk_tokens": 8})]

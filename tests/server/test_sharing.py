@@ -132,7 +132,7 @@ def test_what_is_not_ours_at_the_address_is_left_alone(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([], "no server address"),
+        (["--log-level", "loud"], "log_level"),
         (["--address", "tcp://127.0.0.1:5555"], "not an address like"),
         (["--address", "x" * 200], "too long"),
         (["--address", "a", "--size", "900TiB"], "900 TiB exceeds the memory limit of"),

@@ -17,7 +17,7 @@ from kvplug.plugins import Kind, Plugins
 _REINSTALL = "Reinstall kvplug in this environment, with `pip install -v` to see the build."
 
 
-def examine(path: Path | None) -> Iterator[Finding]:
+def examine(path: Path | None, address: str | None = None) -> Iterator[Finding]:
     yield (settings := attempt("config", lambda: _config(path), "Correct that setting; docs/config.md lists them all."))
     config = Config()
     with suppress(KVPlugError):
@@ -37,7 +37,7 @@ def examine(path: Path | None) -> Iterator[Finding]:
         "gpu", lambda: machine.gpus(config), "Check the driver with nvidia-smi, and that torch was built for it."
     )
     if settings.state == "ok":
-        yield from service.examine(config)
+        yield from service.examine(config, address)
 
 
 def _config(path: Path | None) -> str:

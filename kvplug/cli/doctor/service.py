@@ -8,7 +8,10 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
+import msgspec
+
 from kvplug.assembly import TIER_KEYS, choose_tiers, create_backing_tier
+from kvplug.cli.connecting import Target, given_address, servers_of
 from kvplug.cli.doctor import machine
 from kvplug.cli.doctor.findings import CheckError, Finding, attempt
 from kvplug.client.connections.connecting import connect
@@ -16,27 +19,39 @@ from kvplug.config import Choice, Config, choices_of
 from kvplug.core import calls
 from kvplug.core.backing.sealed import Outgoing, SealedTier
 from kvplug.core.envelope import Header, Origin
-from kvplug.core.errors import ConfigError, KVPlugError, UnavailableError
+from kvplug.core.errors import ConfigError, KVPlugError, ProtocolError, UnavailableError
 from kvplug.core.faults import Faults
-from kvplug.core.keys import DIGEST_BYTES, NAMESPACE_BYTES
+from kvplug.core.keys import DIGEST_BYTES, NAMESPACE_BYTES, portable
+from kvplug.core.sizes import format_size
 from kvplug.core.status import Status
 from kvplug.plugins import Kind, Plugins, Side
 from kvplug.server import protocol
-from kvplug.server.address import Address
+from kvplug.server.summary import place_of_tier
 
 _SAMPLE_BYTES = 16 * 1024
 _CALLS_A_ROUND_TRIP = 7
+_NO_SERVER = "there is no `server`, so each engine has a cache of its own; none was found running"
 _TIER_REMEDY = "Check its path or address, permissions and free space, and that its store is running."
 
 
-def examine(config: Config) -> Iterator[Finding]:
-    served: list[Status] = []
-    if config.server is None:
-        yield Finding("socket", "ok", "there is no `server`, so each engine has a cache of its own")
+def examine(config: Config, override: str | None) -> Iterator[Finding]:
+    try:
+        address = given_address(config, override)
+    except ConfigError as error:
+        yield Finding("socket", "failed", portable(str(error)), "Give the address as ipc:// and a short path.")
+        targets = []
     else:
-        yield attempt("socket", lambda: _server(config, served), "Restart the server, and read its log.")
-    for tier in (tier for status in served for tier in status.tiers if not tier.healthy):
-        yield Finding(f"the server's tier {tier.name}", "failed", "it is failing", "The server's log has the error.")
+        targets = [Target(address)] if address else _running(config)
+        if not targets:
+            yield Finding("socket", "ok", _NO_SERVER)
+    served: list[Status] = []
+    for target in targets:
+        found: list[Status] = []
+        yield attempt("socket", partial(_server, config, target, found), "Restart the server, and read its log.")
+        for tier in (tier for status in found for tier in status.tiers if not tier.healthy):
+            detail = f"it is failing in the server at {target}"
+            yield Finding(f"the server's tier {tier.name}", "failed", detail, "The server's log has the error.")
+        served += found
     if served and not config.tiers:
         return  # a client's config
 
@@ -48,26 +63,40 @@ def examine(config: Config) -> Iterator[Finding]:
     yield attempt("memory", lambda: _pool(pool, bool(served)), remedy)
     for name, choice in backing.items():
         seconds = _CALLS_A_ROUND_TRIP * config.backing.call_seconds
-        yield attempt(f"tier {name}", partial(_backing_tier, config, choice), _TIER_REMEDY, seconds)
+        finding = attempt(f"tier {name}", partial(_backing_tier, config, choice), _TIER_REMEDY, seconds)
+        place = portable(place_of_tier(choice, Plugins()))
+        yield msgspec.structs.replace(finding, detail=f"at {place}: {finding.detail}") if place else finding
 
 
-def _server(config: Config, served: list[Status]) -> str:
+def _running(config: Config) -> list[Target]:
     try:
-        address = Address.parse(str(config.server), config.source)
-    except ConfigError as error:
-        raise CheckError(str(error), "Give `server` as ipc:// and a short path.") from None
+        return [Target(server.address, server) for server in servers_of(config) if server.is_listening]
+    except ConfigError:  # without a folder of this user's, no server can be found
+        return []
+
+
+def _server(config: Config, target: Target, served: list[Status]) -> str:
     try:
-        connection = connect(address, 0, Faults())
+        connection = connect(target.address, 0, Faults())
+    except ProtocolError as error:
+        raise CheckError(str(error), "Upgrade the older of the two, and restart it.") from None
     except UnavailableError as error:
         remedy = "Start `kvplug serve` with this address, as this user or with a `server_group` that has this user."
         raise CheckError(str(error), remedy) from None
     with closing(connection):
         served.append(connection.call(calls.GetStatus()))
         Plugins().attach(Choice(connection.hello.tier, {}, place="the server's tier"), connection.descriptors).close()
-    if differing := protocol.overruled(config, connection.hello):
+    # An engine may have given its private server settings beside the file.
+    is_private = target.found and target.found.is_private
+    if not is_private and (differing := protocol.overruled(config, connection.hello)):
         detail = f"the server runs with other settings for {', '.join(differing)}"
-        raise CheckError(detail, "Restart it with this config, or take those out of a client's.", "warning")
-    return f"the server at {address} answers, and its pool can be mapped"
+        raise CheckError(
+            detail, "Send it SIGHUP or restart it with this config, or take those out of a client's.", "warning"
+        )
+    pool, *backing = served[0].tiers
+    tiers = ", ".join(tier.name for tier in backing) or "none"
+    size = format_size(pool.capacity_bytes or 0)
+    return f"the server at {target} answers, and its pool can be mapped; pool: {size}; backing tiers: {tiers}"
 
 
 def _observers(config: Config) -> str:

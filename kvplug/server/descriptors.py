@@ -1,0 +1,36 @@
+"""Keeps a server within its limit on open files. ZeroMQ aborts the process when it finds none free."""
+
+import os
+import resource
+
+from kvplug.core.errors import ConfigError
+
+# For ZeroMQ's own threads and its probes, and for the tiers' files.
+_LEAST_SPARE = 12
+# With those that a server opens before it can count them.
+_LEAST_LIMIT = 28
+
+
+def raise_limit() -> None:
+    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    if limit < _LEAST_LIMIT:
+        raise _too_low(limit)
+
+
+def most_clients() -> int:
+    """Call it once the tiers have started, since they may have opened many files."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        free = limit - len(os.listdir("/proc/self/fd"))
+    except FileNotFoundError:
+        free = limit // 2
+    except OSError:
+        free = 0
+    if free <= _LEAST_SPARE:
+        raise _too_low(limit)
+    return min(limit // 4, free - _LEAST_SPARE)
+
+
+def _too_low(limit: int) -> ConfigError:
+    return ConfigError(f"a limit of {limit} open files leaves the server none for clients; raise `ulimit -n`")
