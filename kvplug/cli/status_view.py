@@ -69,7 +69,7 @@ def _duration(seconds: float) -> str:
 
 
 def _model(row: int, model: ModelStatus) -> Iterator[str]:
-    """In lines, since a table would cut off the names, which are there to be copied."""
+    """In lines, since a table would cut long names off."""
     processes = ", ".join(map(str, model.processes))
     facts = [
         " ".join(filter(None, [model.engine, model.instance[:_INSTANCE_LETTERS]])),

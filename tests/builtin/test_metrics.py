@@ -16,6 +16,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvplug
+from kvplug.connector import Scheduler
 from kvplug.testing import MockEngine, MockRequest, wait_until
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -61,6 +62,10 @@ def test_the_figures_are_those_of_the_traffic(open_cache, tier, port):
         found = scrape(port)
     expected = {
         "asked_tokens_total mock": 35 + 16 + 35 + 8,
+        "loaded_tokens_total mock mock cpu": 16,
+        "loaded_tokens_total mock mock mock": 16,
+        "model_info mock mock": 1,
+        "refused_clients_total": 0,
         "hit_tokens_total mock cpu": 16 + 8,
         "hit_tokens_total mock mock": 16,
         "missed_tokens_total not_seen mock": 48,
@@ -167,6 +172,7 @@ def test_prometheus_evaluates_every_panel_and_fires_every_alert(start_server, ti
     panels = json.loads((DEPLOY / "grafana-dashboard.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel["targets"]]
     alerts = {rule["alert"] for rule in yaml.safe_load((DEPLOY / "alerts.yaml").read_text())["groups"][0]["rules"]}
+    not_provoked = {"KVPlugDown", "KVPlugRefusingClients", "KVPlugNoClients", "KVPlugEngineErrors"}
     with (
         subprocess.Popen(
             [stores.program("prometheus", "`apt-get install prometheus` installs it"), *flags.split()], cwd=tmp_path
@@ -180,6 +186,8 @@ def test_prometheus_evaluates_every_panel_and_fires_every_alert(start_server, ti
             assert not alerting()
 
             MockEngine(cache, "half", ranks=[kvplug.Rank(tp_size=2)])
+            (timed := Scheduler(engine.models[0])).record_prefill(100, 1)
+            timed.count_load("a request", {"cpu": 8})
             engine.save(REQUEST)
             cache.flush()
             cache.clear(tier="cpu")
@@ -190,7 +198,7 @@ def test_prometheus_evaluates_every_panel_and_fires_every_alert(start_server, ti
                 engine.save(too_long := MockRequest([7] * 80))
                 engine.load(too_long)
                 seen.update(alerting())
-                return seen == alerts - {"KVPlugDown"} and all(map(has_data, queries))
+                return seen == alerts - not_provoked and all(map(has_data, queries))
 
             wait_until(in_trouble)
             server.stop(signal.SIGKILL)
