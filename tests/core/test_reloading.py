@@ -77,7 +77,7 @@ def test_what_cannot_change_is_named(running, tmp_path):
 
 
 def test_requests_go_on_through_reloads_also_when_the_old_tier_hangs(running, tier, tmp_path):
-    cache, engine, reload = running(tier.config)
+    _, engine, reload = running(tier.config)
     other, stop, hits = MockTier(tmp_path / "other"), threading.Event(), []
 
     def serve():
@@ -91,7 +91,8 @@ def test_requests_go_on_through_reloads_also_when_the_old_tier_hangs(running, ti
         tier.misbehave(**{"write": "hang"} if turn == 4 else {})
         limits = {"threads": 1 + turn % 3, "call_seconds": 0.3}
         reload(*[tier.config, other.config][: turn % 3], backing=limits, drain_seconds=0.1)
-        wait_until(lambda count=len(hits): len(hits) > count + 12)
+        before = len(hits)
+        wait_until(lambda before=before: len(hits) > before + 12)
     assert thread.is_alive()
     stop.set(), thread.join()
     assert 64 in hits

@@ -16,6 +16,17 @@ def fault(function):
 
 
 @fault
+def erase_tenants(world, rng):
+    """One that the clients keep storing for, and one that must then stay gone."""
+    world.engine.save(request := MockRequest(range(32), f"erased {rng.random()}"))
+    world.cache.clear(tenant=request.salt)
+    world.cache.clear(tenant="large")
+    yield
+    assert not world.engine.load(request), "an erased chunk was served"
+    assert kvplug.tenant_label(request.salt) not in {count.tenant for count in world.cache.list_chunks().counts}
+
+
+@fault
 def kill_a_client(world, rng):
     with world.absent(client := rng.choice(world.clients)):
         client.process.kill()
@@ -102,14 +113,3 @@ def fill_the_disk(world, rng):
             file.write(bytes(4096))
     yield
     (world.disk / "filler").unlink()
-
-
-@fault
-def erase_tenants(world, rng):
-    """One that the clients keep storing for, and one that must then stay gone."""
-    world.engine.save(request := MockRequest(range(32), f"erased {rng.random()}"))
-    world.cache.clear(tenant=request.salt)
-    world.cache.clear(tenant="large")
-    yield
-    assert not world.engine.load(request), "an erased chunk was served"
-    assert kvplug.tenant_label(request.salt) not in {count.tenant for count in world.cache.list_chunks().counts}

@@ -106,7 +106,7 @@ def test_a_tier_that_does_not_confirm_fails_the_erasure_of_that_tier_alone(start
     engine.save(ALICE), cache.flush()
     wait_until(lambda: engine.save(ALICE) and len(tier.stored()) == 8)
     tier.misbehave(**fault)
-    with pytest.raises(kvplug.ClearError, match="may not be clear: .*mock") as failure:
+    with pytest.raises(kvplug.ClearError, match=r"may not be clear: .*mock") as failure:
         cache.clear(tenant=ALICE.salt)
     assert (removed(failure.value.result)["cpu"], removed(failure.value.result)["mock"]) == (8, None)
     tier.misbehave()

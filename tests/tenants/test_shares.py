@@ -39,7 +39,7 @@ def test_one_prompt_that_is_larger_than_the_pool(start, share, kept, ranks):
 
 def test_hits_from_a_tier_push_nobody_out_and_a_long_prompt_reaches_the_tier_whole(start, disk, files):
     engine = MockEngine(cache := start(disk, size=64 * 4096, tenant_share=0.5))
-    engine.save(modest := MockRequest(range(8 * 24), "modest"))
+    engine.save(MockRequest(range(8 * 24), "modest"))
     assert engine.save(long := MockRequest(range(8 * 46), "greedy")) == 8 * 46
     for first in range(1, 5):
         engine.save(MockRequest(range(first, first + 160), "greedy")), cache.flush()

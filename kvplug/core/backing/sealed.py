@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # cryptography is slow to import
     from kvplug.core.backing.encryption import Encryption
 
 _LARGEST_CHUNK_BYTES = 4 * 1024**3
+_LEAST_HUGE_BYTES = 4 * 1024**2
 
 ReadResult: TypeAlias = Header | DamagedError | None
 """The header of a chunk that is in order, or what is wrong with it, or None if it is absent."""
@@ -191,7 +192,7 @@ class SealedTier:
         """Each thread keeps its own, since fresh pages cost as much as encoding does."""
         kept: dict[str, memoryview] = vars(self._local).setdefault("scratch", {})
         if len(kept.get(purpose, b"")) <= size:
-            kept[purpose] = _pages(size + 1, huge=True)
+            kept[purpose] = _pages(size + 1, huge=size >= _LEAST_HUGE_BYTES)
         return kept[purpose][:size]
 
     def _scratch_for_each(self, purpose: str, sizes: Sequence[int]) -> list[memoryview]:
