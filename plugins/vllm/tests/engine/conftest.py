@@ -1,3 +1,4 @@
+import logging
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,6 +15,8 @@ sys.path.insert(0, str(Path(__file__).parent))
 pytest.register_assert_rewrite("vllm_process", "vllm_standin")
 # vLLM's version is in every key, and the first release of kvplug ran on 0.35 only.
 collect_ignore = ["test_released_keys.py"] if RELEASE != 35 else []
+# With this handler, kvplug's messages skip vLLM's logger, where `caplog` may miss or repeat them.
+logging.getLogger("kvplug").addHandler(logging.NullHandler())
 
 
 @pytest.fixture

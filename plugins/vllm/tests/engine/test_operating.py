@@ -1,6 +1,5 @@
 """What an operator asks of vLLM's real scheduler: what was loaded, retaining a prefix, and erasing a tenant."""
 
-import logging
 import os
 
 import pytest
@@ -28,6 +27,7 @@ def retained_chunks(cache):
 
 @pytest.mark.ci
 def test_only_what_kvplug_loaded_is_counted_and_reported(standin, closing, tmp_path, caplog):
+    caplog.set_level("INFO", "kvplug")
     tiers = [{"type": "cpu", "size": "64MiB"}, {"type": "disk", "path": str(tmp_path), "size": "64MiB"}]
     server = closing(ServerProcess({"tiers": tiers}))
     cache, engine = (
@@ -64,15 +64,6 @@ def test_a_failed_load_is_not_counted(standin, cache, monkeypatch):
     assert engine.ask(PROMPT, **options(report=True)) == 0
     assert (reply(engine)["kvplug"]["loaded_tokens"], cache.status().counters.loaded_tokens) == (0, 0)
     assert engine.count("failed_loads") == 1
-
-
-def test_messages_go_through_vllms_logger(standin, monkeypatch):
-    records, handler = [], logging.Handler()
-    handler.emit = records.append
-    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [handler])
-    standin(connector={"kv_load_failure_policy": "fail"})
-    ours = [(record.levelname, record.getMessage()[:9]) for record in records if record.name == "kvplug"]
-    assert ours == [("INFO", f"kvplug {kvplug.__version__[:2]}"), ("WARNING", "kvplug: A")]
 
 
 def test_retain_seconds_keeps_a_prompt_until_its_own_tenant_releases_it(standin, cache):

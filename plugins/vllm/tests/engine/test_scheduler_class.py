@@ -38,8 +38,8 @@ def loadable(segments):
     return sum(end - start - 16 for start, end in segments)
 
 
-def ask(engine, tokens, count=4, **options):
-    return engine.call(inside.run_together, [(tokens, options, count)])[0]
+def ask(engine, tokens, count=4, salt=None, **options):
+    return engine.call(inside.run_together, [(tokens, options, count)], salt=salt)[0]
 
 
 @pytest.fixture(scope="module")
@@ -122,6 +122,15 @@ def test_an_exact_request_after_a_blended_one_is_exact_only_with_the_guard(engin
     assert (exact.equals(cold), exact.cached == 0, reply) == (has_guard, has_guard, None)
 
 
+def test_segments_are_reported_as_loaded_and_erased_with_their_tenant(engine, shared):
+    tokens, segments = documents(1, 2)
+    for salt in "ab":
+        store(engine, tokens, segments, salt=salt)
+    assert not shared[1].clear(tenant="a").unlabelled_may_remain
+    replies = [store(engine, tokens, segments, salt=salt, report=True)[1] for salt in "ab"]
+    assert [reply["loaded_tokens_by_tier"] for reply in replies] == [{}, {"cpu": loadable(segments)}]
+
+
 @pytest.mark.ci
 def test_tags_keep_segments_apart_and_load_and_save_are_heeded(engine):
     tokens, segments = documents(1, 2)
@@ -180,7 +189,8 @@ def test_layers_that_come_only_when_waited_for_give_the_cold_answer(engine, save
     if not has_hooks:
         engine.call(act_as_a_full_cuda_graph)
     engine.call(inside.count_preemptions)
-    loaded, _ = ask(engine, tokens, count=1)
+    loaded, reply = ask(engine, tokens, count=1, report=True)
+    assert reply["loaded_tokens"] == 512
     assert (loaded.cached, loaded.tokens, loaded.logprobs) == (
         512,
         cold.tokens[:1],

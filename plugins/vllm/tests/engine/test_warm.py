@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 
 from vllm_process import Served
@@ -29,6 +30,8 @@ def test_warmed_prompts_hit_under_their_salt_only(tmp_path):
         flags = [*json.loads(subprocess.check_output(command)), "--enable-prompt-tokens-details", "--api-key", API_KEY]
         with Served(tmp_path / "log", *flags) as engine:
             engine.http("/health")
+            (first_line,) = (line for line in engine.log.read_text().splitlines() if " is on: pool 256 MiB" in line)
+            assert re.search(r"pid=\d+.* INFO .*\d\d:\d\d:\d\d.* kvplug \d", first_line)
             code, cold = warm(lines, "--salt-env", "SALT")
             assert (code, cold["warmed"], cold["cached_tokens"] or 0) == (0, 3, 0)
             wait_until(lambda: cache.status().tiers[0].chunks == 3)

@@ -51,7 +51,7 @@ def fail_loads(llm, share):
     mock.patch.object(CpuCopier, "execute", failing).start()
 
 
-def run_together(llm, requests, abort_share=0.0, start_alone=False):
+def run_together(llm, requests, abort_share=0.0, start_alone=False, salt=None):
     """`requests` are (tokens, kvplug's options, new tokens). Gives the answer and reply of each that ends."""
     from vllm import SamplingParams
 
@@ -67,7 +67,7 @@ def run_together(llm, requests, abort_share=0.0, start_alone=False):
             extra = {"kv_transfer_params": {"kvplug": options}}
             sampling = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, logprobs=0, extra_args=extra)
             places[name := f"together{next(_ids)}"] = place
-            engine.add_request(name, {"prompt_token_ids": tokens}, sampling)
+            engine.add_request(name, {"prompt_token_ids": tokens} | ({"cache_salt": salt} if salt else {}), sampling)
             doomed += [name] * (chance.random() < abort_share)
         if doomed and chance.random() < 0.15:
             engine.abort_request([doomed.pop(0)])
