@@ -11,7 +11,7 @@ import typer
 from kvplug.cli import tenants
 from kvplug.cli.connecting import AddressText, Wait, connected, find_one_server, has_only_tiers, reporting
 from kvplug.cli.options import AsJson, ConfigFile, print_json
-from kvplug.cli.reach import ConfigsReach
+from kvplug.cli.reach import ConfigReach
 from kvplug.config import load_config
 from kvplug.core import calls
 from kvplug.core.contents import Cleared, ClearError, TierCleared
@@ -49,7 +49,7 @@ def clear(
         tenant, settings = tenants.chosen_tenant(salt, label, unlabelled), load_config(config)
         call = calls.Clear(model and portable(model), tier and portable(tier), tenant, dry_run)
         if has_only_tiers(settings, address):
-            run, statuses = (reach := ConfigsReach(settings, wait)).clear, reach.statuses
+            run, statuses = (reach := ConfigReach(settings, wait)).clear, reach.statuses
         else:
             server = find_one_server(settings, address, wait)
             run = (connection := cleanup.enter_context(connected(server, wait))).call

@@ -9,7 +9,7 @@ import typer
 from kvplug.cli import tenants
 from kvplug.cli.connecting import AddressText, Wait, connected, find_one_server, has_only_tiers, reporting
 from kvplug.cli.options import AsJson, ConfigFile, print_json
-from kvplug.cli.reach import ConfigsReach
+from kvplug.cli.reach import ConfigReach
 from kvplug.config import load_config
 from kvplug.core import calls
 from kvplug.core.contents import ChunkCount, Listing
@@ -47,7 +47,7 @@ def ls(
         tenant, columns = tenants.chosen_tenant(salt, label, unlabelled), _columns(by)
         with Console(stderr=True).status("Reading the chunks' headers"):
             if has_only_tiers(settings := load_config(config), address):
-                listing = ConfigsReach(settings, wait).list_chunks(call)
+                listing = ConfigReach(settings, wait).list_chunks(call)
             else:
                 with connected(find_one_server(settings, address, wait), wait) as connection:
                     listing = connection.call(call)

@@ -16,7 +16,7 @@ from kvplug.core.status import Status
 from kvplug.plugins import Plugins
 
 
-class ConfigsReach:
+class ConfigReach:
     def __init__(self, config: Config, seconds: float) -> None:
         self.statuses: list[Status] = []
         """Of the servers that answered the latest call."""

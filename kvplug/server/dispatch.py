@@ -18,9 +18,10 @@ from kvplug.server.stream import Stream
 from kvplug.server.visitors import EngineLog, Refusals
 
 _REFUSED_WHILE_DRAINING = (calls.Reserve, calls.ReservePassage, calls.BeginWorkerWrite, calls.Lookup, calls.GetStatus)
-_LEFT_WITHOUT_A_WORD = (
+_LEFT_WITHOUT_A_CALL = (
     "it left after the greeting, without a call. It may be of the first release, whose protocol version 1 works with "
-    f"no later one (this server speaks {protocol.PROTOCOL_VERSION}), or be unable to map the pool; its own log says which"
+    f"no later one (this server speaks {protocol.PROTOCOL_VERSION}), or be unable to map the pool. "
+    "Its own log says which"
 )
 
 
@@ -34,7 +35,7 @@ class Client:
         self.engines: dict[int, tuple[str, str]] = {}
         """By owner, the model's name and instance of each of its registrations."""
         self.unanswered: dict[int, Operation] = {}
-        self.owes_a_word = True
+        self.owes_a_call = True
         """It was greeted, and has sent nothing yet. A client that can use the server sends something at once."""
 
     def answer(self, operation: Operation, result: object) -> None:
@@ -59,6 +60,8 @@ class Dispatcher:
         self.paused: deque[Operation] = deque()
         """The operations that are ready for their next step."""
         self.draining = False
+        self.has_had_a_cache = False
+        """A cache begins with a ping that wants no reply. A command, such as `status`, does not."""
         self.offloads, self.refusals, self._engine_log = Offloads(self._push), Refusals(), EngineLog()
         self._service, self._wake, self._predecessor_drains = service, wake, predecessor_drains
         self._numbers = itertools.count(1)
@@ -70,8 +73,8 @@ class Dispatcher:
 
     def leave(self, client: Client) -> None:
         del self.clients[client.number]
-        if client.owes_a_word:
-            self.refusals.record(client.stream.process, _LEFT_WITHOUT_A_WORD)
+        if client.owes_a_call:
+            self.refusals.record(client.stream.process, _LEFT_WITHOUT_A_CALL)
         for operation in list(client.unanswered.values()):
             if not isinstance(operation.call, calls.Clear):  # half a clear would leave what the user wanted gone
                 operation.cancel()
@@ -82,7 +85,7 @@ class Dispatcher:
         self.offloads.client_left(client.number)
 
     def handle(self, client: Client, message: bytearray) -> None:
-        client.owes_a_word = False
+        client.owes_a_call = False
         try:
             request = protocol.decode_message(message, protocol.WireRequest)
         except ProtocolError as error:
@@ -148,6 +151,7 @@ class Dispatcher:
             case calls.ReportPinning() | calls.ForgetWorker():
                 self._start(client, number, msgspec.structs.replace(call, client=client.number))
             case protocol.Ping():
+                self.has_had_a_cache |= number == protocol.NO_ID
                 client.reply(number, None)
             case protocol.Cancel():
                 if operation := client.unanswered.get(call.request):

@@ -26,7 +26,6 @@ _ACCEPT_PAUSE_SECONDS = 0.5
 class Loop:
     def __init__(self, listening: Listening, service: Service, hello: protocol.Hello, cleanup: ExitStack) -> None:
         self.dispatcher = Dispatcher(service, self._wake, listening.predecessor_drains)
-        self.has_had_a_client = False
         self.hello = hello
         """Any thread may replace it, for the clients that connect later."""
         self._listener, self._service = listening.clients, service
@@ -110,7 +109,7 @@ class Loop:
         except ProtocolError as error:
             self._service.faults.record("decoding a message", error)
             self.dispatcher.refusals.record(client.stream.process, str(error))
-            client.owes_a_word = False
+            client.owes_a_call = False
             client.stream.send(protocol.encode_reply(protocol.NO_ID, error))
             self._drop(descriptor, client)
         del self._with_messages[descriptor]
@@ -132,11 +131,10 @@ class Loop:
                 return refusals.record(process_of(connection), reason)
         stream = Stream(connection, self._poller, self._to_flush)
         client = self._by_descriptor[connection.fileno()] = self.dispatcher.join(stream)
-        self.has_had_a_client = True
         try:
             socket.send_fds(connection, [protocol.encode(self.hello)], self._service.pool_tier.share())
         except ConnectionError:  # it has stopped waiting
-            client.owes_a_word = False
+            client.owes_a_call = False
 
     def _drop(self, descriptor: int, client: Client) -> None:
         del self._by_descriptor[descriptor]

@@ -79,7 +79,8 @@ def serve(
         give_up = time.monotonic() + _FIRST_CLIENT_SECONDS
 
         def must_stop() -> bool:
-            is_idle = not loop.dispatcher.clients and (loop.has_had_a_client or time.monotonic() > give_up)
+            dispatcher = loop.dispatcher
+            is_idle = not dispatcher.clients and (dispatcher.has_had_a_cache or time.monotonic() > give_up)
             return bool(signals) or (private and is_idle)
 
         def use_reloaded(new: Config) -> str:

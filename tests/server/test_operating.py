@@ -22,6 +22,7 @@ from kvplug.cli import app
 from kvplug.config import Choice
 from kvplug.plugins import Plugins
 from kvplug.server import protocol
+from kvplug.server.private import private_address, start_private_server
 from kvplug.server.running import running_servers
 from kvplug.server.summary import place_of_tier
 from kvplug.testing import MockEngine, MockRequest, wait_until
@@ -166,6 +167,16 @@ def test_private_servers_are_found_reloaded_and_erased(folder, closing):
     assert chunks(as_json(*erase, "--dry-run")["tiers"]) == {"cpu": 8, "disk": 4}
     assert chunks(as_json(*erase)["tiers"]) == {"cpu": 8, "disk": 4}
     assert [engine.load(REQUEST) for engine in engines] == [0, 0, 32]
+
+
+def test_a_command_does_not_end_a_private_server_that_waits_for_its_engine():
+    config = kvplug.load_config({"size": "1MiB"})
+    start_private_server(config, private_address("engine", config), 0)
+    (server,) = running_servers()
+    assert [as_json("status")["ok"] for _ in range(3)] == [True] * 3
+    with kvplug.Cache(config, private_server="engine"):
+        assert running_servers() == [server]
+    wait_until(lambda: not running_servers())
 
 
 def test_an_erasure_that_misses_a_server_fails(serve, folder):
