@@ -8,7 +8,7 @@ import msgspec
 from kvplug.core.errors import LayoutError, checked_int
 
 
-class TpSlice(msgspec.Struct, frozen=True):
+class TpSlice(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Slice `index` of the `count` into which an engine's `group` is cut. It is the same at any tensor-parallel size.
 
     The ranks have the slices in order. Where there are more ranks than slices, neighbours have the same one.
@@ -23,7 +23,7 @@ class TpSlice(msgspec.Struct, frozen=True):
             raise LayoutError(f"a slice needs integers with 0 <= index < count, not {self.index!r} and {self.count!r}")
 
 
-class Layout(msgspec.Struct, frozen=True, kw_only=True):
+class Layout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """One group of layers on one rank, as `PagedKV.layout` derives it. msgspec can carry it to a scheduler."""
 
     block_size: int
@@ -99,7 +99,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True):
         return range(first // chunk_tokens, -(-end // chunk_tokens))
 
 
-class Rank(msgspec.Struct, frozen=True, kw_only=True):
+class Rank(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """A worker's place in tensor, pipeline and context parallelism. Data-parallel replicas have equal ranks."""
 
     tp: int = 0

@@ -31,7 +31,7 @@ def model_prefix(name: str) -> bytes:
     return fingerprint(name)[:MODEL_PREFIX_BYTES]
 
 
-class Identity(msgspec.Struct, frozen=True, kw_only=True):
+class Identity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """What all the ranks of an engine have in common."""
 
     name: str
