@@ -1,3 +1,4 @@
+import logging
 import sys
 from contextlib import ExitStack
 from contextlib import closing as closed
@@ -11,6 +12,8 @@ from kvplug.testing import ServerProcess
 
 sys.path.insert(0, str(Path(__file__).parent))
 pytest.register_assert_rewrite("sglang_process", "sglang_pools")
+# With this handler, kvplug's messages skip SGLang's logger, where `caplog` may miss or repeat them.
+logging.getLogger("kvplug").addHandler(logging.NullHandler())
 
 
 @pytest.fixture

@@ -174,6 +174,21 @@ def test_a_small_pool_is_warned_of_once(backend, caplog, place, warnings):
     assert caplog.text.count("smaller than the engine's own KV cache") == warnings
 
 
+def test_it_announces_itself_once_and_counts_each_loaded_token_once(backend, cache, caplog):
+    caplog.set_level("INFO", "kvplug")
+    runtime_context.get_context().override("test", tp_size=2, served_model_name="prod")
+    for rank in range(2):
+        pools = {"kv": mha_pool("page_first"), "swa": mha_pool("page_first", layers=1)}
+        storage = backend(pools, tp_size=2, tp_rank=rank)
+        for name, pool in pools.items():
+            storage.batch_set_v2([PoolTransfer(name, host_indices=slots(pool, [0, 1]), keys=KEYS[:2])])
+            storage.batch_get_v2([PoolTransfer(name, host_indices=slots(pool, [2, 3, 4]), keys=KEYS[:3])])
+        storage.batch_exists(KEYS)  # it follows the counts on this rank's connection
+    assert caplog.text.count(" is on: pool 256 MiB") == 1
+    assert cache.status().counters.loaded_tokens_by_tier == {"cpu": 2 * pools["kv"].page_size}
+    assert {model.served_name for model in cache.status().models} == {"prod"}
+
+
 def test_wrong_settings(server):
     with pytest.raises(kvplug.ConfigError, match="interface_v1"):
         KVPlugStorage(storage_config({}), {})
