@@ -1,6 +1,7 @@
 """`kvplug clear`."""
 
 import logging
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Annotated
@@ -15,7 +16,7 @@ from kvplug.cli.reach import ConfigReach
 from kvplug.config import load_config
 from kvplug.core import calls
 from kvplug.core.contents import Cleared, ClearError, TierCleared
-from kvplug.core.errors import suggestion
+from kvplug.core.errors import InputError, suggestion
 from kvplug.core.keys import portable
 from kvplug.core.status import Status
 
@@ -46,6 +47,8 @@ def clear(
     statuses: list[Status] = []
     run: Callable[[calls.Clear], Cleared]
     with reporting(as_json), ExitStack() as cleanup:
+        if confirm and salt == "-" and not sys.stdin.isatty():
+            raise InputError("--confirm cannot ask while the salt comes from standard input; look with --dry-run first")
         tenant, settings = tenants.chosen_tenant(salt, label, unlabelled), load_config(config)
         call = calls.Clear(model and portable(model), tier and portable(tier), tenant, dry_run)
         if has_only_tiers(settings, address):

@@ -42,9 +42,9 @@ def ls(
     """
     from rich.console import Console
 
-    call = calls.ListChunks(model and portable(model), tier and portable(tier))
     with reporting(as_json):
         tenant, columns = tenants.chosen_tenant(salt, label, unlabelled), _columns(by)
+        call = calls.ListChunks(model and portable(model), tier and portable(tier), tenant)
         with Console(stderr=True).status("Reading the chunks' headers"):
             if has_only_tiers(settings := load_config(config), address):
                 listing = ConfigReach(settings, wait).list_chunks(call)

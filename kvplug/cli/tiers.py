@@ -70,7 +70,7 @@ def list_directly(config: Config, call: calls.ListChunks) -> Listing:
         for name, sealed in tiers.items():
             try:
                 with starting(f"listing tier {name!r}"):
-                    listing.counts.extend(inventory.list_chunks(name, sealed, prefix, inventory.Watcher()))
+                    listing.counts.extend(inventory.list_chunks(name, sealed, prefix, call.tenant, inventory.Watcher()))
             except KVPlugError as error:
                 listing.errors[name] = str(error)
     return listing

@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
+from types import EllipsisType
 from typing import Any
 
 import msgspec
@@ -144,7 +145,7 @@ class Cache:
         *,
         model: str | None = None,
         tier: str | None = None,
-        tenant: str | None = None,
+        tenant: str | EllipsisType = ...,
         unlabelled: bool = False,
         dry_run: bool = False,
     ) -> Cleared:
@@ -154,9 +155,11 @@ class Cache:
         some may be that tenant's. `unlabelled` removes those instead. A `dry_run` only counts.
         Raises UnavailableError if the server does not answer, or its subclass ClearError if a tier does not confirm.
         """
-        if unlabelled and tenant is not None:
+        if tenant is None:  # as the salt of a request that has none, it must not remove every tenant's chunks
+            raise InputError("tenant must be a salt, not None; for requests without a salt, give `unlabelled=True`")
+        if unlabelled and tenant is not ...:
             raise InputError("give either `tenant` or `unlabelled`; to remove both, clear twice")
-        label = "" if unlabelled else None if tenant is None else tenant_label(checked_str("tenant", tenant))
+        label = "" if unlabelled else None if tenant is ... else tenant_label(checked_str("tenant", tenant))
         call = calls.Clear(_optional_text("model", model), _optional_text("tier", tier), label, bool(dry_run))
         self._runtime.check_open()
         self._runtime.drain()

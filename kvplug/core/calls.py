@@ -330,6 +330,8 @@ class ListChunks(Call, frozen=True):
     answer = Listing
     model: str | None = None
     tier: str | None = None
+    tenant: Tenant | None = None
+    """Other tenants' chunks need not be listed, which saves reading their headers."""
 
 
 class GetStatus(Call, frozen=True):

@@ -2,18 +2,20 @@
 
 from kvplug.core import calls
 from kvplug.core.contents import Cleared, Listing, Tally, TierCleared
-from kvplug.core.errors import InputError, suggestion
+from kvplug.core.errors import InputError, UnavailableError, suggestion
 from kvplug.core.namespace import model_prefix
 from kvplug.core.state import State
 from kvplug.core.steps import Steps
 
 
 def clear(state: State, call: calls.Clear) -> Steps[Cleared]:
-    served = _served_as(state, call.model)
+    served, tiers = _served_as(state, call.model), _tiers_in_use(state)
     results: dict[str, TierCleared] = {}
     for prefix in _prefixes(call.model, served):
         for tier in (yield from _clear_prefix(state, call, prefix)).tiers:
             results[tier.tier] = _added(results[tier.tier], tier) if tier.tier in results else tier
+    if _tiers_in_use(state) != tiers:
+        raise UnavailableError("the tiers were reloaded meanwhile, and may not be clear; clear them again")
     return Cleared(list(results.values()), served)
 
 
@@ -24,6 +26,11 @@ def list_chunks(state: State, call: calls.ListChunks) -> Steps[Listing]:
         listing.counts.extend(part.counts)
         listing.errors.update(part.errors)
     return listing
+
+
+def _tiers_in_use(state: State) -> int | None:
+    """Changes with every reload."""
+    return state.backing.reloads if state.backing else None
 
 
 def _clear_prefix(state: State, call: calls.Clear, prefix: bytes) -> Steps[Cleared]:
@@ -55,7 +62,7 @@ def _list_prefix(state: State, call: calls.ListChunks, prefix: bytes) -> Steps[L
         yield None
     if state.backing is None:
         return Listing(list(tally.counts.values()))
-    yield (listed := state.backing.list_chunks(names, prefix))
+    yield (listed := state.backing.list_chunks(names, prefix, call.tenant))
     return Listing([*tally.counts.values(), *listed.result().counts], listed.result().errors)
 
 

@@ -5,6 +5,7 @@ import threading
 import time
 
 from kvplug.core.state import State
+from kvplug.core.steps import without_pauses
 
 _TICK_SECONDS = 0.25
 _SWEEPS_OF_NOTES_IN_A_LIFETIME = 100
@@ -25,6 +26,9 @@ class ExpiryThread:
         pool, notes_swept_at, pause = self._state.pool, time.monotonic(), _TICK_SECONDS
         while not self._closed.wait(pause):
             with pool.faults.contained("freeing expired chunks"), pool.lock:
+                if pool.index.ages:  # a hold that has lapsed would keep its expired chunks
+                    pool.expire_holds()
+                    without_pauses(pool.finish_unpinning())
                 pause = 0.001 if pool.index.remove_some_expired() else _TICK_SECONDS
                 max_age, now = pool.index.ages.max_age_seconds if pool.index.ages else math.inf, time.monotonic()
                 if now >= notes_swept_at + max(max_age / _SWEEPS_OF_NOTES_IN_A_LIFETIME, 1):

@@ -1,30 +1,31 @@
 """The handlers that keep a prefix in the pool for a time."""
 
 from kvplug.core import calls
-from kvplug.core.pool.retentions import MOST_RETENTIONS
+from kvplug.core.errors import UnavailableError
 from kvplug.core.prompt import Prompt
 from kvplug.core.state import State
-from kvplug.core.steps import Steps, slices
+from kvplug.core.steps import Steps, without_pauses
 
 
 def retain(state: State, call: calls.Retain) -> Steps[int]:
-    pool, prompt = state.pool, Prompt(state.registry.get(call.owner), call.digests)
-    index, tenant = pool.index, call.context.tenant
-    retentions, name = index.retentions, (call.owner, tenant, call.name)
+    pool, tenant = state.pool, call.context.tenant
     yield from pool.catch_up()
-    yield from prompt.find_in(index)
-    if name not in retentions.open and len(retentions.open) >= MOST_RETENTIONS:
+    # No pause from here on, or two retentions could each take half of the room that they both counted on.
+    prompt, retentions = Prompt(state.registry.get(call.owner), call.digests), pool.index.retentions
+    if retentions.is_full_for(tenant):
+        pool.faults.record(
+            "retaining", UnavailableError("there are too many retentions; release some, or use fewer names")
+        )
         return 0
-    end = prompt.hit_end(0, pool.retain_budget(tenant), retentions.chunks)
-    for shard in prompt.shards:
-        needed = prompt.chunks_of(shard, 0, end)
-        for part in slices(needed.start, needed.stop):
-            state.registry.get(call.owner)  # it may have left during a pause
-            found = index.find(shard.namespace, prompt.digests[part])
-            # During a pause, a store may have evicted some of it, or another retention taken the room.
-            if not (all(found) and pool.retain(name, call.keep_seconds, shard, list(filter(None, found)))):
-                return 0
-            yield None
+    without_pauses(prompt.find_in(pool.index))
+    if end := prompt.hit_end(0, max(pool.retain_budget(tenant), 0), retentions.chunks):
+        sizes = {
+            location: shard.size
+            for shard, found in prompt.locations.items()
+            for chunk in prompt.chunks_of(shard, 0, end)
+            if (location := found[chunk])
+        }
+        pool.retain((call.owner, tenant, call.name), call.keep_seconds, sizes)
     return end
 
 

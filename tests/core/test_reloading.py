@@ -96,3 +96,17 @@ def test_requests_go_on_through_reloads_also_when_the_old_tier_hangs(running, ti
     assert thread.is_alive()
     stop.set(), thread.join()
     assert 64 in hits
+
+
+def test_a_write_that_hangs_from_before_a_reload_fails_an_erasure(running, tier):
+    cache, engine, reload = running()
+    reload(tier.config, backing={"call_seconds": 0.2})
+    tier.misbehave(write="hang")
+    engine.save(FIRST)
+    wait_until(lambda: tier.calls("write"))
+    reload(tier.config, drain_seconds=0)
+    with pytest.raises(kvplug.ClearError, match="a write hangs"):
+        cache.clear(tenant="alice")
+    tier.misbehave()
+    wait_until(lambda: not cache.status().tiers[0].held_bytes)
+    assert (cache.clear(tenant="alice").tiers[1].chunks > 0, tier.stored()) == (True, set())

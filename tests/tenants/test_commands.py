@@ -91,15 +91,18 @@ def test_through_a_server_a_failing_tier_fails_the_command(start_server, tier):
 
 
 @pytest.mark.parametrize("codec", ["none", "lz4"])
-def test_reencrypting_retires_a_key_and_keeps_the_ages(tmp_path, start, disk, monkeypatch, codec):
+def test_reencrypting_retires_a_key_and_keeps_the_ages(tmp_path, start, disk, files, monkeypatch, codec):
     monkeypatch.setenv("OLD", "01" * 32), monkeypatch.setenv("NEW", "02" * 32)
     engine = MockEngine(cache := start(disk | {"encryption_key_env": "OLD", "codec": codec}))
     engine.save(ALICE)
     engine.models[0].store(engine.keys(BOB), range(8)).result(), cache.flush()  # blocks that a codec can shrink
     before = cache.list_chunks(tier="disk").counts
     (config := tmp_path / "c.json").write_text(json.dumps({"tiers": [disk | {"encryption_key_env": ["NEW", "OLD"]}]}))
+    start()
+    last_uses = [path.stat().st_mtime_ns for path in files()]
     assert "12 with an older encryption key" in run(config, "verify").output
     assert "12 encrypted again" in run(config, "verify", "--reencrypt").output
+    assert [path.stat().st_mtime_ns for path in files()] == last_uses
     monkeypatch.delenv("OLD")
     engine = MockEngine(cache := start(disk | {"encryption_key_env": "NEW"}))
     assert (engine.load(ALICE), engine.models[0].prefetch(engine.keys(BOB)).tokens) == (64, 32)

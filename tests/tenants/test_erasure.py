@@ -268,7 +268,9 @@ def test_plugins_see_the_label(start, install_plugin):
     assert __import__(module).seen == ["", kvplug.tenant_label(ALICE.salt), kvplug.tenant_label(BOB.salt)]
 
 
-@pytest.mark.parametrize("arguments", [{"tenant": 7}, {"tenant": b"a"}, {"tenant": "a", "unlabelled": True}])
+@pytest.mark.parametrize(
+    "arguments", [{"tenant": None}, {"tenant": 7}, {"tenant": b"a"}, {"tenant": "a", "unlabelled": True}]
+)
 def test_bad_input_removes_nothing(start, arguments):
     engine = MockEngine(cache := start())
     engine.save(NOBODY)

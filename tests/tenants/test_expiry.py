@@ -1,5 +1,6 @@
 """With `max_age_seconds`, an older chunk is served by no tier, and is deleted without being asked for."""
 
+import itertools
 import shutil
 from pathlib import Path
 
@@ -103,3 +104,20 @@ def test_evicted_chunks_leave_nothing_in_the_book_of_ages(start):
     index = cache._runtime.service.service.state.pool.index
     assert len(index.ages._keys_by_time) == len(index.shares._oldest_first) == len(index.origins.tenant_bytes) == 16
     assert len(index.ages._times) < 1100
+
+
+def test_a_tier_that_fails_now_and_then_is_still_swept_and_listed(start, tier, clock, monkeypatch):
+    (model,) = MockEngine(cache := start(tier.config)).models
+    model.store(model.keys(range(1000)), range(250)).result(), cache.flush()
+    read, calls = MockTier.read, itertools.count(1)
+    monkeypatch.setattr(MockTier, "read", lambda *arguments: read(*arguments) if next(calls) % 2 else 1 / 0)
+    monkeypatch.setattr("kvplug.core.backing.sweeper._RETRY_SECONDS", 0.01)
+    assert cache.list_chunks(tier="mock").counts[0].chunks == 125
+    clock(101), start(tier.config, max_age_seconds=100)
+    wait_until(lambda: not tier.stored())
+
+
+def test_a_hold_that_has_lapsed_keeps_no_expired_chunk_in_an_idle_pool(start, clock):
+    engine = MockEngine(cache := start(max_age_seconds=100, hold_seconds=0.3))
+    engine.save(OLD), engine.models[0].lookup(engine.keys(OLD)), clock(101)
+    wait_until(lambda: not cache._runtime.service.service.state.pool.index.used_bytes)

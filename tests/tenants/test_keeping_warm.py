@@ -1,5 +1,7 @@
 """`Model.retain` and `Model.prefetch`."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import kvplug
@@ -86,3 +88,25 @@ def test_a_client_that_goes_retains_nothing(start_server):
             engine.models[0].retain(engine.keys(PROMPT), seconds=-1)
         engine.close()
         wait_until(lambda: watcher.status().tiers[0].held_bytes == 0)
+
+
+def test_retentions_at_the_same_time_each_get_whole_rows(start, monkeypatch):
+    monkeypatch.setattr("kvplug.core.service.STEP_SECONDS", 0)  # so that handlers pause wherever they can
+    engine = MockEngine(cache := start(size=400 * 4096), tp_size=8)
+    requests = [MockRequest(range(first, first + 64)) for first in range(4)]
+    for request in requests:
+        engine.save(request)
+    with engine.models[0] as model, ThreadPoolExecutor() as threads:
+        assert sorted(threads.map(lambda it: model.retain(engine.keys(it)).tokens, requests)) == [0, 0, 32, 64]
+        assert cache.status().tiers[0].retained_bytes == 96 * 4096
+
+
+def test_a_tenant_with_too_many_retentions_leaves_others_theirs(start, monkeypatch):
+    monkeypatch.setattr("kvplug.core.pool.retentions._MOST_ENTRIES_OF_A_TENANT", 3 * 72)
+    engine, other = MockEngine(cache := start()), MockRequest(range(64), "bob")
+    engine.save(PROMPT), engine.save(other)
+    with engine.models[0] as model:
+        retained = [model.retain(engine.keys(request)) for request in [*[PROMPT] * 4, other]]
+        assert ([it.tokens for it in retained], cache.status().faults) == ([64, 64, 64, 0, 64], {"retaining": 1})
+        retained[0].release()
+        assert model.retain(engine.keys(PROMPT)).tokens == 64

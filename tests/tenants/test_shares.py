@@ -77,3 +77,11 @@ def test_a_store_costs_no_more_among_a_hundred_thousand_salts(start, monkeypatch
     assert len(index.origins.tenant_bytes) == 100_001
     largest = cache._runtime.service.call(calls.GetStatus()).tiers[0].largest_tenants
     assert (len(largest), next(iter(largest))) == (10, kvplug.tenant_label("greedy"))
+
+
+def test_ranks_store_alike_while_the_tenant_holds_a_hit(start):
+    engine = MockEngine(start(size=POOL * 4096, tenant_share=0.5), tp_size=8)
+    store(engine, "modest", 0, 32), store(engine, "greedy", 0, 24)
+    with engine.models[0].lookup(engine.keys(MockRequest(range(192), "greedy"))):
+        keys = engine.keys(MockRequest(range(1, 193), "greedy"))
+        assert [model.store(keys, range(48)).result().tokens for model in engine.models] == [64] * 8

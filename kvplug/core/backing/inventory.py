@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from kvplug.core.backing.sealed import ReadResult, SealedTier
 from kvplug.core.contents import ChunkCount, Tally, TierCleared
@@ -16,6 +18,9 @@ from kvplug.core.tiers import implements
 UNKNOWN_MODEL = "unknown "
 HEADERS_IN_A_READ = 32
 _PAGE_NAMES = 1000
+_RETRY_PAUSES_SECONDS = 0.05, 0.5
+
+T = TypeVar("T")
 
 
 class Watcher(NamedTuple):
@@ -72,15 +77,27 @@ def _erase(tier: str, sealed: SealedTier, prefix: bytes, tenant: str, dry_run: b
     return TierCleared(tier, removed, unlabelled)
 
 
-def list_chunks(tier: str, sealed: SealedTier, prefix: bytes, watcher: Watcher) -> list[ChunkCount]:
+def list_chunks(tier: str, sealed: SealedTier, prefix: bytes, tenant: str | None, watcher: Watcher) -> list[ChunkCount]:
+    """With a `tenant`, it may leave the others out."""
     if not implements(sealed.tier, "keys"):
         raise UnavailableError("its plugin cannot list its chunks")
-    tally = Tally(tier)
-    for name, found in _with_headers(sealed, prefix, watcher):
+    tally, names = Tally(tier), _names(sealed, prefix, watcher)
+    if tenant is not None and sealed.names.have_labels:
+        names = (name for name in names if tenant_of(name) == tenant)
+    for name, found in _with_headers(sealed, names, watcher):
         origin, size = (found.origin, found.payload_bytes) if isinstance(found, Header) else (Origin(), 0)
         model = origin.model or UNKNOWN_MODEL + name[:MODEL_PREFIX_BYTES].hex()
         tally.add((model, origin.revision, origin.tenant or tenant_of(name)), HEADER_BYTES + size, origin.stored_at)
     return list(tally.counts.values())
+
+
+def with_retries(call: Callable[[], T]) -> T:
+    """Among the thousands of calls of one job, a busy store fails a few."""
+    for pause in _RETRY_PAUSES_SECONDS:
+        with suppress(Exception):
+            return call()
+        time.sleep(pause)
+    return call()
 
 
 def pages(names: Iterable[bytes], size: int) -> Iterator[list[bytes]]:
@@ -95,9 +112,9 @@ def _names(sealed: SealedTier, prefix: bytes, watcher: Watcher) -> Iterator[byte
         yield from (name for name in page if name.startswith(prefix))
 
 
-def _with_headers(sealed: SealedTier, prefix: bytes, watcher: Watcher) -> Iterator[tuple[bytes, ReadResult]]:
-    for page in pages(_names(sealed, prefix, watcher), HEADERS_IN_A_READ):
-        headers = sealed.read_headers(page)
+def _with_headers(sealed: SealedTier, names: Iterable[bytes], watcher: Watcher) -> Iterator[tuple[bytes, ReadResult]]:
+    for page in pages(names, HEADERS_IN_A_READ):
+        headers = with_retries(partial(sealed.read_headers, page))
         watcher.progress(0)
         yield from ((name, found) for name, found in zip(page, headers, strict=True) if found is not None)
 
@@ -105,5 +122,5 @@ def _with_headers(sealed: SealedTier, prefix: bytes, watcher: Watcher) -> Iterat
 def _with_tenants(sealed: SealedTier, prefix: bytes, watcher: Watcher) -> Iterator[tuple[bytes, str]]:
     if sealed.names.have_labels:
         return ((name, tenant_of(name)) for name in _names(sealed, prefix, watcher))
-    with_headers = _with_headers(sealed, prefix, watcher)
+    with_headers = _with_headers(sealed, _names(sealed, prefix, watcher), watcher)
     return ((name, found.origin.tenant if isinstance(found, Header) else "") for name, found in with_headers)

@@ -69,7 +69,7 @@ class Reader:
             without_pauses(pool.finish_unpinning())
             shared = pool.hit_budget(search.owner, search.ticket, self._fetcher.promised)
             budget, search.may_fill_pool = pool.unpinned_bytes if shared is None else shared, shared is None
-            budget = min(budget, pool.most_bytes_of(search.tenant))
+            budget = min(budget, pool.room_for(search.tenant)) if pool.index.shares else budget
         plan = search.plan(pool.index, budget, self._fetcher.batches)
         search.is_cut_short = plan.is_cut_short
         if plan.is_cut_short and shared is not None and search.terms.can_wait:

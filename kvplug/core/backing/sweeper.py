@@ -33,13 +33,14 @@ class Sweeper:
         self, name: str, sealed: SealedTier, faults: Faults, on_expired: Callable[[list[bytes]], None]
     ) -> None:
         assert sealed.max_age_seconds
-        self._name, self._sealed, self._faults, self._on_expired = name, sealed, faults, on_expired
+        self._sealed, self._on_expired = sealed, on_expired
+        self._contained = faults.contained(f"deleting expired chunks of tier {name!r}")
         self._max_age = sealed.max_age_seconds
         self._gap = max(self._max_age / _SWEEPS_IN_A_LIFETIME, _LEAST_SWEEP_GAP_SECONDS)
         self._slot_seconds = min(max(self._max_age / 1000, _TICK_SECONDS), 600)
         self._names_by_slot: dict[int, bytearray] = {}  # each name follows its length; a list would be twice as large
         self._remembered_bytes = 0
-        self._written: deque[tuple[bytes, float]] = deque()
+        self._added: deque[tuple[bytes, float]] = deque()
         self._can_list = implements(sealed.tier, "keys")
         self._sweep_at = 0.0 if self._can_list else math.inf
         self._closed = threading.Event()
@@ -52,9 +53,9 @@ class Sweeper:
         self._thread = threading.Thread(target=self._run, name=f"kvplug expiring {name}", daemon=True)
         self._thread.start()
 
-    def written(self, names_and_times: Iterable[tuple[bytes, float]]) -> None:
-        """For any thread."""
-        self._written.extend(names_and_times)
+    def add(self, names_and_times: Iterable[tuple[bytes, float]]) -> None:
+        """Chunks, each with when it was stored. For any thread."""
+        self._added.extend(names_and_times)
 
     def close(self) -> None:
         self._closed.set()
@@ -64,7 +65,7 @@ class Sweeper:
         pause = 0.0
         while not self._closed.wait(pause):
             pause = _RETRY_SECONDS
-            with self._faults.contained(f"deleting expired chunks of tier {self._name!r}"):
+            with self._contained:
                 self._delete_due()
                 if time.monotonic() >= self._sweep_at:
                     self._sweep()
@@ -73,7 +74,7 @@ class Sweeper:
     def _sweep(self) -> None:
         began = rested_at = checked_at = time.monotonic()
         for page in pages(self._sealed.tier.keys(), HEADERS_IN_A_READ):
-            self._delete_expired(page)
+            self._try_to_delete_expired(page)
             if time.monotonic() > checked_at + _TICK_SECONDS:
                 self._delete_due()
                 checked_at = time.monotonic()
@@ -84,15 +85,23 @@ class Sweeper:
         self._sweep_at = max(began + self._gap, time.monotonic() + _LEAST_SWEEP_GAP_SECONDS)
 
     def _delete_due(self) -> None:
-        while self._written:
-            self._remember(*self._written.popleft())
+        while self._added:
+            self._remember(*self._added.popleft())
         now = time.time() // self._slot_seconds
         for slot in sorted(slot for slot in self._names_by_slot if slot <= now):
             for page in pages(dict.fromkeys(_unpacked(self._names_by_slot[slot])), HEADERS_IN_A_READ):
                 if self._closed.is_set():
                     return
-                self._delete_expired(page)
+                self._try_to_delete_expired(page)
             self._remembered_bytes -= len(self._names_by_slot.pop(slot))
+
+    def _try_to_delete_expired(self, names: list[bytes]) -> None:
+        """If the tier fails, these get another try soon, and the others need not wait for them."""
+        with self._contained:
+            return self._delete_expired(names)
+        for name in names:
+            self._remember(name, time.time() + _RETRY_SECONDS - self._max_age)
+        self._closed.wait(_TICK_SECONDS)
 
     def _delete_expired(self, names: list[bytes]) -> None:
         """By what their headers say now, since a chunk may have been stored again."""
@@ -110,7 +119,9 @@ class Sweeper:
     def _remember(self, name: bytes, stored_at: float) -> None:
         now = time.time()
         seconds_left = stored_at + self._max_age - now
-        if (seconds_left <= 1.5 * self._gap or not self._can_list) and self._remembered_bytes < _MOST_REMEMBERED_BYTES:
+        if (
+            seconds_left <= max(1.5 * self._gap, 2 * _RETRY_SECONDS) or not self._can_list
+        ) and self._remembered_bytes < _MOST_REMEMBERED_BYTES:
             slot = int((now + max(seconds_left, 0)) // self._slot_seconds) + 1
             self._names_by_slot.setdefault(slot, bytearray()).extend(bytes([len(name)]) + name)
             self._remembered_bytes += 1 + len(name)

@@ -122,7 +122,7 @@ class TierState:
             self.record_write(written, dropped=0)
             if self._sweeper:
                 origins, names = {key: values[key].origin for key in written}, self.sealed.names
-                self._sweeper.written((names.of([key], it.tenant)[0], it.stored_at) for key, it in origins.items())
+                self._sweeper.add((names.of([key], it.tenant)[0], it.stored_at) for key, it in origins.items())
             self.record_transfer("write", sum(chunks[key].chunk_bytes for key in written), time.monotonic() - began)
             on_done(dict.fromkeys(chunks, False) if cannot_encode else results)
 
@@ -140,8 +140,9 @@ class TierState:
                 self.faults.record(f"decrypting a chunk of tier {self.name!r}", error, log_once=True)
             else:
                 self.faults.record(f"verifying a chunk of tier {self.name!r}", error)
-        if errors:
-            self.delete([key for key, error in errors.items() if not isinstance(error, UnknownFormatError)], tenant)
+        if damaged:
+            self.delete([key for key, error in damaged.items() if not isinstance(error, UnknownFormatError)], tenant)
+        self.sweep(expired, tenant)
 
     def record_read(self, chunks: int, vanished: list[bytes], damaged: list[bytes], expired: list[bytes]) -> None:
         self.counts.update(read=chunks, vanished=len(vanished), damaged=len(damaged), expired=len(expired))
@@ -168,6 +169,11 @@ class TierState:
         """So that other servers of a shared store do not stumble over them too."""
         names = self.sealed.names.as_last_found
         self._chore(lambda: self.plugin.delete(names([key for key in keys if key in self.distrusted], tenant)))
+
+    def sweep(self, expired: list[bytes], tenant: str) -> None:
+        """The sweeper looks again before it deletes them, since a store may be about to replace them."""
+        if self._sweeper:
+            self._sweeper.add((name, 0) for name in self.sealed.names.as_last_found(expired, tenant))
 
     def touch(self, keys: list[bytes], tenant: str) -> None:
         def touch() -> None:

@@ -42,6 +42,8 @@ class BackingTiers:
         self._reader = Reader([], pool, limits, self._search_in_background)
         self._use(tiers, limits)
         self._retiring: list[asyncio.Task[None]] = []
+        self._retired: list[TierState] = []  # those whose writes may yet land
+        self.reloads = 0
         self._clears: set[Future[Any]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._admitting, self._stopped = threading.Lock(), False
@@ -69,7 +71,10 @@ class BackingTiers:
         async def change() -> None:
             before = self._writers
             self._use(tiers, limits)
-            self._retiring = [asyncio.create_task(retire(*it)) for it in before.items() if it[0] not in self._writers]
+            self.reloads += 1
+            gone = [tier for tier in before if tier not in self._writers]
+            self._retired = [*(tier for tier in self._retired if tier.writes.stuck), *gone]
+            self._retiring = [asyncio.create_task(retire(tier, before[tier])) for tier in gone]
             await asyncio.gather(*self._retiring)
 
         return self._spawn(change)
@@ -170,12 +175,12 @@ class BackingTiers:
 
         return self._spawn_clear(erase_all)
 
-    def list_chunks(self, names: Sequence[str], prefix: bytes) -> "Future[Listing]":
+    def list_chunks(self, names: Sequence[str], prefix: bytes, tenant: str | None) -> "Future[Listing]":
         async def list_all() -> Listing:
             listing = Listing([])
             for tier in [tier for tier in self._tiers if tier.name in names]:
                 try:
-                    job = partial(inventory.list_chunks, tier.name, tier.sealed, prefix)
+                    job = partial(inventory.list_chunks, tier.name, tier.sealed, prefix, tenant)
                     listing.counts.extend(await tier.run_job("listing", job))
                 except UnavailableError as error:
                     listing.errors[tier.name] = str(error)
@@ -255,9 +260,11 @@ class BackingTiers:
         """A write that landed afterwards would bring back what is older than the clear."""
         await self._writers[tier].wait_for_calls()
         workers = self._worker_tier if tier.is_read_by_workers else None
-        writes_ended = (
-            workers is None or await workers.wait_for_writes(self._limits.call_seconds)
-        ) and not tier.writes.stuck
+        writes_ended = workers is None or await workers.wait_for_writes(self._limits.call_seconds)
+        # A tier from before a reload may have written to the same place, even under another name.
+        writes_ended &= not any(
+            it.writes.stuck for it in (tier, *self._retired) if type(it.plugin) is type(tier.plugin)
+        )
         result = await clear()
         return result if writes_ended or result.error else replace(result, error="a write hangs, and may land later")
 

@@ -46,7 +46,8 @@ class WorkerTier:
         tier.record_write(report.written, report.dropped)
         tier.record_read(report.read, report.vanished, report.damaged, report.expired)
         tier.record_transfer("read" if report.read else "write", report.moved_bytes, report.seconds)
-        if useless := report.damaged + report.expired:
-            tier.delete(useless, report.tenant)
+        if report.damaged:
+            tier.delete(report.damaged, report.tenant)
+        tier.sweep(report.expired, report.tenant)
         if report.used:
             tier.touch(report.used, report.tenant)

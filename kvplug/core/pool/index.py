@@ -158,12 +158,16 @@ class Index:
 
     # Room
 
-    def pin(self, locations: Iterable[Location], size: int) -> None:
+    def pin(self, locations: Sequence[Location], size: int) -> None:
+        if self.shares:
+            self.shares.count_pinned({location for location in locations if location not in self.pins}, size)
         before = len(self.pins)
         self.pins.update(locations)
         self.pinned_bytes += (len(self.pins) - before) * size
 
-    def unpin(self, locations: Iterable[Location], size: int) -> None:
+    def unpin(self, locations: Sequence[Location], size: int) -> None:
+        if self.shares:
+            self.shares.count_pinned([at for at, count in Counter(locations).items() if self.pins[at] == count], -size)
         pins, before = self.pins, len(self.pins)
         for location in locations:
             if count := pins.pop(location) - 1:

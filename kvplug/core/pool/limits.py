@@ -19,6 +19,9 @@ def change_limits(pool: Pool, max_age_seconds: float | None, tenant_share: float
             index.ages.max_age_seconds = max_age_seconds
         if needs_shares or not tenant_share:
             index.shares = Shares(tenant_share, index.tier.capacity, index.origins) if tenant_share else None
+        if needs_shares and index.shares:
+            for location in index.pins:
+                index.shares.count_pinned([location], index.tier.footprint_of(location))
     left = index.in_slices(b"")
     while needs_ages or needs_shares:
         with pool.lock:

@@ -51,7 +51,9 @@ class Pool:
 
     def room_for(self, tenant: str) -> int:
         """How many bytes one prompt of this tenant can be given."""
-        return min(self.unpinned_bytes, self.most_bytes_of(tenant)) if self.index.shares else self.unpinned_bytes
+        if (shares := self.index.shares) is None:
+            return self.unpinned_bytes
+        return max(min(self.unpinned_bytes, self.most_bytes_of(tenant) - shares.pinned_bytes[tenant]), 0)
 
     def most_bytes_of(self, tenant: str) -> int:
         index = self.index
@@ -162,8 +164,8 @@ class Pool:
 
     def expire_holds(self) -> None:
         """An expired hold or retention matters only to the next call, so no timer is needed."""
-        if (retentions := self.index.retentions).open and (now := self.tickets.clock()) >= retentions.next_deadline:
-            for name in retentions.expired(now):
+        if self.index.retentions.open:
+            for name in self.index.retentions.expired(self.tickets.clock()):
                 self.end_retention(name)
         while (number := self.tickets.next_expired()) is not None:
             self._close(number)
@@ -192,13 +194,9 @@ class Pool:
             most - retentions.bytes, int(most * (shares.share if shares else 1)) - retentions.tenant_bytes[tenant]
         )
 
-    def retain(self, name: RetentionName, seconds: float, shard: Shard, locations: list[Location]) -> bool:
-        """False if they do not fit the budget."""
-        retentions = self.index.retentions
-        new = sum(location not in retentions.chunks for location in locations)
-        if fits := not new or new * shard.size <= self.retain_budget(name[1]):
-            self.index.pin(retentions.add(name, self.tickets.clock() + seconds, locations, shard.size), shard.size)
-        return fits
+    def retain(self, name: RetentionName, seconds: float, sizes: dict[Location, int]) -> None:
+        for size, locations in self.index.retentions.add(name, self.tickets.clock() + seconds, sizes).items():
+            self.index.pin(locations, size)
 
     def end_retention(self, name: RetentionName) -> None:
         self._to_unpin += self.index.retentions.end(name).items()

@@ -1,75 +1,101 @@
 """The book of prefixes that are kept from eviction for a time. The pool pins each of their chunks once."""
 
-import math
+import heapq
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from kvplug.core.tiers import Location
 
-MOST_RETENTIONS = 2**14
+# Many retentions can name the same chunks, so the book's own size needs a limit. An entry takes 8 bytes.
+_MOST_ENTRIES, _MOST_ENTRIES_OF_A_TENANT = 2**23, 2**21
+_ENTRIES_FOR_A_RETENTION = 64
 
 RetentionName: TypeAlias = tuple[int, str, str]
 """Its owner, its tenant, and the name that the owner gave it."""
 
 
-@dataclass(eq=False)
-class _Retention:
-    deadline: float = 0
-    locations: set[Location] = field(default_factory=set)
+@dataclass(eq=False, slots=True)
+class _Chunk:
+    location: Location
+    size: int
+    tenant: str
+    retentions: int = 0
+    is_retained: bool = True
+    """False once it has been cleared. Another chunk may then get its location."""
 
 
 @dataclass(slots=True)
-class _Retained:
-    size: int
-    tenant: str
-    retentions: set[_Retention]
+class _Retention:
+    deadline: float = 0
+    chunks: list[_Chunk] = field(default_factory=list)
 
 
 class Retentions:
     def __init__(self) -> None:
-        self.chunks: dict[Location, _Retained] = {}
+        self.chunks: dict[Location, _Chunk] = {}
         self.bytes, self.tenant_bytes = 0, Counter[str]()
-        self.next_deadline = math.inf
         self.open: dict[RetentionName, _Retention] = {}
+        self._deadlines: list[tuple[float, RetentionName]] = []  # a heap, which also has ended and prolonged ones
+        self._entries, self._tenant_entries = 0, Counter[str]()
 
-    def add(self, name: RetentionName, deadline: float, locations: list[Location], size: int) -> list[Location]:
-        """Begins a retention, or adds to it and never shortens it. Gives the chunks that were not retained before."""
+    def is_full_for(self, tenant: str) -> bool:
+        return self._entries >= _MOST_ENTRIES or self._tenant_entries[tenant] >= _MOST_ENTRIES_OF_A_TENANT
+
+    def add(self, name: RetentionName, deadline: float, sizes: dict[Location, int]) -> dict[int, list[Location]]:
+        """Begins a retention, or adds to it and never shortens it. Gives the newly retained chunks, by their size."""
+        tenant, new = name[1], dict[int, list[Location]]()
+        if name not in self.open:
+            self._count(tenant, entries=_ENTRIES_FOR_A_RETENTION)
         retention = self.open.setdefault(name, _Retention())
-        retention.deadline = max(retention.deadline, deadline)
-        retention.locations.update(locations)
-        self.next_deadline = min(self.next_deadline, retention.deadline)
-        new = [location for location in dict.fromkeys(locations) if location not in self.chunks]
-        self.chunks.update({location: _Retained(size, name[1], set()) for location in new})
-        self._count(name[1], size * len(new))
-        for location in locations:
-            self.chunks[location].retentions.add(retention)
+        before, own = len(retention.chunks), {chunk.location: chunk for chunk in retention.chunks if chunk.is_retained}
+        for location in sizes.keys() - own.keys():
+            if location not in self.chunks:
+                self.chunks[location] = _Chunk(location, sizes[location], tenant)
+                new.setdefault(sizes[location], []).append(location)
+            own[location] = self.chunks[location]
+            own[location].retentions += 1
+        retention.chunks = list(own.values())
+        self._count(tenant, sum(size * len(some) for size, some in new.items()), len(own) - before)
+        if deadline > retention.deadline:
+            retention.deadline = deadline
+            self._note_deadline(deadline, name)
         return new
 
     def end(self, name: RetentionName) -> dict[int, list[Location]]:
         """Gives the chunks that nothing retains any more, by their size."""
         ended: dict[int, list[Location]] = {}
         if retention := self.open.pop(name, None):
-            for location in retention.locations:
-                (chunk := self.chunks[location]).retentions.remove(retention)
-                if not chunk.retentions:
-                    ended.setdefault(self.forget(location), []).append(location)
+            self._count(name[1], entries=-len(retention.chunks) - _ENTRIES_FOR_A_RETENTION)
+            for chunk in retention.chunks:
+                chunk.retentions -= 1
+                if chunk.is_retained and not chunk.retentions:
+                    ended.setdefault(self.forget(chunk.location), []).append(chunk.location)
         return ended
 
-    def expired(self, now: float) -> list[RetentionName]:
-        self.next_deadline = min((it.deadline for it in self.open.values() if it.deadline > now), default=math.inf)
-        return [name for name, retention in self.open.items() if retention.deadline <= now]
+    def expired(self, now: float) -> Iterable[RetentionName]:
+        while self._deadlines and self._deadlines[0][0] <= now:
+            _, name = heapq.heappop(self._deadlines)
+            if name in self.open and self.open[name].deadline <= now:
+                yield name
 
     def forget(self, location: Location) -> int:
         """Takes a retained chunk out of every retention, and gives its size."""
         chunk = self.chunks.pop(location)
-        for retention in chunk.retentions:
-            retention.locations.remove(location)
+        chunk.is_retained = False
         self._count(chunk.tenant, -chunk.size)
         return chunk.size
 
-    def _count(self, tenant: str, size: int) -> None:
-        self.bytes += size
-        self.tenant_bytes[tenant] += size
-        if not self.tenant_bytes[tenant]:
-            del self.tenant_bytes[tenant]
+    def _note_deadline(self, deadline: float, name: RetentionName) -> None:
+        heapq.heappush(self._deadlines, (deadline, name))
+        if len(self._deadlines) > 2 * len(self.open) + 1024:
+            self._deadlines = [(retention.deadline, name) for name, retention in self.open.items()]
+            heapq.heapify(self._deadlines)
+
+    def _count(self, tenant: str, size: int = 0, entries: int = 0) -> None:
+        self.bytes, self._entries = self.bytes + size, self._entries + entries
+        for counts, more in (self.tenant_bytes, size), (self._tenant_entries, entries):
+            counts[tenant] += more
+            if not counts[tenant]:
+                del counts[tenant]

@@ -1,6 +1,6 @@
 """Takes room first from the tenants that hold more than their share of the pool. It exists only with `tenant_share`."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 
 from kvplug.core.pool.origins import Origins
@@ -14,6 +14,8 @@ _NONE: OrderedDict[Location, bytes] = OrderedDict()
 class Shares:
     def __init__(self, share: float, capacity: int, origins: Origins) -> None:
         self.share, self.share_bytes = share, int(share * capacity)
+        self.pinned_bytes: Counter[str] = Counter()
+        """By tenant. A tenant cannot make room by evicting those."""
         self._capacity, self._origins = capacity, origins
         self._over_share = {tenant for tenant, size in origins.tenant_bytes.items() if size > self.share_bytes}
         self._oldest_first: dict[str, OrderedDict[Location, bytes]] = {}  # each tenant's keys
@@ -30,6 +32,13 @@ class Shares:
         if (keys := self._oldest_first.get(tenant)) and keys.pop(location, None) and not keys:
             del self._oldest_first[tenant]
         self.recount(tenant)
+
+    def count_pinned(self, locations: Iterable[Location], size: int) -> None:
+        """These have become pinned, or with a negative size, no longer are."""
+        for tenant, count in Counter(map(self._origins.tenant_at, locations)).items():
+            self.pinned_bytes[tenant] += count * size
+            if not self.pinned_bytes[tenant]:
+                del self.pinned_bytes[tenant]
 
     def recount(self, tenant: str) -> None:
         (self._over_share.add if self.room_in_share(tenant) < 0 else self._over_share.discard)(tenant)

@@ -156,10 +156,21 @@ def _turn(stagger: Stagger, values: Sequence[kvplug.Buffers]) -> AbstractContext
     return stagger.turn() if is_large else nullcontext()
 
 
+class _TierForCommands(DiskTier):
+    _damage = ()
+
+    def write(self, keys: Sequence[bytes], values: Sequence[kvplug.Buffers]) -> list[bool]:
+        """Writing a chunk again, as with a new encryption key, is no use of it."""
+        before = {key: stat_of(self._folder.chunk(key)) for key in keys}
+        written = super().write(keys, values)
+        for key, found in before.items():
+            if found:
+                self._uses.set_back(key, found.st_mtime_ns)
+        return written
+
+
 def for_commands(options: Options) -> DiskTier:
     """It creates no folder, evicts nothing, and takes no file that it cannot read for damaged."""
     if not os.path.isdir(Folder(options.path).root):
         raise kvplug.ConfigError(f"{options.path} holds no tier")
-    tier = DiskTier(Options(options.path, options.size), tends=False)
-    tier._damage = ()  # noqa: SLF001
-    return tier
+    return _TierForCommands(Options(options.path, options.size), tends=False)

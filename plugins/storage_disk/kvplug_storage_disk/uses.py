@@ -38,6 +38,11 @@ class Uses:
             self._recent.pop(key, None)
             self._unsaved.discard(key)
 
+    def set_back(self, key: bytes, used_at: int) -> None:
+        with self._lock:
+            self._recent[key] = used_at
+        self.stamp(key)
+
     def latest(self, key: bytes) -> int:
         """The last use by this process, or 0 if it remembers none."""
         return self._recent.get(key, 0)
