@@ -15,7 +15,7 @@ import kvplug
 from kvplug.testing import wait_until
 
 CHUNKS, CHUNK_BYTES = 16, 32 * 2**20  # 4,096 tokens of Llama-3.1-8B
-THREADS, ROUNDS = 4, 7
+THREADS, ROUNDS = 4, 15
 
 
 class Tier:
@@ -23,12 +23,12 @@ class Tier:
 
     def __init__(self, cleanup, folder, kv, **options):
         disk = {"type": "disk", "path": str(folder), "size": "20GiB", "codec": "none", **options}
-        config = {"tiers": [{"type": "cpu", "size": "768MiB"}, disk], "lookup_seconds": 60}
+        config = {"tiers": [{"type": "cpu", "size": "1GiB"}, disk], "lookup_seconds": 60}
         cleanup.callback(shutil.rmtree, folder)
         self.cache = cleanup.enter_context(kvplug.Cache({**config, "backing": {"threads": THREADS}}))
         self.model = self.cache.register("llama-3.1-8b", revision="", kv=kvplug.PagedKV(kv, 16))
         self.keys = self.model.keys(range(4096), salt="tenant")
-        wait_until(lambda: self.cache.status().tiers[0].details["faulted_in_bytes"] == 768 * 2**20)
+        wait_until(lambda: self.cache.status().tiers[0].details["faulted_in_bytes"] == 2**30)
         self.write()
 
     def forget(self, operation):

@@ -33,7 +33,18 @@ UNLISTED = {
     "Layout": {"blocks_per_chunk", "first_needed_token", "needed_chunks"},
     "WeightFiles": {"folder", "stamps"},
 }
-NOT_MADE_BY_USERS = {"Model", "Hit", "Export", "Keys", "Request", "WeightFiles", "Job", "Batch", "LayerFuture"}
+NOT_MADE_BY_USERS = {
+    "Retained",
+    "Model",
+    "Hit",
+    "Export",
+    "Keys",
+    "Request",
+    "WeightFiles",
+    "Job",
+    "Batch",
+    "LayerFuture",
+}
 
 
 def signature(function):

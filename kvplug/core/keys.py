@@ -50,7 +50,9 @@ def fingerprint(value: object) -> bytes:
 
 def tenant_label(salt: str) -> str:
     """The name by which kvplug knows the tenant that has this salt: 32 hex digits, which do not reveal the salt."""
-    return fingerprint(["kvplug tenant", checked_str("salt", salt)])[:LABEL_BYTES].hex()
+    # Every salted lookup pays for this, and a string by itself is encoded much faster than a list.
+    message = b'["kvplug tenant",%b]' % canonical(checked_str("salt", salt))
+    return hashlib.sha256(message).digest()[:LABEL_BYTES].hex()
 
 
 def tenant_of(key: bytes) -> str:
