@@ -14,6 +14,7 @@ from kvplug.assembly import (
     worker_tier_choice,
 )
 from kvplug.config import Choice, Config
+from kvplug.config.encryption_keys import read_keys
 from kvplug.config.schema import Settings
 from kvplug.core.backing.names import Names
 from kvplug.core.backing.sealed import SealedTier
@@ -38,7 +39,7 @@ class Reloader:
 
     def __init__(self, config: Config, plugins: Plugins, service: Service, cleanup: ExitStack) -> None:
         self.config = config
-        """What is in effect, except that a new size for the pool is not."""
+        """What is in effect."""
         self._plugins, self._state, self._cleanup = plugins, service.state, cleanup
         self._pool, self._choices = choose_tiers(config, plugins)
         self._tiers = service.state.backing.sealed_tiers if service.state.backing else {}
@@ -48,7 +49,11 @@ class Reloader:
     def apply(self, new: Config) -> Reloaded:
         """Raises KVPlugError, and changes nothing, if the config is wrong or one of its tiers does not start."""
         check_plugins(new)
-        old, pool = self.config, choose_tiers(new, self._plugins)[0]
+        old, (pool, below) = self.config, choose_tiers(new, self._plugins)
+        # The pool's entry, if there is one, comes first.
+        new = replace(
+            new, tiers=[*old.tiers[: len(old.tiers) - len(self._choices)], *new.tiers[len(new.tiers) - len(below) :]]
+        )
         differing = [key for key in Settings.__struct_fields__ if getattr(new, key) != getattr(old, key)]
         fixed = self._fixed_by_workers(new)
         taken = [key for key in differing if key in _RELOADED and key not in fixed]
@@ -57,12 +62,9 @@ class Reloader:
         if "tiers" in taken and _described(choices) == _described(self._choices):
             taken.remove("tiers")
 
-        with ExitStack() as on_failure:
-            tiers = {name: self._tier_for(name, choice, config, on_failure) for name, choice in choices.items()}
-            if self._state.backing:
-                self._state.backing.check_not_clearing()
-            on_failure.pop_all()
-        self._use(config, tiers)
+        if self._state.backing:
+            self._state.backing.check_not_clearing()
+        self._use(config, self._start_tiers(choices, config))
         self.config, self._choices = config, choices
         left = [key for key in differing if key not in _RELOADED or key in fixed]
         is_same_pool = (pool.name, pool.table) == (self._pool.name, self._pool.table)
@@ -73,6 +75,23 @@ class Reloader:
         was, now = (worker_tier_choice(config, self._plugins) for config in (self.config, new))
         before, after = (it and (it.name, it.options, it.is_first) for it in (was, now))
         return (*(_LIMITS if was else ()), *(["tiers"] if before != after else []))
+
+    def _start_tiers(self, choices: dict[str, Choice], config: Config) -> dict[str, SealedTier]:
+        """A tier that is given less room evicts at once. So those in use come last, when no other can fail any more."""
+
+        def turn(name: str) -> tuple[bool, bool]:
+            if (old := self._choices.get(name)) is None:
+                return False, False
+            return True, {**choices[name].table, "size": 0} == {**old.table, "size": 0}
+
+        for choice in choices.values():
+            read_keys(choice)
+        with ExitStack() as on_failure:
+            tiers = {
+                name: self._tier_for(name, choices[name], config, on_failure) for name in sorted(choices, key=turn)
+            }
+            on_failure.pop_all()
+        return {name: tiers[name] for name in choices}
 
     def _tier_for(self, name: str, choice: Choice, config: Config, on_failure: ExitStack) -> SealedTier:
         if name in self._choices and _described({name: choice}) == _described({name: self._choices[name]}):

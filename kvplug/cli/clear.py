@@ -10,13 +10,21 @@ import msgspec
 import typer
 
 from kvplug.cli import tenants
-from kvplug.cli.connecting import AddressText, Wait, connected, find_one_server, has_only_tiers, reporting
+from kvplug.cli.connecting import (
+    AddressText,
+    Wait,
+    connected,
+    find_one_server,
+    given_address,
+    has_only_tiers,
+    reporting,
+)
 from kvplug.cli.options import AsJson, ConfigFile, print_json
 from kvplug.cli.reach import ConfigReach
 from kvplug.config import load_config
 from kvplug.core import calls
 from kvplug.core.contents import Cleared, ClearError, TierCleared
-from kvplug.core.errors import InputError, suggestion
+from kvplug.core.errors import ConfigError, InputError, suggestion
 from kvplug.core.keys import portable
 from kvplug.core.status import Status
 
@@ -55,6 +63,15 @@ def clear(
             run, statuses = (reach := ConfigReach(settings, wait)).clear, reach.statuses
         else:
             server = find_one_server(settings, address, wait)
+            is_guessed = given_address(settings, address) is None
+            if is_guessed and model is None and tenant is None and not (dry_run or confirm):
+                # A script whose variable for the config is unset must not empty a shared store.
+                raise ConfigError(
+                    f"no server address: give --address, or a config with `server`. To clear the server at {server}, "
+                    "which is running, you can also give --confirm"
+                )
+            if is_guessed:
+                typer.echo(f"Using the server at {server}.", err=True)
             run = (connection := cleanup.enter_context(connected(server, wait))).call
             statuses.append(connection.call(calls.GetStatus()))
         if confirm and not dry_run:
@@ -118,7 +135,9 @@ def _report(call: calls.Clear, result: Cleared, statuses: list[Status]) -> str:
         headline = f"Cleared {what} from {where}; {pool}."
     lines = [headline, *(f"  {tier.tier}: {_outcome(tier, call.dry_run)}" for tier in result.tiers)]
     if all(tier.chunks == 0 for tier in result.tiers):
-        lines.append("Nothing matched. `kvplug ls` shows what there is.")
+        lines.insert(0, "Nothing matched, so nothing was removed. `kvplug ls` shows what there is.")
+        if call.model is not None and not result.models:
+            lines.insert(1, "A server knows a served name only once an engine has used it since the server's start.")
     if result.unlabelled_may_remain:
         left = [(tier.tier, tier.unlabelled_chunks) for tier in result.tiers if tier.unlabelled_chunks != 0]
         counts = (f"an unknown number in {name}" if count is None else f"{count:,} in {name}" for name, count in left)

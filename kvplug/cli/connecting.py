@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from kvplug.cli.options import print_json
-from kvplug.config import Config
+from kvplug.config import Config, choices_of
+from kvplug.config.schema import POOL_TIER
 from kvplug.core.errors import ConfigError, KVPlugError, UnavailableError
 from kvplug.core.faults import Faults
 from kvplug.core.keys import portable
@@ -40,15 +41,19 @@ def given_address(config: Config, override: str | None) -> Address | None:
     return None if config.server is None else Address.parse(config.server, config.source)
 
 
+def is_given(config: Config) -> bool:
+    """Whether it says which cache is meant. The pool's size alone, as from KVPLUG_SIZE, does not."""
+    return bool(config.source) or any(choice.name != POOL_TIER for choice in choices_of(config, "tiers"))
+
+
 def has_only_tiers(config: Config, address: str | None) -> bool:
     """Whether a command should open the config's backing tiers itself, since it names no server."""
-    return address is None and config.server is None and bool(config.tiers)
+    return address is None and config.server is None and bool(config.tiers) and is_given(config)
 
 
 def servers_of(config: Config) -> list[RunningServer]:
     """For a config with no `server`: those that were started from it. With no config, all of this user's."""
-    is_given = bool(config.source or config.tiers)
-    return [server for server in running_servers() if not is_given or server.is_started_from(config)]
+    return [server for server in running_servers() if not is_given(config) or server.is_started_from(config)]
 
 
 def find_servers(config: Config, override: str | None, seconds: float) -> list[Target]:
@@ -58,7 +63,7 @@ def find_servers(config: Config, override: str | None, seconds: float) -> list[T
     deadline = time.monotonic() + seconds
     while not (found := [server for server in servers_of(config) if server.is_listening]):
         if time.monotonic() >= deadline:
-            which = "that was started from this config" if config.source or config.tiers else "of this user"
+            which = "that was started from this config" if is_given(config) else "of this user"
             raise UnavailableError(
                 f"no server address, and no server {which} is running: give --address, or a config with `server`. "
                 "A server is found by itself only under the same TMPDIR"

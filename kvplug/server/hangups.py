@@ -54,7 +54,8 @@ def _reload(load: Callable[[], Config], reloader: Reloader, use: Callable[[Confi
         return faults.count(_FAULT)
     tiers, changed = use(reloader.config), ", ".join(outcome.changed) or "nothing"
     extra = _fields("reloaded", changed=outcome.changed, needs_restart=outcome.needs_restart)
-    log.info("reloaded the config; changed: %s; backing tiers: %s", changed, tiers, extra=extra)
+    level = logging.INFO if log.isEnabledFor(logging.INFO) else logging.WARNING  # an operator waits for this answer
+    log.log(level, "reloaded the config; changed: %s; backing tiers: %s", changed, tiers, extra=extra)
     if outcome.needs_restart:
         log.warning("these stay as they were until the server is restarted: %s", ", ".join(outcome.needs_restart))
 

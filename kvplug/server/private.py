@@ -15,9 +15,9 @@ from pathlib import Path
 import msgspec
 
 from kvplug._native import reset_memory_policy
-from kvplug.config import Config, load_config
+from kvplug.config import Config, choices_of, load_config
 from kvplug.config.loading import merge_sources
-from kvplug.config.schema import Settings
+from kvplug.config.schema import POOL_TIER, Entry, Settings
 from kvplug.core.errors import ConfigError, KVPlugError, UnavailableError
 from kvplug.core.keys import fingerprint
 from kvplug.memory import free_memory
@@ -92,9 +92,16 @@ def _follower_of_the_file(config: Config) -> Callable[[], Config]:
     def load_again() -> Config:
         now = load_config(file)
         changed = [key for key in Settings.__struct_fields__ if getattr(now, key) != getattr(at_the_start, key)]
-        return msgspec.structs.replace(config, **{key: getattr(now, key) for key in changed})
+        taken = {key: getattr(now, key) for key in changed}
+        if "tiers" in taken and (pool := _pool_entries(now)) == _pool_entries(at_the_start):  # its size may be inline
+            taken["tiers"] = [*_pool_entries(config), *now.tiers[len(pool) :]]
+        return msgspec.structs.replace(config, **taken)
 
     return load_again
+
+
+def _pool_entries(config: Config) -> list[Entry]:
+    return config.tiers[:1] if config.tiers and choices_of(config, "tiers")[0].name == POOL_TIER else []
 
 
 def _main() -> None:

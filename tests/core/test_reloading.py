@@ -10,6 +10,7 @@ import kvplug
 from kvplug.plugins import Plugins
 from kvplug.reloading import Reloader
 from kvplug.testing import MockEngine, MockRequest, MockTier, assert_idle, wait_until
+from kvplug_storage_disk import DiskTier
 
 FIRST, SECOND = MockRequest(range(64), "alice"), MockRequest(range(1, 65))
 POOL = {"type": "cpu", "size": "256KiB"}
@@ -51,7 +52,7 @@ def test_a_tier_that_does_not_start_changes_nothing(running, tier, tmp_path, mon
     monkeypatch.setattr(MockTier, "close", lambda self: closed.append(self._path.name))
     cache, engine, reload = running(tier.config)
     with pytest.raises(kvplug.ConfigError):
-        reload(MockTier(tmp_path / "other").config, wrong, max_age_seconds=0.001)
+        reload(tier.config, MockTier(tmp_path / "other").config, wrong, max_age_seconds=0.001)
     engine.save(FIRST), cache.flush(), cache.clear(tier="cpu")
     assert (engine.load(FIRST), closed) == (64, ["other"] if "path" in wrong else [])
 
@@ -110,3 +111,12 @@ def test_a_write_that_hangs_from_before_a_reload_fails_an_erasure(running, tier)
     tier.misbehave()
     wait_until(lambda: not cache.status().tiers[0].held_bytes)
     assert (cache.clear(tenant="alice").tiers[1].chunks > 0, tier.stored()) == (True, set())
+
+
+def test_a_smaller_disk_is_not_started_by_a_reload_that_fails(running, tmp_path, monkeypatch):
+    disk, sizes, start = {"type": "disk", "path": str(tmp_path), "size": "64MiB"}, [], DiskTier.__init__
+    _, _, reload = running(disk)
+    monkeypatch.setattr(DiskTier, "__init__", lambda self, options: sizes.append(options.size) or start(self, options))
+    with pytest.raises(kvplug.ConfigError):
+        reload(disk | {"size": "1MiB"}, disk | {"path": "/proc/none"})
+    assert sizes == [64 * 2**20]

@@ -244,3 +244,11 @@ def test_a_file_through_libcufile(tmp_path):
         "CUFILE_MOCK_UDEV": str(folder / "udev-ext4.txt"),
     }
     subprocess.run([sys.executable, "-c", THROUGH_CUFILE], env={**os.environ, **variables}, check=True)
+
+
+@pytest.mark.parametrize("codec", ["none", "lz4"])
+def test_an_encrypted_disk(tmp_path, monkeypatch, codec):
+    monkeypatch.setenv("KEY", "5a" * 32)
+    disk = {"type": "disk", "path": str(tmp_path), "size": "16MiB", "codec": codec, "encryption_key_env": "KEY"}
+    with kvplug.Cache({"tiers": [POOL, disk]}) as cache:
+        store_and_load(cache, drop_from_pool=True)

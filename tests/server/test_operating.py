@@ -20,9 +20,10 @@ from typer.testing import CliRunner
 import kvplug
 from kvplug.cli import app
 from kvplug.config import Choice
+from kvplug.connector import inline_config
 from kvplug.plugins import Plugins
 from kvplug.server import protocol
-from kvplug.server.private import private_address, start_private_server
+from kvplug.server.private import _follower_of_the_file, private_address, start_private_server
 from kvplug.server.running import running_servers
 from kvplug.server.summary import place_of_tier
 from kvplug.testing import MockEngine, MockRequest, wait_until
@@ -107,7 +108,9 @@ def test_flags_win_over_variables_and_the_address_has_a_default(serve, folder, m
     started = [json.loads(line) for line in server.log().splitlines()][-1]
     address = f"ipc://{folder}/kvplug-{os.getuid()}/cache.sock"
     assert (started["level"], started["pool_bytes"], started["address"]) == ("info", 2 * 1024**2, address)
-    assert (as_json("status")["address"], as_json("clear")["reached_pool"], as_json("ls")["ok"]) == (
+    assert "--confirm" in str(run("clear").exception)
+    monkeypatch.setenv("KVPLUG_SIZE", "64GiB")  # which names no cache
+    assert (as_json("status")["address"], as_json("clear", "--model", "mock")["reached_pool"], as_json("ls")["ok"]) == (
         address,
         True,
         True,
@@ -133,7 +136,7 @@ def test_sighup_takes_a_good_file_and_keeps_the_pool(serve, folder):
         write(folder, server="s", tiers=[POOL, disk(folder)], log_format="json", log_level="warning", eviction="reuse")
         reload("until the server is restarted: eviction")
         assert json.loads(server.log().splitlines()[-1])["level"] == "warning"
-        assert "reloaded the config" not in server.log()
+        assert ('"event": "reloaded"' in server.log(), '"level": "info"' in server.log()) == (True, False)
         assert ([tier.name for tier in cache.status().tiers], engine.load(REQUEST)) == (["cpu", "disk"], 32)
     socket_check = next(check for check in as_json("doctor", "--config", file)["checks"] if check["check"] == "socket")
     assert socket_check["detail"].endswith("other settings for eviction")
@@ -235,3 +238,10 @@ def test_help_is_short_to_ask_for_and_shows_switches_bare():
     for command in [], ["status"], ["config"]:
         result = run(*command, "-h")
         assert (result.exit_code, "--help" in result.stdout, "<bool>" in result.stdout) == (0, True, False)
+
+
+def test_a_private_server_keeps_an_inline_size_when_its_file_gets_a_tier(folder):
+    (file := folder / "inline.json").write_text("{}")
+    load_again = _follower_of_the_file(inline_config({"config": str(file), "size": "32MiB"}))
+    file.write_text(json.dumps({"tiers": [disk(folder)]}))
+    assert load_again().tiers == [{"type": "cpu", "size": "32MiB"}, disk(folder)]
