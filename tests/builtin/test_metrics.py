@@ -223,3 +223,28 @@ def test_watch_shows_the_causes_as_they_change_and_outlives_the_server(start_ser
             assert any("no server is running" in line for line in watch.stdout)
         finally:
             watch.kill()
+
+
+@pytest.mark.parametrize(
+    ("alert", "series", "healthy", "in_trouble"),
+    [
+        ("KVPlugRefusingClients", "kvplug_refused_clients_total", "3+0x40", "0+1x40"),
+        ("KVPlugNoClients", "kvplug_clients", "2+0x40", "0+0x40"),
+        ("KVPlugEngineErrors", "vllm:kvplug_errors_total", "3+0x40", "0+1x40"),
+    ],
+)
+def test_the_alerts_about_engines_fire_only_in_trouble(tmp_path, alert, series, healthy, in_trouble):
+    values = {"well": healthy, "ill": in_trouble}
+    firing = {"labels": '{instance="ill"}', "value": 1}
+    query = f'count by (instance) (ALERTS{{alertname="{alert}", alertstate="firing"}})'
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": f'{series}{{instance="{name}"}}', "values": it} for name, it in values.items()],
+        "promql_expr_test": [{"expr": query, "eval_time": "39m", "exp_samples": [firing]}],
+    }
+    (file := tmp_path / "case.yaml").write_text(
+        yaml.safe_dump({"rule_files": [str(DEPLOY / "alerts.yaml")], "tests": [case]})
+    )
+    promtool = stores.program("promtool", "`apt-get install prometheus` installs it")
+    result = subprocess.run([promtool, "test", "rules", file], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
