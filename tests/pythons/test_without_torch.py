@@ -28,7 +28,7 @@ from kvplug.testing import ServerProcess, stateful, wait_until
 from kvplug.testing.conformance import TierSuite
 
 ROOT = Path(__file__).parents[2]
-COMMANDS = [command.callback.__name__.replace("_", "-") for command in app.registered_commands]
+COMMANDS = [command.name or command.callback.__name__.replace("_", "-") for command in app.registered_commands]
 POOL = {"type": "cpu", "size": "4MiB"}
 BLOCK_BYTES, BLOCKS, TOKENS = 8192, 8, 32
 
