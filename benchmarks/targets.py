@@ -1,0 +1,21 @@
+"""Prints each figure beside its target, and remembers the misses so that a benchmark can exit with an error."""
+
+RESULTS = []  # (line, met), in the order of the checks
+
+
+def check(name, figure, *, at_least=None, at_most=None):
+    """Print the figure and its target, and return whether the target is met. A figure of NaN meets none."""
+    if at_least is None and at_most is None:
+        raise ValueError(f"{name} has no target: give at_least or at_most")
+    met = (at_least is None or figure >= at_least) and (at_most is None or figure <= at_most)
+    bounds = {"at least": at_least, "at most": at_most}
+    target = " and ".join(f"{words} {bound:.4g}" for words, bound in bounds.items() if bound is not None)
+    line = f"{'met   ' if met else 'MISSED'} {name}: {figure:.4g} (target: {target})"
+    RESULTS.append((line, met))
+    print(line, flush=True)
+    return met
+
+
+def exit_status():
+    """1 if any target was missed, otherwise 0."""
+    return int(not all(met for _, met in RESULTS))
