@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from kvplug.config import Choice, Config, choice_of, choices_of, codec_of
-from kvplug.config.encryption_keys import key_variables, read_keys
+from kvplug.config.encryption_keys import key_variables, read_keys, refuse_encryption
+from kvplug.config.schema import POOL_TIER
 from kvplug.core import calls
 from kvplug.core.backing.sealed import SealedTier
 from kvplug.core.envelope import CODEC_NAME_BYTES, NO_CODEC, UnknownFormatError
@@ -23,6 +24,7 @@ from kvplug.core.keys import DIGEST_BYTES, Hasher
 from kvplug.core.observe.delivery import EventDelivery
 from kvplug.core.observe.recorder import Recorder
 from kvplug.core.pool.index import Index
+from kvplug.core.pool.order import EvictionOrder
 from kvplug.core.pool.pool import Pool
 from kvplug.core.pool.tickets import Tickets
 from kvplug.core.registry import Registry
@@ -31,7 +33,7 @@ from kvplug.core.state import State
 from kvplug.core.tiers import BackingTier, Codec, PoolTier, WorkerReadTier, implements
 from kvplug.plugins import Kind, Plugins, Side
 
-_DEFAULT_TIER = Choice("cpu", {}, place="the default tier")
+_DEFAULT_TIER = Choice(POOL_TIER, {}, place="the default tier")
 # Where workers write a tier themselves, only reads that must go through the pool use it.
 _IDLE_TIER = replace(_DEFAULT_TIER, table={"prefault": False})
 _CLOSE_SECONDS = 1.0
@@ -57,13 +59,9 @@ def worker_tier_choice(config: Config, plugins: Plugins) -> WorkerTierChoice | N
         if found:
             raise ConfigError(f"{choice}: workers can read only one tier themselves, and that is {found.name!r}")
         if choice is choices[0] and len(choices) > 1:
-            raise ConfigError(f"{choice}: other tiers are written from the pool, so put a `cpu` tier first")
+            raise ConfigError(f"{choice}: other tiers are written from the pool, so put a `{POOL_TIER}` tier first")
         options = replace(choice, reserved=TIER_KEYS).options(provider.options)
-        if key_variables(choice):
-            raise ConfigError(
-                f"{choice}: tier {choice.name!r} cannot be encrypted, since workers move its bytes straight to and "
-                "from the GPU; use a `disk` tier, or an encrypted volume"
-            )
+        refuse_encryption(choice)
         plain = msgspec.to_builtins(options, enc_hook=str)
         found = WorkerTierChoice(choice.name, plain, choice is choices[0], config.max_age_seconds, config.tenant_share)
     return found
@@ -112,7 +110,7 @@ def create_service(
     recorder = Recorder(chosen.name, EventDelivery(plugins.observers(), faults))
     cleanup.callback(recorder.events.flush)
     limits = {"max_age_seconds": config.max_age_seconds, "tenant_share": config.tenant_share}
-    index = Index(chosen.name, first, policy, recorder, faults, **limits)
+    index = Index(chosen.name, first, EvictionOrder(policy, faults), recorder, **limits)
     pool = Pool(index, Tickets(config.hold_seconds, clock), recorder, faults, config.retain_share)
     tiers = None
     if backing:

@@ -42,7 +42,8 @@ class Reloader:
         """What is in effect."""
         self._plugins, self._state, self._cleanup = plugins, service.state, cleanup
         self._pool, self._choices = choose_tiers(config, plugins)
-        self._tiers = service.state.backing.sealed_tiers if service.state.backing else {}
+        backing = service.state.backing
+        self._tiers = {tier.name: tier.sealed for tier in backing.in_use.tiers} if backing else {}
         self._expires = config.max_age_seconds is not None
         cleanup.callback(self._close)
 
@@ -63,7 +64,7 @@ class Reloader:
             taken.remove("tiers")
 
         if self._state.backing:
-            self._state.backing.check_not_clearing()
+            self._state.backing.admin.check_not_clearing()
         self._use(config, self._start_tiers(choices, config))
         self.config, self._choices = config, choices
         left = [key for key in differing if key not in _RELOADED or key in fixed]

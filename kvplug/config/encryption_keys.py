@@ -25,6 +25,15 @@ def key_variables(tier: Choice) -> list[str]:
     return names
 
 
+def refuse_encryption(tier: Choice) -> None:
+    """For a tier that workers read and write themselves: raises ConfigError if its table asks for encryption."""
+    if key_variables(tier):
+        raise ConfigError(
+            f"{tier}: tier {tier.name!r} cannot be encrypted, since workers move its bytes straight to and "
+            "from the GPU; use a `disk` tier, or an encrypted volume"
+        )
+
+
 def read_keys(tier: Choice) -> dict[str, bytes]:
     """By variable, the one that encrypts first."""
     keys = {}

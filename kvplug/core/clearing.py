@@ -30,7 +30,7 @@ def list_chunks(state: State, call: calls.ListChunks) -> Steps[Listing]:
 
 def _tiers_in_use(state: State) -> int | None:
     """Changes with every reload."""
-    return state.backing.reloads if state.backing else None
+    return state.backing.in_use.reloads if state.backing else None
 
 
 def _clear_prefix(state: State, call: calls.Clear, prefix: bytes) -> Steps[Cleared]:
@@ -38,12 +38,12 @@ def _clear_prefix(state: State, call: calls.Clear, prefix: bytes) -> Steps[Clear
     if call.dry_run or call.tenant is not None:
         return (yield from _go_through_tiers(state, call, names, prefix))
     if backing is None:
-        results = [TierCleared(index.name, index.clear(prefix))]
+        results = [TierCleared(index.name, state.pool.clears.clear(prefix))]
     else:
         # It clears the pool too, at a moment when no tier can bring anything back.
-        yield (cleared := backing.clear(names, prefix))
+        yield (cleared := backing.admin.clear(names, prefix))
         results = cleared.result()
-    yield from index.free_cleared()
+    yield from state.pool.clears.free_all()
     return Cleared(results)
 
 
@@ -62,7 +62,7 @@ def _list_prefix(state: State, call: calls.ListChunks, prefix: bytes) -> Steps[L
         yield None
     if state.backing is None:
         return Listing(list(tally.counts.values()))
-    yield (listed := state.backing.list_chunks(names, prefix, call.tenant))
+    yield (listed := state.backing.admin.list_chunks(names, prefix, call.tenant))
     return Listing([*tally.counts.values(), *listed.result().counts], listed.result().errors)
 
 
@@ -73,7 +73,7 @@ def _go_through_tiers(state: State, call: calls.Clear, names: list[str], prefix:
     def steps() -> Steps[Cleared]:
         results = [(yield from _go_through_pool(state, call, prefix))] if index.name in names else []
         if state.backing:
-            yield (erased := state.backing.erase(names, prefix, call.tenant, call.dry_run))
+            yield (erased := state.backing.admin.erase(names, prefix, call.tenant, call.dry_run))
             results += erased.result()
         return Cleared(results)
 
@@ -100,7 +100,7 @@ def _go_through_pool(state: State, call: calls.Clear, prefix: bytes) -> Steps[Ti
 
 
 def _chosen_tiers(state: State, tier: str | None) -> list[str]:
-    names = [state.pool.index.name, *(state.backing.names if state.backing else ())]
+    names = [state.pool.index.name, *(it.name for it in (state.backing.in_use.tiers if state.backing else ()))]
     if tier is not None and tier not in names:
         raise InputError(f"there is no tier {tier!r}; {suggestion(tier, names)}")
     return names if tier is None else [tier]

@@ -163,12 +163,12 @@ def _pin(pool: Pool, pin: Callable[[Shard, list[Location]], None], prompt: Promp
 
 
 def _announce_to_policy(pool: Pool, prompt: Prompt) -> Steps[None]:
-    if pool.index.policy_learns:
+    if pool.index.order.policy_learns:
         keys: list[Sequence[bytes]] = []
         for shard in prompt.shards:
             keys.append(shard.keys(prompt.digests))
             yield None
-        pool.index.expect(keys)
+        pool.index.order.expect(keys)
         yield None
 
 

@@ -53,7 +53,7 @@ def reserve_passage(state: State, call: calls.ReservePassage) -> Steps[calls.Pas
         chunk, group = by_key[key]
         granted[group][chunk] = location
     stop = [*(chunk for chunk, _ in by_key.values()), len(span.digests)][count]
-    return calls.Passage(ticket, granted, stop, pool.index.clears)
+    return calls.Passage(ticket, granted, stop, pool.clears.count)
 
 
 def write_passage(state: State, call: calls.WritePassage) -> Steps[bool]:

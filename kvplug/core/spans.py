@@ -42,12 +42,13 @@ def read(state: State, call: calls.Read) -> Steps[Lease]:
             state.registry.get(call.owner)  # it may have left meanwhile
 
     ticket = pool.open_lease(call.owner)
+    find = pool.clears.find_also_cleared if call.found_by_lookup else pool.index.find
     granted: dict[str, dict[int, Location]] = {}
     for group, chunks in span.chunks.items():
         shard, granted[group] = registered.shards[group], {}
         for first in range(0, len(chunks), SLICE_KEYS):
             part = chunks[first : first + SLICE_KEYS]
-            found = pool.index.find(shard.namespace, map(span.digests.__getitem__, part), call.found_by_lookup)
+            found = find(shard.namespace, map(span.digests.__getitem__, part))
             granted[group].update(compress(zip(part, found, strict=True), found))  # type: ignore[arg-type]
             pool.pin(ticket, shard, list(filter(None, found)), is_copied=True)
             yield None
@@ -100,7 +101,7 @@ def reserve(state: State, call: calls.Reserve) -> Steps[Lease | None]:
         ticket,
         granted,
         other_rank_writes,
-        pool.index.clears_of(shards[0].namespace),
+        pool.clears.count_for(shards[0].namespace),
         is_short and is_too_long(state, registered, span),
     )
 
@@ -113,7 +114,7 @@ def commit(state: State, call: calls.Commit) -> Presence:
         index.link(own, store.previous, span.digests)
     # The chunk before the span tells a policy which prompt this is.
     digests = [store.previous, *span.digests] if store.previous and span.is_prompt else span.digests
-    if index.policy_learns:  # the other ranks' keys tell it which engine
+    if index.order.policy_learns:  # the other ranks' keys tell it which engine
         index.touch(own, digests[2:], after=index.cached_keys(siblings, digests[:2]))
     else:
         index.touch(own, digests)

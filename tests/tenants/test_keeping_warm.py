@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvplug
+from kvplug.core import calls
+from kvplug.core.service import InlineCaller, Operation
 from kvplug.testing import MockEngine, MockGroup, MockRequest, wait_until
 
 PROMPT = MockRequest(range(64), "alice")
@@ -88,6 +90,32 @@ def test_a_client_that_goes_retains_nothing(start_server):
             engine.models[0].retain(engine.keys(PROMPT), seconds=-1)
         engine.close()
         wait_until(lambda: watcher.status().tiers[0].held_bytes == 0)
+
+
+@pytest.mark.parametrize("meanwhile", ["retain", "stop", "clear"])
+def test_a_long_retention_lets_other_calls_in(start, monkeypatch, meanwhile):
+    engine, other = MockEngine(cache := start(size=48 * 4096)), MockRequest(range(100, 164), "bob")
+    engine.save(PROMPT), engine.save(other)
+    monkeypatch.setattr("kvplug.core.service.STEP_SECONDS", 0)
+    monkeypatch.setattr("kvplug.core.steps.SLICE_KEYS", 2)
+    service, answers = cache._runtime.service.service, []
+    (deployment,) = service.state.registry.deployments.values()
+    (owner,) = deployment.owners
+    call = calls.Retain(owner, engine.keys(PROMPT).digests, "first", 60)
+    operation = Operation(service.state, call, InlineCaller(answers.append))
+
+    def retained_chunks():
+        return cache.status().tiers[0].retained_bytes // 4096
+
+    assert (operation.advance(), retained_chunks()) == (True, 2)
+    if meanwhile == "retain":  # 12 chunks may be retained, and the first call counts on 8 of them
+        assert service.call(calls.Retain(owner, engine.keys(other).digests, "second", 60)) == 32
+    else:
+        service.call(calls.StopRetaining(owner, "first") if meanwhile == "stop" else calls.Clear())
+    while operation.advance():
+        pass
+    assert (answers, retained_chunks()) == (([64], 12) if meanwhile == "retain" else ([0], 0))
+    engine.close()
 
 
 def test_retentions_at_the_same_time_each_get_whole_rows(start, monkeypatch):

@@ -120,7 +120,7 @@ class Fetcher:
             )
             places = pool.begin_tier_read(absent, batch.tenant, budget)
             self._pin_for_searches(batch)
-            clears = index.clears
+            clears = pool.clears.count
         if len(places) < len(absent):
             batch.failure = "no_room"
             for search in batch.searches:
@@ -145,7 +145,7 @@ class Fetcher:
         arrived = {key: result.origin.stored_at for key, result in results.items() if isinstance(result, Header)}
         with pool.lock:
             # After a clear, nothing older may come back.
-            was_cleared = pool.index.clears != clears or pool.erasures.forbid(batch.tenant, started_at)
+            was_cleared = pool.clears.count != clears or pool.erasures.forbid(batch.tenant, started_at)
             pool.end_tier_read(batch.chunks, places, {} if was_cleared else arrived)
             self._pin_for_searches(batch)
         tier.record_results(results, batch.tenant)

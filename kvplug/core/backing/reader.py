@@ -7,12 +7,12 @@ from itertools import islice
 from kvplug.core.backing.fetcher import Batch, Fetcher, in_batches
 from kvplug.core.backing.prober import FIRST_WAVE_KEYS, Prober
 from kvplug.core.backing.search import KeySearch, Plan, Search
+from kvplug.core.backing.tier_set import TierSet
 from kvplug.core.backing.tier_state import TierState
 from kvplug.core.pool.pool import Pool
 from kvplug.core.prompt import ShardsByKey
 from kvplug.core.status import Cause
 from kvplug.core.steps import slices, without_pauses
-from kvplug.core.tiers import BackingLimits
 
 # Of the time that a search has left: what its reads may be expected to take, and how much of that may be queueing if
 # they cannot all end in time. A hit that is cut short by the queue would use the tier no better than a whole one.
@@ -24,19 +24,15 @@ _SAMPLE_EVERY_SECONDS = 3.0
 
 class Reader:
     def __init__(
-        self,
-        tiers: Sequence[TierState],
-        pool: Pool,
-        limits: BackingLimits,
-        in_background: Callable[[Search, Sequence[TierState]], None],
+        self, in_use: TierSet, pool: Pool, in_background: Callable[[Search, Sequence[TierState]], None]
     ) -> None:
-        self.tiers, self._pool, self.limits, self._in_background = tiers, pool, limits, in_background
+        self._in_use, self._pool, self._in_background = in_use, pool, in_background
         self._fetcher = Fetcher(pool)
         self._sampled_at: dict[TierState, float] = {}
 
     async def run(self, search: Search, tiers: Sequence[TierState] | None = None) -> None:
         """Asks one tier after another, until the pool has all that is of use. Cancel it at any time."""
-        probers = [Prober(tier, search, self._pool) for tier in tiers or self.tiers]
+        probers = [Prober(tier, search, self._pool) for tier in tiers or self._in_use.tiers]
         # A later tier may fill the gap at which an earlier one stopped.
         while any([await self._use_tier(prober, search, probers) for prober in probers][1:]):
             pass
@@ -149,7 +145,7 @@ class Reader:
         if now < self._sampled_at.get(tier, 0) + _SAMPLE_EVERY_SECONDS or tier.reads.running:
             return
         self._sampled_at[tier] = now
-        batches = islice(in_batches(chunks, dict.fromkeys(chunks, (tier,))), self.limits.threads)
+        batches = islice(in_batches(chunks, dict.fromkeys(chunks, (tier,))), self._in_use.limits.threads)
         head = {key: shard for batch in batches for key, shard in batch.chunks.items()}
-        seconds = 2 * self.limits.call_seconds
+        seconds = 2 * self._in_use.limits.call_seconds
         self._in_background(KeySearch(head, search.tenant, fetch=True, owner=0, ticket=0, seconds=seconds), [tier])

@@ -68,3 +68,7 @@ class Family:
         while digest is not None:
             yield digest
             digest = self.parents.get(digest)
+
+
+Chunk: TypeAlias = tuple[Family, bytes]
+"""One digest, on all the shards of a family."""

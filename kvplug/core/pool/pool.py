@@ -12,9 +12,11 @@ from typing import Literal, Protocol
 
 from kvplug.core.errors import ClosedError
 from kvplug.core.faults import Faults
+from kvplug.core.pool.clears import Clears
 from kvplug.core.pool.erasures import Erasures
 from kvplug.core.pool.index import Index
-from kvplug.core.pool.retentions import RetentionName
+from kvplug.core.pool.retentions import Addition, RetentionName
+from kvplug.core.pool.room import make_room
 from kvplug.core.pool.tickets import PendingStore, Ticket, Tickets
 from kvplug.core.registry import Shard
 from kvplug.core.steps import Steps, without_pauses
@@ -38,7 +40,7 @@ class Pool:
         self, index: Index, tickets: Tickets, watcher: CopyWatcher, faults: Faults, retain_share: float
     ) -> None:
         self.lock = threading.Lock()
-        self.erasures, self.retain_share = Erasures(), retain_share
+        self.clears, self.erasures, self.retain_share = Clears(index), Erasures(), retain_share
         self.index, self.tickets, self.faults = index, tickets, faults
         self._watcher, self._allocating = watcher, faults.contained(f"allocating in tier {index.name!r}")
         self._pinning_tickets: set[int] = set()
@@ -186,17 +188,8 @@ class Pool:
 
     # Retained prefixes
 
-    def retain_budget(self, tenant: str) -> int:
-        """How many more bytes this tenant may retain. With `tenant_share`, it gets that share of the room for it."""
-        retentions, shares = self.index.retentions, self.index.shares
-        most = int(self.index.tier.capacity * self.retain_share)
-        return min(
-            most - retentions.bytes, int(most * (shares.share if shares else 1)) - retentions.tenant_bytes[tenant]
-        )
-
-    def retain(self, name: RetentionName, seconds: float, sizes: dict[Location, int]) -> None:
-        for size, locations in self.index.retentions.add(name, self.tickets.clock() + seconds, sizes).items():
-            self.index.pin(locations, size)
+    def retain(self, addition: Addition, locations: list[Location], size: int) -> None:
+        self.index.pin(self.index.retentions.add(addition, locations, size), size)
 
     def end_retention(self, name: RetentionName) -> None:
         self._to_unpin += self.index.retentions.end(name).items()
@@ -216,7 +209,8 @@ class Pool:
         if sum(demands) > index.free_bytes:
             shards, before = store.registered.deployment.shards, [store.previous] if store.previous else []
             index.touch(shards, before)  # or another store might evict it while this one copies
-            met = index.make_room(demands, tenant, shards=shards, keep=[*before, *span.digests], may_pause=True)
+            keep = [*before, *span.digests]
+            met = make_room(index, self.clears, demands, tenant, shards=shards, keep=keep, may_pause=True)
             if met is None:
                 return None
             count = met
@@ -276,7 +270,7 @@ class Pool:
         The room is under no key, so that a read which hangs keeps no store from caching the same chunk.
         """
         index, locations, now = self.index, {}, time.time()
-        fitting = index.make_room([shard.size for shard in chunks.values()], tenant, budget) or 0
+        fitting = make_room(index, self.clears, [shard.size for shard in chunks.values()], tenant, budget) or 0
         with self._allocating:
             for key, shard in list(chunks.items())[:fitting]:
                 locations[key] = index.allocate(shard.size, tenant, now)

@@ -2,9 +2,10 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from kvplug.core.tiers import Location
 
@@ -32,6 +33,15 @@ class _Retention:
     chunks: list[_Chunk] = field(default_factory=list)
 
 
+class Addition(NamedTuple):
+    """One call's work on a retention, from `Retentions.begin`."""
+
+    tenant: str
+    retention: _Retention
+    own: dict[Location, _Chunk]
+    """The chunks that the retention has already."""
+
+
 class Retentions:
     def __init__(self) -> None:
         self.chunks: dict[Location, _Chunk] = {}
@@ -39,28 +49,51 @@ class Retentions:
         self.open: dict[RetentionName, _Retention] = {}
         self._deadlines: list[tuple[float, RetentionName]] = []  # a heap, which also has ended and prolonged ones
         self._entries, self._tenant_entries = 0, Counter[str]()
+        self._promised: Counter[str] = Counter()  # by tenant, the bytes that paused calls are about to retain
 
     def is_full_for(self, tenant: str) -> bool:
         return self._entries >= _MOST_ENTRIES or self._tenant_entries[tenant] >= _MOST_ENTRIES_OF_A_TENANT
 
-    def add(self, name: RetentionName, deadline: float, sizes: dict[Location, int]) -> dict[int, list[Location]]:
-        """Begins a retention, or adds to it and never shortens it. Gives the newly retained chunks, by their size."""
-        tenant, new = name[1], dict[int, list[Location]]()
+    def room_for(self, tenant: str, limit: int, tenant_limit: int) -> int:
+        """How many more bytes a tenant may retain, given the limit for all tenants and the limit for each."""
+        taken, own = self.bytes + self._promised.total(), self.tenant_bytes[tenant] + self._promised[tenant]
+        return max(min(limit - taken, tenant_limit - own), 0)
+
+    @contextmanager
+    def promising(self, tenant: str, size: int) -> Iterator[None]:
+        """Counts `size` bytes as retained until the block ends."""
+        self._promised += Counter({tenant: size})
+        try:
+            yield
+        finally:
+            self._promised -= Counter({tenant: size})
+
+    def begin(self, name: RetentionName, deadline: float) -> Addition:
+        """Creates a retention, or prolongs the one with this name. It is never shortened."""
+        tenant = name[1]
         if name not in self.open:
             self._count(tenant, entries=_ENTRIES_FOR_A_RETENTION)
         retention = self.open.setdefault(name, _Retention())
-        before, own = len(retention.chunks), {chunk.location: chunk for chunk in retention.chunks if chunk.is_retained}
-        for location in sizes.keys() - own.keys():
-            if location not in self.chunks:
-                self.chunks[location] = _Chunk(location, sizes[location], tenant)
-                new.setdefault(sizes[location], []).append(location)
-            own[location] = self.chunks[location]
-            own[location].retentions += 1
-        retention.chunks = list(own.values())
-        self._count(tenant, sum(size * len(some) for size, some in new.items()), len(own) - before)
+        before, retention.chunks = len(retention.chunks), [chunk for chunk in retention.chunks if chunk.is_retained]
+        self._count(tenant, entries=len(retention.chunks) - before)
         if deadline > retention.deadline:
             retention.deadline = deadline
             self._note_deadline(deadline, name)
+        return Addition(tenant, retention, {chunk.location: chunk for chunk in retention.chunks})
+
+    def add(self, addition: Addition, locations: Iterable[Location], size: int) -> list[Location]:
+        """Adds chunks of one size to a retention. Returns those that no retention had yet, for the pool to pin."""
+        tenant, retention, own = addition
+        before, new = len(retention.chunks), []
+        for location in locations:
+            if (chunk := self.chunks.get(location)) is None:
+                chunk = self.chunks[location] = _Chunk(location, size, tenant)
+                new.append(location)
+            if own.get(location) is not chunk:
+                own[location] = chunk
+                chunk.retentions += 1
+                retention.chunks.append(chunk)
+        self._count(tenant, size * len(new), len(retention.chunks) - before)
         return new
 
     def end(self, name: RetentionName) -> dict[int, list[Location]]:

@@ -23,8 +23,8 @@ class Shares:
     def add(self, location: Location, key: bytes) -> None:
         self._oldest_first.setdefault(self._origins.tenant_at(location), OrderedDict())[location] = key
 
-    def touch(self, head_first: list[Location]) -> None:
-        for location in reversed(head_first):
+    def touch(self, tail_first: Iterable[Location | None]) -> None:
+        for location in filter(None, tail_first):
             if location in (keys := self._oldest_first.get(self._origins.tenant_at(location), _NONE)):
                 keys.move_to_end(location)
 

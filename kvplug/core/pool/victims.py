@@ -3,14 +3,11 @@
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import chain
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from kvplug.core.keys import NAMESPACE_BYTES
-from kvplug.core.pool.families import Family
+from kvplug.core.pool.families import Chunk, Family
 from kvplug.core.tiers import Location
-
-Chunk: TypeAlias = tuple[Family, bytes]
-"""One digest, on all the shards of a family."""
 
 
 class Victim(NamedTuple):
