@@ -8,7 +8,7 @@ import typer
 
 from kvplug.cli import tenants
 from kvplug.cli.connecting import AddressText, Wait, connected, find_one_server, has_only_tiers, reporting
-from kvplug.cli.options import AsJson, ConfigFile, print_json
+from kvplug.cli.options import AsJson, ConfigFile, ModelName, TierName, print_json
 from kvplug.cli.reach import ConfigReach
 from kvplug.config import load_config
 from kvplug.core import calls
@@ -27,8 +27,8 @@ Row = dict[str, Any]
 def ls(
     config: ConfigFile = None,
     address: AddressText = None,
-    model: Annotated[str | None, typer.Option(help="Only the models of this stored or served name.")] = None,
-    tier: Annotated[str | None, typer.Option(help="Only this tier, by the name that `status` shows.")] = None,
+    model: ModelName = None,
+    tier: TierName = None,
     salt: tenants.Salt = None,
     label: tenants.Label = None,
     unlabelled: tenants.Unlabelled = False,

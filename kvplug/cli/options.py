@@ -10,6 +10,8 @@ from kvplug.core.errors import InputError
 from kvplug.core.sizes import Size
 
 ConfigFile = Annotated[Path | None, typer.Option(help="The config file; by default the one that KVPLUG_CONFIG names.")]
+ModelName = Annotated[str | None, typer.Option(help="Only the models of this stored or served name.")]
+TierName = Annotated[str | None, typer.Option(help="Only this tier, by the name that `status` shows.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

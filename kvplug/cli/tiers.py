@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvplug.assembly import choose_tiers, create_backing_tier
-from kvplug.cli.options import AsJson, ConfigFile, print_json
+from kvplug.cli.options import AsJson, ConfigFile, TierName, print_json
 from kvplug.config import Config, load_config
 from kvplug.core import calls
 from kvplug.core.backing import inventory
@@ -27,7 +27,7 @@ _SHOWN_IF_ANY = {"expired": "expired", "old_key": "with an older encryption key"
 
 def verify(
     config: ConfigFile = None,
-    tier: Annotated[str | None, typer.Option(help="Only this tier, by the name that `status` shows.")] = None,
+    tier: TierName = None,
     remove: Annotated[bool, typer.Option("--remove", help="Remove the damaged chunks.")] = False,
     reencrypt: Annotated[
         bool, typer.Option("--reencrypt", help="Write chunks that have an older encryption key again, with the first.")
