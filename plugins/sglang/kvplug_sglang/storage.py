@@ -100,6 +100,8 @@ class KVPlugStorage(internals.Storage):
         if not (storage.tp_rank or storage.pp_rank or storage.attn_cp_rank or storage.dp_rank):
             if models := list(self._models.values()):
                 log_start(self._cache, models, self._revision, local_ranks=self._local_ranks())
+            if self._config.tp_shards:
+                log.warning("`tp_shards` is ignored: SGLang engines share KV only at equal tensor-parallel sizes")
             warn_if_pool_is_small(self._cache, bytes_in_pool)
             warn_if_not_shared(self._cache, self._name, self._revision)
 

@@ -34,6 +34,7 @@ class Worker(internals.WorkerBase):
 
     def __init__(self, llm_args: Any) -> None:
         super().__init__(llm_args)
+        _show_log()
         self.engine = Engine(llm_args)
         self.is_off = False
         """If so, it has no cache and no model, and the scheduler gives it no jobs."""
@@ -172,6 +173,8 @@ class Worker(internals.WorkerBase):
             if internals.own_rank() == 0:
                 connector.log_start(self.cache, [self.model], revision)
                 connector.warn_if_not_shared(self.cache, model_name, revision)
+                if self._config.tp_shards:
+                    log.warning("`tp_shards` is ignored: TensorRT-LLM shares KV only at equal tensor-parallel sizes")
 
         internals.on_all_ranks(register)
         self._core, self._is_on_gpu = connector.Worker(self.model), tensors[0].is_cuda
@@ -197,6 +200,16 @@ class Worker(internals.WorkerBase):
 
     def _on(self, stream: Any) -> AbstractContextManager[object]:
         return torch.cuda.stream(stream) if self._is_on_gpu else nullcontext()
+
+
+def _show_log() -> None:
+    """TensorRT-LLM sets up only its own logger, and without a handler Python would drop kvplug's start-up line."""
+    if not log.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("[%(asctime)s] [kvplug] %(levelname)s %(message)s"))
+        log.addHandler(handler)
+        log.setLevel(log.level or logging.INFO)
+        log.propagate = False
 
 
 def _lost_loads(requests: Iterable[int | str]) -> kvplug.UnavailableError:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import multiprocessing
 import re
 import shutil
@@ -387,3 +388,16 @@ def test_the_pool_is_sized_for_all_ranks_and_a_small_one_is_warned_of_once(
 
 def test_it_does_not_require_the_engine():
     assert requires("kvplug-trtllm") == ["kvplug"]
+
+
+def test_the_start_up_line_and_an_ignored_setting_show_without_a_logging_config(start, monkeypatch, capsys):
+    log = logging.getLogger("kvplug")
+    for name, value in {"handlers": [], "propagate": False, "level": logging.NOTSET}.items():
+        monkeypatch.setattr(log, name, value)
+    monkeypatch.setenv("KVPLUG_TP_SHARDS", "8")
+    try:
+        start()
+    finally:
+        log.setLevel(logging.NOTSET)  # which also empties the logger's cache of enabled levels
+    printed = capsys.readouterr().err
+    assert (printed.count(" is on: pool 8 MiB"), printed.count("`tp_shards` is ignored")) == (1, 1)

@@ -17,7 +17,8 @@ from kvplug.testing import wait_until
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODELS = Path(os.environ["KVPLUG_TEST_MODELS"])
-RELEASE = os.environ["KVPLUG_TEST_ENGINE"]
+# Another engine's tests may start SGLang too, and the variable then names that engine.
+RELEASE = name if (name := os.environ["KVPLUG_TEST_ENGINE"]).startswith("sglang") else "sglang"
 IS_OLD = RELEASE == "sglang-0.5.23"
 WITHIN = Path(__file__).parents[4] / "engines/within"
 ON_A_CPU = """
