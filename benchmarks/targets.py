@@ -1,9 +1,9 @@
 """Prints each figure beside its target, and remembers the misses so that a benchmark can exit with an error."""
 
-RESULTS = []  # (line, met), in the order of the checks
+RESULTS: list[tuple[str, bool]] = []  # each check's printed line, and whether its target was met
 
 
-def check(name, figure, *, at_least=None, at_most=None):
+def check(name: str, figure: float, *, at_least: float | None = None, at_most: float | None = None) -> bool:
     """Print the figure and its target, and return whether the target is met. A figure of NaN meets none."""
     if at_least is None and at_most is None:
         raise ValueError(f"{name} has no target: give at_least or at_most")
@@ -16,6 +16,6 @@ def check(name, figure, *, at_least=None, at_most=None):
     return met
 
 
-def exit_status():
+def exit_status() -> int:
     """1 if any target was missed, otherwise 0."""
     return int(not all(met for _, met in RESULTS))

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+from targets import check
 
 import kvplug
 from kvplug import _native
@@ -67,14 +68,15 @@ def copying(tensors):
 @pytest.mark.parametrize("operation", ["store", "retrieve"])
 def test_embedded(against_floor, memcpy, copying, operation, threads):
     work = copying(operation, {**POOL, "copy": {"threads": threads}})
-    against_floor(work, memcpy, floor_name="memcpy", nbytes=NBYTES)
+    target = {"at_least": 0.9} if threads is None else {}  # the target is for the default settings
+    against_floor(work, memcpy, floor_name="memcpy", nbytes=NBYTES, **target)
 
 
 @pytest.mark.parametrize("operation", ["store", "retrieve"])
 def test_through_the_server(against_floor, copying, operation):
     with ServerProcess(POOL) as server:
         work, embedded = copying(operation, server.config), copying(operation, POOL)
-        against_floor(work, embedded, floor_name="the embedded cache", nbytes=NBYTES)
+        against_floor(work, embedded, floor_name="the embedded cache", nbytes=NBYTES, at_least=0.9)
 
 
 @pytest.mark.parametrize("threads", [None, 1], ids=["all threads", "one thread"])
@@ -82,10 +84,10 @@ def test_what_slicing_costs_a_long_load(against_floor, copying, monkeypatch, thr
     config = {**POOL, "copy": {"threads": threads}}
     sliced = copying("retrieve", config)
     monkeypatch.setattr(_native, "SliceScheduler", lambda: None)
-    against_floor(sliced, copying("retrieve", config), floor_name="a load in one piece", nbytes=NBYTES, rounds=75)
+    against_floor(sliced, copying("retrieve", config), floor_name="a load in one piece", rounds=75, at_most=1.05)
 
 
-def test_a_short_load_behind_a_long_one(benchmark, report, tensors):
+def test_a_short_load_behind_a_long_one(benchmark, tensors):
     with kvplug.Cache(POOL) as cache:
         model = cache.register("llama-3.1-8b", revision="", kv=kvplug.PagedKV(tensors, BLOCK_SIZE))
         wait_until(lambda: cache.status().tiers[0].details["faulted_in_bytes"] == 2 * NBYTES)
@@ -106,7 +108,7 @@ def test_a_short_load_behind_a_long_one(benchmark, report, tensors):
                 running.result()
 
         benchmark.pedantic(one_round, rounds=25)
-    report("{ratio:.1f}x its time alone (target: 5x)", ratio=statistics.median(behind) / statistics.median(alone))
+    check("time against its time alone", statistics.median(behind) / statistics.median(alone), at_most=5)
 
 
 @pytest.mark.parametrize("threads", [None, 1], ids=["all threads", "one thread"])
@@ -134,6 +136,6 @@ def test_by_layer(benchmark, report, tensors, layout, threads):
 
         benchmark.pedantic(one_round, rounds=25, warmup_rounds=1)
     whole, first, last = map(statistics.median, zip(*rounds[1:], strict=True))
-    text = "the first layer after {first:.2f}x a whole load's {ms:.0f} ms (target: 0.2x), "
-    text += "and the last after {last:.2f}x (target: 1.15x)"
-    report(text, first=first / whole, last=last / whole, ms=whole * 1e3)
+    report("a whole load takes {ms:.0f} ms", ms=whole * 1e3)
+    check("time to the first layer, against a whole load", first / whole, at_most=0.2)
+    check("time to the last layer, against a whole load", last / whole, at_most=1.15)

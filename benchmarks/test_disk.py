@@ -10,9 +10,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
+from targets import check
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvplug
@@ -42,7 +44,7 @@ def real_kv():
 
     def real_kv(name):
         if name not in known:
-            text = "\n".join(page.read_text() for page in sorted(Path(__file__).parents[1].glob("docs/*.md")))
+            text = " ".join(topics["execmodel"].split())  # from Python's own reference manual
             tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", truncation=True, max_length=1024)
             with torch.no_grad():
                 output = AutoModelForCausalLM.from_pretrained(name, dtype="float32")(**tokens, logits_to_keep=1)
@@ -69,7 +71,10 @@ def test_room_on_disk(benchmark, report, real_kv, folder, name, dtype):
             assert model.retrieve(hit, range(64)).result().tokens == 1024
     assert all(torch.equal(a, b.view(torch.uint8)) for a, b in zip(original, tensors, strict=True))
     used = sum(path.stat().st_blocks * 512 for path in folder.rglob("*"))
-    report("{ratio:.3f}x less, and the same bits", ratio=sum(tensor.nbytes for tensor in tensors) / used)
+    ratio = sum(tensor.nbytes for tensor in tensors) / used
+    report("{ratio:.3f}x less, and the same bits", ratio=ratio)
+    if dtype == torch.bfloat16:
+        check("bytes of KV for each byte on disk", ratio, at_least=1.35)
 
 
 @pytest.mark.parametrize("operation", ["encode", "decode"])
@@ -92,7 +97,8 @@ def test_codec(against_floor, real_kv, operation):
     decode()
     assert torch.equal(data, unpacked)
     memcpy = lambda: ctypes.memmove(unpacked.data_ptr(), data.data_ptr(), len(data))  # noqa: E731
-    against_floor(locals()[operation], memcpy, floor_name="memcpy", nbytes=len(data), rounds=11)
+    target = {"encode": 0.1, "decode": 0.15}[operation]
+    against_floor(locals()[operation], memcpy, floor_name="memcpy", nbytes=len(data), rounds=11, at_least=target)
 
 
 @pytest.mark.parametrize("operation", ["write", "read"])
@@ -158,37 +164,41 @@ def test_against_plain_files(against_floor, folder, operation, direct, prompts, 
             os.sync()
 
         write("kept"), plain_files(writing=True)
+        work, target = locals()[operation], {"pool": 0.9, "engine": 0.8}[end]
         against_floor(
-            locals()[operation], plain_files, floor_name="plain files", nbytes=kv.nbytes, rounds=9, between=forget
+            work, plain_files, floor_name="plain files", nbytes=kv.nbytes, rounds=9, between=forget, at_least=target
         )
         disk = cache.status().tiers[1]
         assert (disk.details["read_chunks"] if operation == "read" else disk.stored_chunks - CHUNKS) == 10 * CHUNKS
 
 
-@pytest.mark.parametrize("chunks", [10_000, 100_000])
-def test_start_among_many_chunks(benchmark, report, folder, chunks):
+def start_among(folder, chunks):
+    """Seconds to the first hit and to the end of the scan, and the server's peak memory in MiB."""
     request, settings = MockRequest(range(64)), {**config(folder, pool="16MiB"), "chunk_tokens": 8}
     with kvplug.Cache(settings) as cache:
         MockEngine(cache).save(request)
     with closing(DiskTier(Options(folder, 2**34))) as tier:
         tier.write([os.urandom(56) for _ in range(chunks)], [[memoryview(bytes(4096))]] * chunks)
     (folder / "kvplug-chunks/ledger").unlink()  # so that the end of the scan shows
-    figures = {}
+    began = time.perf_counter()
+    with ServerProcess(settings) as server, kvplug.Cache(server.config) as cache:
+        assert MockEngine(cache).load(request) == 64
+        hit = time.perf_counter() - began
+        wait_until(lambda: tier.usage().chunks)
+        scan = time.perf_counter() - began
+        status = dict(line.split(":") for line in Path(f"/proc/{server.process.pid}/status").read_text().splitlines())
+    return {"hit": hit, "scan": scan, "memory": int(status["VmHWM"].split()[0]) / 1024}
 
-    def start():
-        began = time.perf_counter()
-        with ServerProcess(settings) as server, kvplug.Cache(server.config) as cache:
-            assert MockEngine(cache).load(request) == 64
-            figures["hit"] = time.perf_counter() - began
-            wait_until(lambda: tier.usage().chunks)
-            figures["scan"] = time.perf_counter() - began
-            status = dict(
-                line.split(":") for line in Path(f"/proc/{server.process.pid}/status").read_text().splitlines()
-            )
-            figures["memory"] = int(status["VmHWM"].split()[0]) / 1024
 
-    benchmark.pedantic(start)
-    report("a hit after {hit:.2f} s, scanned after {scan:.2f} s, at most {memory:.0f} MiB", **figures)
+def test_start_among_many_chunks(benchmark, report, folder):
+    counts = 10_000, 100_000
+    few, many = benchmark.pedantic(lambda: [start_among(folder / str(chunks), chunks) for chunks in counts])
+    for chunks, figures in zip(counts, (few, many), strict=True):
+        text = "{chunks:,} chunks: a hit after {hit:.2f} s, scanned after {scan:.2f} s, at most {memory:.0f} MiB"
+        report(text, chunks=chunks, **figures)
+    check("seconds to a hit among 100,000 chunks", many["hit"], at_most=2)
+    check("the scan's time with ten times the chunks", many["scan"] / few["scan"], at_most=10)
+    check("memory with ten times the chunks", many["memory"] / few["memory"], at_most=10)
 
 
 @pytest.mark.parametrize("chunks", [100_000, 1_000_000])

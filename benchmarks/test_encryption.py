@@ -10,6 +10,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from targets import check
 
 import kvplug
 from kvplug.testing import wait_until
@@ -75,10 +76,5 @@ def test_encrypted_disk(benchmark, report, tmp_path, monkeypatch, operation):
         benchmark.pedantic(getattr(encrypted, operation), setup=time_the_floors, rounds=ROUNDS, warmup_rounds=1)
     speeds = {name: kv.nbytes / statistics.median(times[1:]) / 1e9 for name, times in seconds.items()}
     ours = kv.nbytes / benchmark.stats.stats.median / 1e9
-    report(
-        "{ratio:.2f}x the slower floor (target 0.8x): {ours:.2f} GB/s, against {plain:.2f} unencrypted and {aes:.2f} "
-        "for AES-GCM alone",
-        ratio=ours / min(speeds.values()),
-        ours=ours,
-        **speeds,
-    )
+    report("{ours:.2f} GB/s, against {plain:.2f} unencrypted and {aes:.2f} for AES-GCM alone", ours=ours, **speeds)
+    check("speed against the slower floor", ours / min(speeds.values()), at_least=0.8)

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from targets import check
 
 import kvplug
 from kvplug.testing import MockEngine, MockRequest, wait_until
@@ -84,14 +85,14 @@ def test_erasing_one_tenant_on_disk(benchmark, report, folder, chunks):
     assert looked_up, "the lookups did not go to the disk, or opened files are not seen"
     seconds = benchmark.stats.stats.median
     report(
-        "{seconds:.1f} s, {ratio:.1f}x the floor; {opened} chunks opened; of {count} lookups meanwhile the median took "
+        "{seconds:.1f} s, {ratio:.1f}x the floor; of {count} lookups meanwhile the median took "
         "{median:.1f} ms and the longest {longest:.0f} ms, and without an erasure {idle:.1f} and {idle_longest:.0f} ms",
         seconds=seconds,
         ratio=seconds / floor,
-        opened=len(opened) - len(looked_up),
         count=len(during),
         median=during[len(during) // 2],
         longest=during[-1],
         idle=idle[len(idle) // 2],
         idle_longest=idle[-1],
     )
+    check("chunks that the erasure opened", len(opened) - len(looked_up), at_most=0)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from targets import check
 
 import kvplug
 from kvplug.testing import ServerProcess
@@ -46,7 +47,7 @@ def a_status_of_3000_registrations(cache):
 
 
 @pytest.mark.parametrize("prepare", [a_million_tokens, a_clear_of_a_million_entries, a_status_of_3000_registrations])
-def test_a_short_lookup_behind(benchmark, report, prepare):
+def test_a_short_lookup_behind(benchmark, prepare):
     entries = 2 * RANKS * MILLION // CHUNK if prepare is a_million_tokens else MILLION
     config = {"tiers": [{"type": "cpu", "size": (entries + 64) * 4096, "prefault": False}]}
     with ServerProcess(config) as server, kvplug.Cache(server.config) as busy, kvplug.Cache(server.config) as other:
@@ -65,4 +66,4 @@ def test_a_short_lookup_behind(benchmark, report, prepare):
                 running.result()
 
         benchmark.pedantic(look_up_during_the_job, rounds=1)
-    report("the longest of {count} waited for {most:.1f} ms (target: 20 ms)", count=len(waits), most=max(waits))
+    check(f"the longest of {len(waits)} waits, in ms of the server's CPU", max(waits), at_most=20)

@@ -16,6 +16,7 @@ import pytest
 import stores
 import torch
 import zmq
+from targets import check
 
 import kvplug
 from kvplug.connector import Scheduler
@@ -89,7 +90,9 @@ def test_32k_tokens(against_floor, engine, watched):
 
         try:
             work = lambda: hits.append(model.lookup(model.keys(tokens)))  # noqa: E731
-            against_floor(work, floor, between=settle, floor_name="packing, hashing and one echo", rounds=1000)
+            against_floor(
+                work, floor, between=settle, floor_name="packing, hashing and one echo", rounds=1000, at_most=2
+            )
         finally:
             echo.kill()
 
@@ -123,14 +126,10 @@ def test_128k_tokens_on_8_ranks_in_a_large_index(benchmark, report, engine):
 
     benchmark.pedantic(look_up_in_both, rounds=500)
     small, large = (seconds for *_, seconds in indexes.values())
-    report(
-        "1,024,000 entries: median {median:.1f} ms, p99 {p99:.1f} ms, {size:.0f} bytes an entry; "
-        "{growth:.2f}x the time with a tenth of them",
-        median=statistics.median(large) * 1e3,
-        p99=statistics.quantiles(large, n=100)[98] * 1e3,
-        size=bytes_an_entry,
-        growth=statistics.median(large) / statistics.median(small),
-    )
+    report("1,024,000 entries: median {median:.1f} ms", median=statistics.median(large) * 1e3)
+    check("p99 in ms", statistics.quantiles(large, n=100)[98] * 1e3, at_most=20)
+    check("the server's bytes for each entry", bytes_an_entry, at_most=400)
+    check("time against a tenth of the entries", statistics.median(large) / statistics.median(small), at_most=1.5)
 
 
 def test_a_slow_tier_costs_the_scheduler_nothing(against_floor, tmp_path):

@@ -69,7 +69,7 @@ class BareClient:
 def against_the_bare_client(against_floor, cleanup, store, chunk_bytes, operation):
     bare = cleanup.enter_context(closing(BareClient(store, chunk_bytes)))
 
-    def measure(write, read, between):
+    def measure(write, read, between, **target):
         def between_rounds():
             between()
             if operation == "write":
@@ -77,7 +77,13 @@ def against_the_bare_client(against_floor, cleanup, store, chunk_bytes, operatio
 
         work, floor = (write, bare.write) if operation == "write" else (read, bare.read)
         against_floor(
-            work, floor, floor_name="the bare client", nbytes=TOTAL_BYTES, rounds=ROUNDS, between=between_rounds
+            work,
+            floor,
+            floor_name="the bare client",
+            nbytes=TOTAL_BYTES,
+            rounds=ROUNDS,
+            between=between_rounds,
+            **target,
         )
 
     return measure
@@ -102,7 +108,7 @@ def test_the_tier_alone(against_the_bare_client, cleanup, store, chunk_bytes, op
         assert all(map(all, threads.map(tier.read, keys, values)))
 
     write()
-    against_the_bare_client(write, read, lambda: operation == "write" and tier.clear(b""))
+    against_the_bare_client(write, read, lambda: operation == "write" and tier.clear(b""), at_least=0.9)
 
 
 def test_through_the_front_door(against_the_bare_client, cleanup, store, chunk_bytes, operation):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from mock_s3 import MockS3
 from queueing import QueueingEngine
+from targets import check
 
 import kvplug
 from kvplug.testing import MockEngine, MockGroup, MockRequest, MockTier, wait_until
@@ -80,7 +81,8 @@ def test_hits_a_second(benchmark, report, tier, load, faults, chunks, pool, capa
     with open_cache(tier, pool) as cache:
         model = eight_ranks(cache, chunks)[0]
         rate = benchmark.pedantic(offer, rounds=1)
-    report("{share:.2f}x the tier's capacity ({rate:.1f} whole hits a second)", share=rate / capacity, rate=rate)
+    report("{rate:.1f} whole hits a second", rate=rate)
+    check("hits against the tier's capacity", rate / capacity, at_least=0.75)
 
 
 @pytest.mark.parametrize("step", [None, 32], ids=["at once", "in steps"])
@@ -92,11 +94,12 @@ def test_stores_outrun_the_tier(benchmark, report, tier, step):
         benchmark.pedantic(lambda: [store(models, keys, step) or time.sleep(0.02) for keys in prompts], rounds=1)
         cache.flush()
         usable, reached = usable_share(tier, models, prompts), len(tier.stored()) / (200 * 16 * RANKS)
-    report("{usable:.0%} usable, of the {reached:.0%} that reached the tier", usable=usable, reached=reached)
+    report("{reached:.0%} of the chunks reached the tier", reached=reached)
+    check("the share of the tier's chunks that a hit can use", usable, at_least=0.9)
 
 
 @pytest.mark.parametrize("fault", ["hang", "raise"])
-def test_a_stall_of_eight_seconds(benchmark, report, tier, fault):
+def test_a_stall_of_eight_seconds(benchmark, tier, fault):
     """Twice as much is stored meanwhile as the pool holds."""
     with open_cache(tier, 40 * 16 * RANKS) as cache:
         models = eight_ranks(cache, 16)
@@ -118,15 +121,12 @@ def test_a_stall_of_eight_seconds(benchmark, report, tier, fault):
         for keys in prompts:
             with models[0].lookup(keys, seconds=0) as hit:
                 pooled.update(bytes(key) for model in models for key in model.chunk_keys(keys)[: hit.tokens // 8])
-    report(
-        "{share:.1%} of the {chunks} chunks in the pool reached it",
-        share=len(pooled & tier.stored()) / len(pooled),
-        chunks=len(pooled),
-    )
+    share = len(pooled & tier.stored()) / len(pooled)
+    check(f"the share of the pool's {len(pooled)} chunks that reached the tier", share, at_least=1)
 
 
 @pytest.mark.parametrize("groups", [[MockGroup()], [MockGroup(), MockGroup("w", window=24)]], ids=["full", "windowed"])
-def test_a_burst_of_500(benchmark, report, tier, groups):
+def test_a_burst_of_500(benchmark, tier, groups):
     lengths = random.Random(0).choices([1, 2, 3, 5, 8, 20], k=500)
     requests = [MockRequest(range(8 * chunks + 1), salt=str(number)) for number, chunks in enumerate(lengths)]
     with open_cache(tier, 4096) as cache:
@@ -137,10 +137,10 @@ def test_a_burst_of_500(benchmark, report, tier, groups):
     with open_cache(tier, 40 * RANKS) as cache:
         queueing = QueueingEngine(MockEngine(cache, groups=groups, tp_size=RANKS))
         loaded = benchmark.pedantic(lambda: queueing.burst(requests, seconds=200), rounds=1)
-    report("{share:.1%} of the stored tokens loaded", share=sum(loaded) / (8 * sum(lengths)))
+    check("the share of the stored tokens that loaded", sum(loaded) / (8 * sum(lengths)), at_least=0.9)
 
 
-def test_a_miss_of_128k_tokens_in_s3(benchmark, report, monkeypatch):
+def test_a_miss_of_128k_tokens_in_s3(benchmark, monkeypatch):
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "test")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
@@ -149,5 +149,5 @@ def test_a_miss_of_128k_tokens_in_s3(benchmark, report, monkeypatch):
         model = eight_ranks(cache, 32, 128)[0]
         before = len(store.requests)
         benchmark.pedantic(lambda: model.lookup(model.keys([1] * 131072)).release(), rounds=1)
-        report("{requests} requests", requests=len(store.requests) - before)
+        check("requests to S3", len(store.requests) - before, at_most=64)
     store.close()

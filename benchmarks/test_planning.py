@@ -6,6 +6,7 @@ from statistics import median
 
 import pytest
 import torch
+from targets import check
 
 import kvplug
 from kvplug.client.copiers.native import CpuCopier
@@ -40,6 +41,5 @@ def test_planning_a_load(benchmark, report, monkeypatch, through):
 
         benchmark.pedantic(load, rounds=51)
     share = median(seconds) / (BLOCKS * LAYERS * FRAGMENT_BYTES / 50e9)
-    report(
-        "{time:.2f} ms, {share:.1%} of the time that its bytes need at 50 GB/s", time=median(seconds) * 1e3, share=share
-    )
+    report("{time:.2f} ms", time=median(seconds) * 1e3)
+    check("time against what its bytes need at 50 GB/s", share, at_most=0.05)

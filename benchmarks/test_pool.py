@@ -5,6 +5,8 @@ import statistics
 import time
 from contextlib import closing
 
+from targets import check
+
 from kvplug._native import create_sealed_memory
 from kvplug.builtin.cpu.mapping import PoolMapping
 from kvplug.testing import wait_until
@@ -35,4 +37,5 @@ def test_two_threads_against_one(benchmark, report):
 
     benchmark.pedantic(one_round, rounds=7)
     one, two = map(statistics.median, seconds.values())
-    report("{ratio:.2f}x the speed ({two:.2f} and {one:.2f} s; target: 1.6x)", ratio=one / two, one=one, two=two)
+    report("{two:.2f} s on two threads, and {one:.2f} s on one", one=one, two=two)
+    check("speed against one thread", one / two, at_least=1.6)

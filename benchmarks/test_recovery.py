@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from targets import check
 
 import kvplug
 from kvplug.testing import MockEngine, MockRequest, ServerProcess, wait_until
@@ -21,10 +22,10 @@ sys.stdin.read()
 
 
 @pytest.fixture
-def worst(benchmark, report):
-    def worst(work, setup):
+def worst(benchmark):
+    def worst(work, setup, at_most):
         benchmark.pedantic(work, setup=setup, rounds=5)
-        report("{seconds:.3f} s", seconds=benchmark.stats.stats.max)
+        check("seconds", benchmark.stats.stats.max, at_most=at_most)
 
     return worst
 
@@ -38,7 +39,7 @@ def test_from_start_to_first_answer(worst, size):
             with kvplug.Cache(server.config) as cache:
                 cache.status()
 
-        worst(start, setup=lambda: server.stop(signal.SIGKILL) and None)
+        worst(start, setup=lambda: server.stop(signal.SIGKILL) and None, at_most=1)
 
 
 def test_from_killing_and_restarting_the_server_to_a_hit(worst):
@@ -50,7 +51,7 @@ def test_from_killing_and_restarting_the_server_to_a_hit(worst):
             server.start()
             wait_until(lambda: engine.save(REQUEST) and engine.load(REQUEST))
 
-        worst(restart, setup=None)
+        worst(restart, setup=None, at_most=2)
 
 
 def test_from_killing_a_client_to_the_end_of_its_lease(worst):
@@ -66,4 +67,4 @@ def test_from_killing_a_client_to_the_end_of_its_lease(worst):
                 client.kill()
                 wait_until(lambda: not cache.status().leases)
 
-        worst(kill, setup=hold)
+        worst(kill, setup=hold, at_most=1)

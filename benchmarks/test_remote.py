@@ -75,6 +75,7 @@ def test_against_the_bare_client(against_floor, monkeypatch, kind, bare, operati
                 remove()
 
         write("kept"), floor(put)
+        work = locals()[operation]
         against_floor(
-            locals()[operation], floor, floor_name="the bare client", nbytes=kv.nbytes, rounds=9, between=forget
+            work, floor, floor_name="the bare client", nbytes=kv.nbytes, rounds=9, between=forget, at_least=0.8
         )

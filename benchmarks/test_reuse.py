@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import workloads
+from targets import check
 
 import kvplug
 from kvplug.cli.simulate.replay import through_service
@@ -23,12 +24,16 @@ def real_trace():
 
 @pytest.fixture
 def compare(benchmark, report):
-    def compare(trace, sizes):
-        def ratio(size):
-            reuse, lru = (sum(through_service(trace, size, policy)) for policy in ("reuse", "lru"))
-            return f"{reuse / lru:.3f}x" if lru else f"{reuse:,} hits against none"
+    def compare(trace, targets):
+        def at_every_size():
+            for size, target in targets.items():
+                reuse, lru = (sum(through_service(trace, size, policy)) for policy in ("reuse", "lru"))
+                if lru:
+                    check(f"hits against LRU's at {size:,} blocks", reuse / lru, at_least=target)
+                else:
+                    report(f"{reuse:,} hits against none at {size:,} blocks")
 
-        report(", ".join(benchmark.pedantic(lambda: [f"{ratio(size)} at {size:,}" for size in sizes])))
+        benchmark.pedantic(at_every_size)
 
     return compare
 
@@ -36,17 +41,19 @@ def compare(benchmark, report):
 @pytest.mark.parametrize("name", workloads.WORKLOADS)
 def test_generated(compare, name):
     requests = workloads.generate(name, seed=1)
-    compare(Trace(requests, len({block for ids in requests for block in ids}), 512), [100, 300, 1000, 3000])
+    trace = Trace(requests, len({block for ids in requests for block in ids}), 512)
+    compare(trace, dict.fromkeys([100, 300, 1000, 3000], 0.99))
 
 
 @pytest.mark.parametrize("part", ["whole", "second half"])
 def test_real(compare, real_trace, part):
     skipped = len(real_trace.requests) // 2 if part == "second half" else 0
-    compare(replace(real_trace, requests=real_trace.requests[skipped:]), [100, 300, 1000, 3000, 10_000, 30_000])
+    targets = {100: 0.99, 300: 0.99, 1000: 1.5, 3000: 1.5, 10_000: 0.99, 30_000: 0.99}
+    compare(replace(real_trace, requests=real_trace.requests[skipped:]), targets)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_real_through_a_server(benchmark, report, real_trace, ranks):
+def test_real_through_a_server(benchmark, real_trace, ranks):
     config = {"tiers": [{"type": "cpu", "size": 1000 * ranks * 4096}], "eviction": "reuse", "chunk_tokens": 1}
     with ServerProcess(config) as server, kvplug.Cache(server.config) as cache:
         kv = kvplug.PagedKV([torch.zeros(4096, 1)], block_size=1)
@@ -64,4 +71,4 @@ def test_real_through_a_server(benchmark, report, real_trace, ranks):
 
         benchmark.pedantic(replay)
         ratio = cache.status().counters.hit_tokens / sum(through_service(real_trace, 1000, "reuse"))
-    report("{ratio:.3f}x the simulator's hits", ratio=ratio)
+    check("hits against the simulator's", ratio, at_least=0.98, at_most=1.02)

@@ -10,6 +10,7 @@ import documents
 import pytest
 import torch
 import transformers
+from targets import check
 
 import kvplug
 from kvplug_transformers import CachedGenerator
@@ -67,8 +68,8 @@ def test_the_first_token(benchmark, report, model, tokenizer):
         benchmark.pedantic(lambda: generate(generator, tokens, segments=segments), setup=cold, rounds=5)
         assert generator.reused_tokens == generator.approximate_tokens == sum(map(len, texts)) - 4 * 16
     ours, floor = benchmark.stats.stats.median, statistics.median(cold_seconds)
-    text = "{sooner:.1f}x sooner than cold (target: 4x; {ours:.2f} and {cold:.2f} s for {tokens} tokens)"
-    report(text, sooner=floor / ours, ours=ours, cold=floor, tokens=len(tokens))
+    report("{ours:.2f} s, and {cold:.2f} s cold, for {tokens} tokens", ours=ours, cold=floor, tokens=len(tokens))
+    check("times sooner than cold", floor / ours, at_least=4)
 
 
 @pytest.fixture(scope="module")
@@ -131,16 +132,20 @@ def test_quality(benchmark, report, model, tokenizer, full_prefill, kind, recomp
         for each in (exact, blended)
     )
     exact, blended = (torch.cat(each).log_softmax(-1) for each in (exact, blended))
-    target = "published, not promised" if alike else "target: a KL of at most 0.05, and at most 2 lost"
+    kl = float((exact.exp() * (exact - blended)).sum(-1).mean())
+    lost = sum(before and not after for before, after in zip(was_right, is_right, strict=True))
     report(
         "KL {kl:.3f}, top-1 {agreement:.0%}; {right} of {questions} right, and {right_exact} after a full prefill "
-        f"({{lost}} lost, {{gained}} gained); {{computed:.0%}} of the prompt computed ({target})",
-        kl=float((exact.exp() * (exact - blended)).sum(-1).mean()),
+        "({lost} lost, {gained} gained); {computed:.0%} of the prompt computed",
+        kl=kl,
         agreement=float((exact.argmax(-1) == blended.argmax(-1)).float().mean()),
         right=sum(is_right),
         right_exact=sum(was_right),
-        lost=sum(before and not after for before, after in zip(was_right, is_right, strict=True)),
+        lost=lost,
         gained=sum(after and not before for before, after in zip(was_right, is_right, strict=True)),
         questions=len(answers),
         computed=statistics.mean(computed),
     )
+    if not alike:  # the figures for look-alike documents are published, and have no target
+        check("KL from a full prefill", kl, at_most=0.05)
+        check(f"right answers lost, of {len(answers)}", lost, at_most=2)

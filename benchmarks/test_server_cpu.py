@@ -1,13 +1,20 @@
 """The server's CPU time with eight ranks. Chunks are tiny, since the server touches no KV.
 
-It uses only the public API, so `pytest benchmarks/test_server_cpu.py` also measures another release.
+It uses only the public API, so it can also measure the first release: set KVPLUG_RELEASE_PYTHON to a Python that has
+that release and pytest.
 """
 
+import os
 import random
+import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import median
 
+import pytest
 import torch
+from targets import check
 
 import kvplug
 from kvplug.testing import ServerProcess, wait_until
@@ -64,9 +71,25 @@ def test_a_request(benchmark, report):
     lengths = 2048, 16384, 102_400, 1_024_000
     costs = benchmark.pedantic(lambda: [cost_of_a_request(tokens) for tokens in lengths], rounds=1)
     listed = ", ".join(f"{cost:.1f} ms at {tokens:,} tokens" for tokens, cost in zip(lengths, costs, strict=True))
-    report(
-        "{listed}; the last is {growth:.1f}x the one before (target: 15x)", listed=listed, growth=costs[3] / costs[2]
-    )
+    report(listed)
+    check("CPU time at a million tokens, against 100k", costs[3] / costs[2], at_most=15)
+
+
+@pytest.mark.parametrize(("tokens", "target"), [(2048, 1.5), (16384, 2), (102_400, 5)])
+def test_a_request_beside_the_first_release(benchmark, report, tmp_path, tokens, target):
+    if not (release := os.environ.get("KVPLUG_RELEASE_PYTHON")):
+        pytest.skip("set KVPLUG_RELEASE_PYTHON to a Python that has the first release")
+    costs = {"ours": [], "theirs": []}
+
+    def one_round():
+        for name, python in ("ours", sys.executable), ("theirs", release):
+            # Outside the checkout, or the release's server would import this kvplug.
+            costs[name].append(float(subprocess.check_output([python, __file__, str(tokens)], cwd=tmp_path)))
+
+    benchmark.pedantic(one_round, rounds=3)
+    ours, theirs = map(median, costs.values())
+    report("{ours:.1f} ms, and {theirs:.1f} ms in the first release", ours=ours, theirs=theirs)
+    check("the first release's CPU time against ours", theirs / ours, at_least=target)
 
 
 def test_saving_one_more_chunk(benchmark, report):
@@ -87,5 +110,9 @@ def test_saving_one_more_chunk(benchmark, report):
 
         benchmark.pedantic(one_round, rounds=rounds)
     short, long = costs.values()
-    text = "{short:.2f} ms after 2k tokens and {long:.2f} ms after 128k: {growth:.2f}x (target: 2x)"
-    report(text, short=short, long=long, growth=long / short)
+    report("{short:.2f} ms after 2k tokens and {long:.2f} ms after 128k", short=short, long=long)
+    check("CPU time after 128k tokens, against 2k", long / short, at_most=2)
+
+
+if __name__ == "__main__":
+    print(cost_of_a_request(int(sys.argv[1])))

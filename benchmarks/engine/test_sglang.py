@@ -13,6 +13,7 @@ import pytest
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheFile
 from sglang_pools import attach, mha_pool, publish_arguments, slots, storage_config
+from targets import check
 
 import kvplug
 from kvplug.testing import ServerProcess, wait_until
@@ -67,4 +68,6 @@ def test_a_batch(layout, tmp_path):
     shutil.rmtree(tmp_path)
     for name, rounds in seconds.items():
         ours, floor = median(rounds[2:]), median(seconds["memcpy"][2:])
-        print(f"\n{name}: {floor / ours:.2f}x the speed of memcpy ({NBYTES / ours / 1e9:.1f} GB/s)", end="")
+        print(f"{name}: {floor / ours:.2f}x the speed of memcpy ({NBYTES / ours / 1e9:.1f} GB/s)")
+        if name.startswith("kvplug"):
+            check(f"{name}: speed against memcpy", floor / ours, at_least=0.8)

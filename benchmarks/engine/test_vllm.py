@@ -5,6 +5,7 @@ from collections import defaultdict
 from statistics import fmean, median
 
 import pytest
+from targets import check
 from vllm_process import SMOL, Offline, generate, prompt, transfer
 from vllm_standin import StandIn
 
@@ -35,9 +36,8 @@ def test_first_token(engines):
         ours.append(plugged.call(timed, [prompt(2060)], 1))
     assert {cached for _, cached in own + ours} == {2048}
     own, ours = (median(seconds for seconds, _ in rounds) for rounds in (own, ours))
-    print(
-        f"\n{ours / own:.2f}x the time of vLLM's own hit ({ours * 1e3:.0f} and {own * 1e3:.0f} ms; cold {cold:.1f} s)"
-    )
+    print(f"\n{ours * 1e3:.0f} ms, {own * 1e3:.0f} ms after vLLM's own hit, and {cold:.1f} s cold")
+    check("time against vLLM's own hit", ours / own, at_most=1.1)
 
 
 def test_throughput_with_nothing_to_reuse(engines):
@@ -48,7 +48,8 @@ def test_throughput_with_nothing_to_reuse(engines):
         results = {engine: engine.call(timed, prompts, 8) for engine in order}
         assert not any(cached for _, cached in results.values())
         ratios.append(results[engines[0]][0] / results[engines[1]][0])
-    print(f"\n{median(ratios):.3f}x the throughput with no connector ({min(ratios):.3f} to {max(ratios):.3f})")
+    print(f"\nThe rounds range from {min(ratios):.3f}x to {max(ratios):.3f}x")
+    check("throughput against no connector", median(ratios), at_least=0.97)
 
 
 def test_hooks_with_256_requests_decoding():
@@ -86,5 +87,5 @@ def test_hooks_with_256_requests_decoding():
             plugged.step()
         assert len(plugged.scheduler.running) == 256
     own, scheduler, worker = fmean(spent["own"]), sum(spent["scheduler"]) / steps, fmean(spent["worker"])
-    figures = f"scheduler {scheduler * 1e6:.0f} µs, worker {worker * 1e6:.0f} µs, schedule() {own * 1e6:.0f} µs"
-    print(f"\n{(scheduler + worker) / own:.2f}x the time of vLLM's own schedule() ({figures})")
+    print(f"\nscheduler {scheduler * 1e6:.0f} µs, worker {worker * 1e6:.0f} µs, schedule() {own * 1e6:.0f} µs")
+    check("time against vLLM's own schedule()", (scheduler + worker) / own, at_most=0.5)

@@ -5,6 +5,7 @@ import time
 from statistics import median
 
 import pytest
+from targets import check
 from vllm_process import Offline, arguments, generate, prompt, transfer
 
 from kvplug.testing import MockTier
@@ -37,7 +38,8 @@ def test_a_burst_from_disk(tmp_path, monkeypatch, model, ranks):
     assert all(ours.tokens == theirs.tokens for burst in bursts for ours, theirs in zip(burst, cold, strict=True))
     worst = min(sum(answer.cached for answer in burst) for burst in bursts)
     on_disk = sum(file.stat().st_size for file in tmp_path.rglob("*")) / (24 << 20)
-    print(f"\n{worst / singly:.1%} of the {singly} tokens that load one by one; the disk has {on_disk:.0f}x the pool")
+    print(f"\nThe disk has {on_disk:.0f}x the pool")
+    check(f"the share that loads of the {singly} tokens that load one by one", worst / singly, at_least=0.9)
 
 
 @pytest.mark.parametrize("faults", [{"read": 2.0}, {"contains": 1.0, "read": 1.0}], ids=["reads", "probes and reads"])
@@ -53,6 +55,7 @@ def test_a_tier_far_slower_than_prefill(tmp_path, faults):
         tier.misbehave()
     own, ours = ([seconds for seconds, _ in column] for column in zip(*rounds, strict=True))
     print(
-        f"\n{median(ours) / median(own):.2f}x the time with no connector ({median(ours) * 1e3:.0f} and "
-        f"{median(own) * 1e3:.0f} ms; the slowest {max(ours) * 1e3:.0f} and {max(own) * 1e3:.0f} ms)"
+        f"\n{median(ours) * 1e3:.0f} ms, and {median(own) * 1e3:.0f} ms with no connector; "
+        f"the slowest {max(ours) * 1e3:.0f} and {max(own) * 1e3:.0f} ms"
     )
+    check("time against no connector", median(ours) / median(own), at_most=1.15)

@@ -8,6 +8,7 @@ import pytest
 import transformers
 import vllm_inside as inside
 import vllm_late_copier as late
+from targets import check
 from vllm_process import SMOL, Offline, generate, prompt, transfer
 
 SETTINGS = {
@@ -51,7 +52,8 @@ def test_four_documents_in_a_new_order(engine):
             rounds.append(engine.call(first_token, tokens + question, **options))
     assert [cached for _, cached in cold + ours] == [0] * 3 + [sum(map(len, texts)) - 4 * 16] * 3
     cold, ours = (median(seconds for seconds, _ in rounds) for rounds in (cold, ours))
-    print(f"\n{cold / ours:.1f}x sooner than cold (target: 4x; {ours:.2f} and {cold:.2f} s for {len(tokens)} tokens)")
+    print(f"\n{ours:.2f} s, and {cold:.2f} s cold, for {len(tokens)} tokens")
+    check("times sooner than cold", cold / ours, at_least=4)
 
 
 def test_a_copy_as_slow_as_the_compute(engine):
@@ -75,4 +77,5 @@ def test_a_copy_as_slow_as_the_compute(engine):
         compute = seconds()
         by_layer.append(seconds(seconds=compute) / compute)
         whole.append(seconds(inside.load_whole, seconds=compute) / compute)
-    print(f"\n{median(by_layer):.2f}x the longer of the two (target: 1.2x), and {median(whole):.2f}x if loaded whole")
+    print(f"\nLoaded whole, it takes {median(whole):.2f}x the longer of copy and compute")
+    check("time by layer, against the longer of copy and compute", median(by_layer), at_most=1.2)

@@ -20,12 +20,18 @@ from statistics import median
 import torch
 import zmq
 from sides import BLOCK_TOKENS, CHUNK_TOKENS, KVPlug, LMCache
+from targets import check, exit_status
 
 from kvplug.testing import wait_until
 
 LLAMA_8B, TINY = (32, 8, 128), (2, 1, 8)
 LIMIT, SEEDS = "limit", itertools.count()
 ECHO = "import sys, zmq\ns = zmq.Context().socket(zmq.REP)\ns.bind(sys.argv[1])\nwhile True: s.send(s.recv())"
+
+BACK_TO_BACK, AFTER_IDLING = "Lookup of 32k tokens, back to back", "The same, after 10 ms of idling"
+# The least lead over LMCache, for the rows that have a target.
+TARGETS = {BACK_TO_BACK: 10, AFTER_IDLING: 6, "Store, 1 thread": 2.5, "Retrieve, 1 thread": 2.5, "Server ready": 5}
+LEADS = {}
 
 
 class KV:
@@ -65,6 +71,7 @@ class Clock:
 def report(row, costs, unit, convert):
     ours, limit = costs["kvplug"], costs.get(LIMIT)
     best, mode = min((cost, name) for name, cost in costs.items() if name.startswith("LMCache"))
+    LEADS[row] = best / ours
     cells = [f"{convert(cost):.3g} {unit}" if cost else "" for cost in (ours, best, limit)]
     print(
         f"| {row} | {' | '.join(cells)} | {best / ours:.1f}x | {mode.removeprefix('LMCache').strip(' ()')} |",
@@ -108,7 +115,7 @@ def lookup():
             side.lookup(prompt)
             side.retrieve(prompt)
             kv.check_and_wipe()
-        rows = {"Lookup of 32k tokens, back to back": 0.0, "The same, after 10 ms of idling": 0.01}
+        rows = {BACK_TO_BACK: 0.0, AFTER_IDLING: 0.01}
         for _, (row, pause), side, _ in itertools.product(range(20), rows.items(), [*sides, None], range(20)):
             if side:
                 assert clock.time(row, side.name, side.lookup, prompt) == len(prompt)
@@ -224,4 +231,8 @@ if __name__ == "__main__":
     print("| | kvplug | LMCache | The machine's limit | kvplug's lead | LMCache's mode |\n|---|---|---|---|---|---|")
     for part in sys.argv[1:] or ("lookup", "copies", "disk", "start"):
         {"lookup": lookup, "copies": copies, "disk": disk, "start": start}[part]()
-    print("\nBoth ran on a CPU. LMCache's tuned path is CUDA, which was not measured.")
+    print("\nBoth ran on a CPU. LMCache's tuned path is CUDA, which was not measured.\n")
+    for row, target in TARGETS.items():
+        if row in LEADS or not sys.argv[1:]:
+            check(f"{row}: kvplug's lead", LEADS[row], at_least=target)
+    sys.exit(exit_status())
