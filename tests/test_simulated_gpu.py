@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +17,17 @@ WAITS = [
     for number, line in enumerate(path.read_text().splitlines(), 1)
     if re.search(r"cuda\w*(Wait\w*|Synchronize)\(", line)
 ]
+BY_LAYER = "test_layers.py::test_each_layer_is_there_for_the_engines_next_kernel[layer outermost-pinned-dma]"
+STORE = "test_executors.py::test_a_store_waits_for_the_engine_and_is_over_when_it_returns[dma]"
+# What each of the waits is for, in their order, and the case that shows it.
+CASES = {
+    "the engine's work, on the host": STORE,
+    "the engine's work, in the stream": BY_LAYER,
+    "the copies before a failure": "test_faults.py::test_what_was_queued_before_a_failure_does_not_land_later",
+    "a slice": STORE,
+    "the checksum": "test_executors.py::test_the_checksum_on_the_device_is_the_hosts[1]",
+    "a layer": BY_LAYER,
+}
 pytestmark = pytest.mark.xdist_group("simulated build")
 
 
@@ -33,14 +43,14 @@ def test_all_cases_pass():
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("wait", WAITS)
-def test_a_case_fails_without_this_wait(wait):
-    assert len(WAITS) == 6
-    cases = "engines_earlier_writes or is_over_when or does_not_land_later or checksum_on_the_device"
-    cases += " or each_layer_is_there"
-    result = run("--simulated", "-k", cases, "--exitfirst", KVPLUG_SIM_REMOVE=wait)
-    # A copy that runs late may also land in memory that has been freed.
-    assert "1 failed" in result.stdout or result.returncode == -signal.SIGSEGV, result.stdout + result.stderr
+@pytest.mark.parametrize(("wait", "case"), list(zip(WAITS, CASES.values(), strict=True)), ids=list(CASES))
+def test_the_bytes_are_wrong_without_the_wait_for(wait, case):
+    """A crash, a timeout or any other failure does not show that the wait is needed."""
+    result = run("--simulated", "--tb=line", case, KVPLUG_SIM_REMOVE=wait)
+    output = result.stdout + result.stderr
+    assert result.returncode == pytest.ExitCode.TESTS_FAILED, output
+    assert "AssertionError: wrong bytes" in result.stdout, output
+    assert re.search(r"^1 failed in ", result.stdout, re.MULTILINE), output
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")

@@ -39,7 +39,9 @@ def gpu(request, monkeypatch):
 
     gpu = SimulatedGpu(monkeypatch, seed=zlib.crc32(request.node.name.encode()))
     yield gpu
-    assert gpu.count("contexts") == 0b10 or "another_device" in request.node.name, "a context was made on GPU 0"
+    contexts = gpu.count("contexts")
+    gpu.cuda.sim_reset(0)  # drops the copies that a failed test left queued, which would land in freed memory
+    assert contexts == 0b10 or "another_device" in request.node.name, "a context was made on GPU 0"
 
 
 @pytest.fixture

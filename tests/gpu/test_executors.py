@@ -134,7 +134,7 @@ def test_a_store_waits_for_the_engine_and_is_over_when_it_returns(gpu, way):
     move(way, kv, [0, 1], to_host=True)
     tensor.copy_(later)
     move(way, kv, [2, 3], to_host=False)
-    assert torch.equal(gpu.read(tensor)[2:], gpu.read(computed)[:2])
+    assert torch.equal(gpu.read(tensor)[2:], gpu.read(computed)[:2]), "wrong bytes"
 
 
 def test_a_load_follows_the_engines_earlier_writes_to_its_blocks(gpu, way):
@@ -152,7 +152,8 @@ def test_the_checksum_on_the_device_is_the_hosts(gpu, length):
     buffer = own.buffer(length, on_device=True)
     Copy(own, kvplug.PagedKV(tensor, 1), [0], True, own.fence()).run(buffer.memory, [[(0, length)]])
     expected = _native.checksum([bytes(gpu.read(tensor)[0].tolist())])
-    assert (buffer.view, own.checksum(buffer, length, to_host=False)) == (None, expected)
+    assert buffer.view is None
+    assert own.checksum(buffer, length, to_host=False) == expected, "wrong bytes"
 
 
 def test_pinning_and_copies_do_not_break_a_graph_capture(gpu, open_cache, monkeypatch):

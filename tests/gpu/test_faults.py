@@ -28,7 +28,7 @@ def test_what_was_queued_before_a_failure_does_not_land_later(gpu):
         copy.run(host, [[(0, 3 * 4096)]])
     tensor.fill_(7)  # a new owner
     gpu.cuda.sim_run_all()
-    assert (tensor == 7).all()
+    assert (tensor == 7).all(), "wrong bytes"
     assert gpu.cuda.cudaGetLastError() == 0
 
 

@@ -36,7 +36,7 @@ def test_each_layer_is_there_for_the_engines_next_kernel(gpu, open_cache, monkey
         load = model.retrieve(hit, TARGETS, by_layer=True)
         for name, layer in enumerate(layers):
             assert load.wait_layer(name)
-            assert torch.equal(gpu.read(layer)[TARGETS], expected[name])
+            assert torch.equal(gpu.read(layer)[TARGETS], expected[name]), "wrong bytes"
     assert load.result().tokens == 8
 
 
