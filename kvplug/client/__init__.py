@@ -1,1 +1,1 @@
-"""The front door, and the copies behind it."""
+"""The Python API (`Cache`, `Model`, `PagedKV`), and the code that copies KV between an engine and the pool."""

@@ -24,19 +24,22 @@ T = TypeVar("T")
 
 
 class ForeignKeys(NamedTuple):
-    """What is known of a prompt that was hashed in another process."""
+    """The digests and the tenant of a prompt that was hashed in another process."""
 
     digests: Sequence[bytes]
     tenant: str
 
 
 PromptKeys: TypeAlias = Keys | ForeignKeys
-"""Both begin at the prompt's first chunk."""
+"""Both kinds of keys begin at the prompt's first chunk."""
 
 
 @dataclass(frozen=True)
 class Binding:
-    """Every method is called on the engine's thread, raises at once for bad blocks, and waits for no copy."""
+    """A session together with the engine's memory.
+
+    Every method is called on the engine's thread, raises at once for bad blocks, and never waits for a copy.
+    """
 
     session: Session
     sources: Mapping[str, Source]
@@ -58,7 +61,7 @@ class Binding:
         group_starts: Mapping[str, int] | None = None,
         by_layer: bool = False,
     ) -> SafeFuture[Loaded]:
-        """Loads the tokens [start, end) of a hit. Without `hold`, another process holds that hit."""
+        """Loads the tokens [start, end) of a hit. `hold` is None if another process, the scheduler, holds the hit."""
         tables = self.tables(blocks, end)
         for group, table in tables.items():
             table.engine_end = end + tail_tokens if tail_tokens else 0
@@ -67,7 +70,8 @@ class Binding:
             raise InputError("to load by layer, name the layers: give each PagedKV a mapping of tensors, or `layers`")
 
         def count(loaded: Loaded, _: Sources) -> None:
-            if hold:  # else the process that holds the hit counts it, once all ranks have reported
+            # Otherwise the process that holds the hit counts the load, once all ranks have reported.
+            if hold:
                 self._count(hold.sources.tokens_by_tier(loaded.start, loaded.end, self.session.chunk_tokens))
 
         return self._begin(RetrieveByLayer if by_layer else Retrieve, keys, tables, start, end, hold, count)
@@ -83,13 +87,13 @@ class Binding:
         return self._begin(Get, keys, tables, 0, keys.tokens, on_result=count if is_counted else None)
 
     def fenced(self) -> "Binding":
-        """For another thread: its copies follow the work that this thread has queued so far."""
+        """Returns a binding for use on another thread, whose copies wait for the work that this thread has queued."""
         return Binding(
             self.session, {group: replace(own, fence=own.copier.fence()) for group, own in self.sources.items()}
         )
 
     def tables(self, blocks: Blocks, tokens: int, groups: Iterable[str] | None = None) -> dict[str, BlockTable]:
-        """Checks the block lists of a prompt of `tokens` tokens."""
+        """Checks the block lists of a prompt of `tokens` tokens, and returns a table for each group."""
         self.session.check_open()
         memory = {}
         for group in self.session.registration.groups if groups is None else groups:
@@ -100,7 +104,7 @@ class Binding:
         return block_tables(memory, blocks, self.session.chunk_tokens, tokens)
 
     def _count(self, tokens_by_tier: dict[str, int]) -> None:
-        """Every rank loads the same tokens, so only the first counts them."""
+        """Counts a load. Every rank loads the same tokens, so only the first rank counts them."""
         rank = self.session.registration.rank
         if not (rank.tp or rank.pp or rank.cp):
             self.session.count_load(tokens_by_tier)
@@ -136,12 +140,12 @@ class Binding:
 
     def _queue(self, transfer: Transfer[T], hold: Hold | None) -> SafeFuture[T]:
         session, runtime = self.session, self.session.runtime
-        let_go: Callable[[], None] = hold.keep_for_a_load() if hold else lambda: None
+        unhold: Callable[[], None] = hold.keep_for_a_load() if hold else lambda: None
 
         def run() -> T | Continuation[T]:
-            result = transfer.run()  # a continuation needs nothing that is held
+            result = transfer.run()  # a continuation reads no chunk that the hold keeps
             with session.faults.contained("releasing a hit"):
-                let_go()
+                unhold()
             return result
 
         try:
@@ -150,8 +154,8 @@ class Binding:
                     session.owner.number, run, transfer.task, transfer.new_future()
                 )
         except BaseException:
-            let_go()
+            unhold()
             raise
         if hold:
-            future.when_done(lambda _: let_go())  # for when it is cancelled
+            future.when_done(lambda _: unhold())  # a cancelled transfer never calls `run`
         return future

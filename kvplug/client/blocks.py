@@ -13,26 +13,32 @@ from kvplug.core.keys import as_list
 from kvplug.core.ranges import MOST_BLOCKS, Ranges, to_ranges
 
 Blocks: TypeAlias = Iterable[Any] | Mapping[str, Iterable[Any]]
-"""A prompt's block ids from its first token on, with None for an absent block; by name if there are several groups."""
+"""A prompt's block ids from its first token on, with None for an absent block.
+
+With several groups, it is a mapping from each group's name to such a list.
+"""
 
 ChunkBlocks: TypeAlias = dict[int, list[int]]
-"""For some chunks of a prompt, by position, the block ids of one group."""
+"""Maps a chunk's position in the prompt to the ids of its blocks in one group."""
 
 _CLOBBERS = "a load would overwrite it"
 
 
 class BlockTable:
+    """One group's block ids for one prompt, checked against the size of the engine's memory."""
+
     def __init__(self, group: str, kv: PagedKV, ids: Iterable[Any], chunk_tokens: int, tokens: int) -> None:
         self._group = group
         self._layout = kv.layout
         self._chunk_tokens = chunk_tokens
         self.engine_end = 0
-        """If a tail is loaded too, where that ends. The engine has blocks only for the window before it."""
+        """Where the tail ends, if one is loaded too. The engine has blocks only for the window before that token."""
         self.group_start = 0
-        """The request needs nothing of this group before that token."""
+        """The request needs none of this group's KV before this token."""
         # The list may be longer than `tokens` need, and a `range` can be longer than memory.
         most = max(tokens // self._layout.block_size, kv.block_count) + 1
-        if isinstance(ids, range) and ids[kv.block_count :]:  # its ids are distinct, so a bad one comes early
+        # A range's ids are distinct, so one of the first `block_count + 1` is out of range.
+        if isinstance(ids, range) and ids[kv.block_count :]:
             self._checked(list(ids[: kv.block_count + 1]), kv.block_count)
         self._ids = self._checked(as_list(f"the blocks of group {group!r}", ids, most), kv.block_count)
 
@@ -40,7 +46,7 @@ class BlockTable:
         return [None if block == SKIP_BLOCK else block for block in self._ids]
 
     def to_store(self, start: int, end: int) -> ChunkBlocks:
-        """The chunks that overlap the tokens [start, end), less those with an absent block."""
+        """Returns the chunks that overlap the tokens [start, end), except those with an absent block."""
         self._require(end // self._layout.block_size, f"{end} tokens")
         positions = range(start // self._chunk_tokens, end // self._chunk_tokens)
         chunks = self._by_chunk(self._ids, positions)
@@ -55,7 +61,10 @@ class BlockTable:
         return chunks
 
     def to_load(self, start: int, end: int) -> ChunkBlocks:
-        """What takes an engine from `start` to `end`. Other blocks are skipped: other requests may share them."""
+        """Returns the blocks that an engine with `start` tokens needs in order to have `end`.
+
+        All other blocks are skipped, since other requests may share them.
+        """
         size, start = self._layout.block_size, max(start, self.group_start)
         stop = end // size
         first = min(self._layout.first_needed_token(start, max(end, self.engine_end)) // size, stop)
@@ -66,7 +75,7 @@ class BlockTable:
         return self._by_chunk(ids, self._layout.needed_chunks(start, end, self._chunk_tokens))
 
     def for_keys(self, count: int, loading: bool) -> ChunkBlocks:
-        """Without positions: each key in turn has as many blocks as a chunk stores."""
+        """Returns the blocks for `put` and `get`. The list has one chunk's blocks for each of `count` keys in turn."""
         width = self._layout.blocks_per_chunk(self._chunk_tokens)
         self._require(count * width, f"{count} keys")
         if len(self._ids) > count * width:
@@ -81,7 +90,7 @@ class BlockTable:
         return {chunk: ids[(chunk + 1) * step - width : (chunk + 1) * step] for chunk in chunks}
 
     def _checked(self, ids: list[Any], block_count: int) -> list[int]:
-        # A job names none of the blocks before its start.
+        # A connector's job has None for all the blocks before its start, so that case is made fast.
         skipped = len(list(takewhile(partial(operator.is_, None), ids)))
         rest = ids[skipped:]
         if set(map(type, rest)) == {int} and min(rest) >= 0 and max(rest) < block_count:
@@ -130,7 +139,7 @@ def block_tables(
 
 
 def as_ranges(blocks: Blocks) -> Ranges | dict[str, Ranges]:
-    """For another process, which checks them against its own memory."""
+    """Packs block lists for another process, which will check them against its own memory."""
 
     def ranges(ids: Iterable[Any]) -> Ranges:
         is_huge = isinstance(ids, range) and bool(ids[MOST_BLOCKS:])

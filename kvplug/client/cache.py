@@ -30,17 +30,21 @@ from kvplug.server.protocol import Offload, Offloaded
 
 log = logging.getLogger("kvplug")
 
-_UNLABELLED = "the first release and SGLang store no label; `clear(unlabelled=True)` removes them"
+_UNLABELLED = "the first release and some adapters store no label; `clear(unlabelled=True)` removes them"
 
 
 class Cache:
-    """A KV cache, from a mapping, the path of a file, a `Config`, or else KVPLUG_CONFIG or the defaults.
+    """A KV cache. Open one, then `register` each model whose KV it will keep.
 
-    With `server` in the config, it is that server's client. Without, it lives in this process, unless `private_server`
-    is given: then all processes that give that name and the same config share a server, which ends when they have.
-    If the config gives that server's pool no size, it is sized for `engine_kv_bytes`: the KV of all those processes.
+    `config` is a mapping, the path of a file, or a `Config`. Without it, KVPLUG_CONFIG or the defaults are used.
 
-    It and its models are safe from several threads.
+    - If the config has `server`, the cache is a client of that server.
+    - Otherwise, with `private_server`, all processes that give the same name and config share a private server. The
+      server ends when the last of them has left. If the config gives the pool no size, the size is chosen from
+      `engine_kv_bytes`, which is the size of the engine's own cache in all those processes together.
+    - With neither, the cache is embedded: the pool and the service live in this process.
+
+    A cache and its models may be used from several threads.
     """
 
     def __init__(
@@ -54,21 +58,22 @@ class Cache:
 
     @property
     def config(self) -> Config:
+        """The config in effect, including the settings that a server has decided."""
         return self._runtime.service.config
 
     @property
     def server_id(self) -> str:
-        """Equal in caches that share a pool. It changes when the server restarts, or first appears."""
+        """An id that is equal in caches that share a pool. It changes when the server restarts or first appears."""
         return self._runtime.service.id
 
     @property
     def address(self) -> str | None:
-        """Of its server, a private one included, as `kvplug status --address` takes it. None without a server."""
+        """The address of the server, private or not, for `kvplug status --address`. None for an embedded cache."""
         return self._runtime.service.address
 
     @property
     def faults(self) -> dict[str, int]:
-        """How often each thing has failed in this process. Unlike `status`, it asks no server."""
+        """How many faults of each kind this process has had. Unlike `status`, this does not ask the server."""
         return self._runtime.faults.counts()
 
     def register(
@@ -87,16 +92,26 @@ class Cache:
         set_apart: str = "",
         served_name: str = "",
     ) -> Model:
-        """Register one rank of a model. Only registrations that agree in everything but `instance` share KV.
+        """Register one rank of a model, and return the `Model` through which that rank looks up, loads and stores.
 
-        `kv` is a `PagedKV`, or a `Layout` to which memory is bound later, or several groups of either by name.
-        `revision` must change when the weights do. `settings` is whatever else changes the KV, as JSON values:
-        attention backend, quantisation, RoPE overrides, a draft model.
-        `chunk_tokens`, or else the config's, is rounded up to a multiple of `align_tokens` and of every block size.
-        `instance` names one running engine: for `offload`, and to keep apart engines that differ in layout.
-        `local_ranks` is how many of its ranks are on this host, so that the others are not reported missing.
-        `set_apart` is for `status` alone: why this engine shares no KV, if it uses tags that no other engine has.
-        `served_name` is what the engine's users call the model. It is in no key; `status` shows it, `clear` takes it.
+        These arguments enter the keys, so two engines share KV only if they agree on them:
+
+        - `name` and `engine` name the model and the program that runs it.
+        - `revision` is the version of the weights. It must change when they do.
+        - `kv` is the rank's memory, as a `PagedKV`. It may instead be a `Layout`, to which `Model.bind` adds memory
+          later. For a model with several groups, give a mapping from each group's name to one of those.
+        - `settings` is whatever else changes the KV, as JSON values: the attention backend, quantisation, RoPE
+          overrides, a draft model.
+        - `rank` is this worker's place in the engine. The default is an engine with one rank.
+        - `chunk_tokens` defaults to the config's. It is rounded up to a multiple of `align_tokens` and of every block
+          size.
+
+        These do not enter the keys:
+
+        - `instance` names one running engine. `offload` needs it, and it keeps apart engines that differ in layout.
+        - `local_ranks` is how many of the engine's ranks are on this host, so that the others are not reported missing.
+        - `set_apart` is a reason for `status` to show, if the engine shares no KV because it uses tags of its own.
+        - `served_name` is what the engine's users call the model. `status` shows it, and `clear` accepts it.
         """
         runtime = self._runtime
         runtime.check_open()
@@ -133,7 +148,10 @@ class Cache:
         self._runtime.flush()
 
     def status(self) -> Status:
-        """The service's, with this process's faults added. Raises UnavailableError while the server is away."""
+        """Return the service's status, with this process's faults added.
+
+        Raises UnavailableError if the server is unreachable.
+        """
         runtime = self._runtime
         runtime.check_open()
         refuse_in_callback()
@@ -149,13 +167,19 @@ class Cache:
         unlabelled: bool = False,
         dry_run: bool = False,
     ) -> Cleared:
-        """Remove the KV of all models or those of one stored or served name, from all tiers or one, for every client.
+        """Remove cached KV, for every client. Without arguments, everything is removed.
 
-        `tenant` is a salt: only its chunks go. The result says if chunks without a tenant's label remain, of which
-        some may be that tenant's. `unlabelled` removes those instead. A `dry_run` only counts.
+        - `model` limits the clear to the model with that stored name or served name.
+        - `tier` limits it to one tier.
+        - `tenant` is a salt, and limits it to that tenant's chunks. The result says whether chunks without a tenant's
+          label remain, since some of those may belong to the tenant.
+        - `unlabelled` limits it to the chunks without a label.
+        - `dry_run` counts the chunks, and removes nothing.
+
         Raises UnavailableError if the server does not answer, or its subclass ClearError if a tier does not confirm.
         """
-        if tenant is None:  # as the salt of a request that has none, it must not remove every tenant's chunks
+        # None is the salt of a request that has no salt, so it must not be taken to mean every tenant.
+        if tenant is None:
             raise InputError("tenant must be a salt, not None; for requests without a salt, give `unlabelled=True`")
         if unlabelled and tenant is not ...:
             raise InputError("give either `tenant` or `unlabelled`; to remove both, clear twice")
@@ -169,7 +193,7 @@ class Cache:
         return result.check()
 
     def list_chunks(self, *, model: str | None = None, tier: str | None = None) -> Listing:
-        """Count the chunks by tier, model, revision and tenant. It reads every header in the backing tiers."""
+        """Count the chunks by tier, model, revision and tenant. This reads every header in the backing tiers."""
         call = calls.ListChunks(_optional_text("model", model), _optional_text("tier", tier))
         self._runtime.check_open()
         refuse_in_callback()
@@ -185,7 +209,10 @@ class Cache:
         tags: Mapping[str, str] | None = None,
         media: Iterable[Media] = (),
     ) -> Keys:
-        """As `Model.keys`, for a process that has no model. `status` shows each model's `chunk_tokens`."""
+        """Make a prompt's keys as `Model.keys` does, in a process that has registered no model.
+
+        `status` shows each model's `chunk_tokens`.
+        """
         self._runtime.check_open()
         empty = empty_keys(self._runtime.hasher, checked_int("chunk_tokens", chunk_tokens, 1), salt, tags)
         return empty.extend(tokens, media=media)
@@ -200,9 +227,12 @@ class Cache:
         instance: str,
         seconds: float = 10,
     ) -> "Future[Offloaded]":
-        """Ask the workers of one `instance` of a model to store the blocks of `export` under `keys`, or their digests.
+        """Ask the workers of one `instance` of a model to store blocks that they have offered with `Model.export`.
 
-        This, or the future, raises UnavailableError while the server is away.
+        `export` is the name that they gave. `keys` are the prompt's keys, or their digests. After `seconds`, the future
+        is done even if some workers have not answered.
+
+        While the server is unreachable, this call or its future raises UnavailableError.
         """
         runtime = self._runtime
         runtime.check_open()
@@ -235,7 +265,7 @@ class Cache:
 
 
 def runtime_of(cache: Cache) -> Runtime:
-    """The way from a public cache to the internal API."""
+    """Gives kvplug's own code the `Runtime` behind a public cache."""
     return cache._runtime  # noqa: SLF001
 
 

@@ -15,26 +15,26 @@ T = TypeVar("T")
 _MOST_IN_ORDER = 2
 STORE_THREADS = _MOST_IN_ORDER
 LOAD_THREADS = _MOST_IN_ORDER + 2
-"""The others are for short loads, which pass long ones."""
+"""The two extra threads let short loads overtake long ones."""
 
 
 @dataclass(frozen=True)
 class Continuation(Generic[T]):
-    """What is left of some work, and is slow: the queue's next work does not wait for it."""
+    """The slow remainder of a task. It runs on a queue of its own, so that the next task need not wait for it."""
 
     work: "Callable[[], T | Continuation[T]]"
 
 
 @dataclass(eq=False)
 class Task:
-    """One piece of work's place in a queue. Through it, the work says how it may overlap with its neighbours."""
+    """A transfer's entry in a queue. The transfer uses it to say when the next one may start."""
 
     size: int = 0
-    """The bytes that it may copy."""
+    """The most bytes that the task may copy."""
     is_urgent: bool = False
-    """The engine stands still for it, so it waits only for other urgent work."""
+    """Whether the engine is blocked on this task. If so, the task waits only for other urgent tasks."""
     is_in_order: bool = True
-    """False if it has passed others."""
+    """False if the task has overtaken others."""
     holds_up_next: bool = True
     ended: threading.Event = field(default_factory=threading.Event)
     earlier_ended: threading.Event | None = None
@@ -46,18 +46,20 @@ class Task:
             self.queue.wake_a_thread()
 
     def wait_for_earlier(self) -> None:
-        """For the task that let this one start."""
+        """Waits for the end of the task that let this one start."""
         if self.earlier_ended:
             self.earlier_ended.wait()
 
 
 class CopyQueue:
-    """Starts work in order. Loads and stores have one each, so neither waits for the other.
+    """Runs transfers on a few threads, and starts them in order.
 
-    With threads to spare, a task that is at most half the size of every running one starts at once. The extension
-    then lets its copy go between the slices of theirs.
+    Loads and stores have a queue each, so that neither waits for the other. If a thread is free, a task that is at most
+    half the size of every running task starts at once. The extension then fits its copy between the slices of the
+    running copies.
 
-    Not a ThreadPoolExecutor, which refuses work once the main thread has returned, though others may still be serving.
+    A ThreadPoolExecutor would not do: it refuses work once the main thread has returned, although other threads may
+    still be serving.
     """
 
     def __init__(self, name: str, threads: int) -> None:
@@ -93,13 +95,13 @@ class CopyQueue:
         return future
 
     def drain(self, owner: object = None) -> None:
-        """Wait for what has been submitted, by one owner or by all."""
+        """Waits for the tasks submitted so far, by one owner or by all."""
         for future, its_owner in self._pending.copy().items():
             if owner in (None, its_owner):
                 future.wait()
 
     def close(self) -> None:
-        """End after what is queued."""
+        """Runs the tasks that are queued, and then ends the threads."""
         with self.changed:
             self._is_closing = True
             self.changed.notify_all()
@@ -109,7 +111,7 @@ class CopyQueue:
             queue.close()
 
     def wake_a_thread(self) -> None:
-        """The caller holds `changed`."""
+        """Wakes a thread if there is something for it to do. The caller holds `changed`."""
         if self._is_closing:
             self.changed.notify_all()
         elif self._next():
@@ -121,7 +123,7 @@ class CopyQueue:
             self.wake_a_thread()
 
     def _next(self) -> Task | None:
-        """The waiting task that may start now."""
+        """Returns a waiting task that may start now, if there is one."""
         if not self._waiting:
             return None
         if self._has_room_in_order():
@@ -138,7 +140,7 @@ class CopyQueue:
     def _serve(self) -> None:
         while taken := self._take():
             self._run(*taken)
-            # It would keep the engine's tensors alive until the next transfer.
+            # Otherwise this variable would keep the engine's tensors alive until the next transfer.
             del taken
 
     def _take(self) -> "tuple[Task, Callable[[], Any], Future[Any]] | None":

@@ -1,4 +1,4 @@
-"""Blocks that a worker lets other processes have saved."""
+"""Exports: blocks that a worker offers, so that another process can have them stored with `Cache.offload`."""
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,10 @@ BlockLists: TypeAlias = Mapping[str, list[int | None]]
 
 
 class Export:
-    """From `Model.export`. The engine must leave the blocks alone until `release` is done, or the `with` has ended."""
+    """The result of `Model.export`.
+
+    The engine must not reuse the blocks until the future of `release` is done, or the `with` block has ended.
+    """
 
     def __init__(self, exports: "Exports", held: "HeldBlocks") -> None:
         self.name = held.name
@@ -85,7 +88,7 @@ class HeldBlocks:
 
 
 class Exports:
-    """Those of one cache."""
+    """The open exports of one cache."""
 
     def __init__(self) -> None:
         self._open: dict[tuple[str, str, str], list[HeldBlocks]] = {}
@@ -112,7 +115,10 @@ class Exports:
             self.release(held)
 
     def answer(self, connection: Connection, push: OffloadPush) -> None:
-        """Runs on the thread that reads the server's replies, so it only starts the stores."""
+        """Starts the stores that an offload request asks for.
+
+        It runs on the thread that reads the server's replies, so it must not wait for them.
+        """
         with self._lock:
             ranks = list(self._open.get((push.request.model, push.request.instance, push.request.export), ()))
         refused, stores = [], {}

@@ -25,8 +25,8 @@ _SETTLED_SECONDS = 2.0
 
 
 def digests_of(paths: Sequence[Path]) -> list[str]:
-    """Raises `OSError` if a file cannot be read, or changes meanwhile."""
-    with _memory(paths) as folder:
+    """Returns each file's digest. Raises `OSError` if a file cannot be read, or changes while it is read."""
+    with _locked_digest_folder(paths) as folder:
         began, stamps = time.time(), list(map(_stamp, paths))
         notes = [folder and folder / fingerprint(stamp).hex() for stamp in stamps]
         digests = [_remembered(note) for note in notes]
@@ -50,8 +50,11 @@ def digest_of_samples(path: Path, size: int) -> str:
 
 
 @contextmanager
-def _memory(paths: Sequence[Path]) -> Iterator[Path | None]:
-    """The folder of remembered digests. Ranks take turns at one model, so that only the first reads it."""
+def _locked_digest_folder(paths: Sequence[Path]) -> Iterator[Path | None]:
+    """Yields the folder of remembered digests.
+
+    A lock for each model ensures that only the first rank reads the files.
+    """
     with ExitStack() as stack:
         folder: Path | None
         try:
@@ -66,7 +69,10 @@ def _memory(paths: Sequence[Path]) -> Iterator[Path | None]:
 
 
 def _stamp(path: Path) -> list[object]:
-    """No program can restore the time of a file's last change. The samples are for images with fixed times."""
+    """Describes a file so that any change to it shows.
+
+    No program can set a file's change time back. The samples are for container images, whose files have fixed times.
+    """
     stat = path.stat()
     samples = digest_of_samples(path, stat.st_size)
     return [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, samples]

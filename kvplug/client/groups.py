@@ -1,4 +1,4 @@
-"""The `kv` argument: one group or several, with addresses or without."""
+"""Reads the `kv` argument, which is one group or several, each with memory or with only a layout."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Source:
     kv: PagedKV
     copier: Copier
     fence: Any = None
-    """Set where the copy is asked for from another thread than the one that computed the blocks."""
+    """Set if the copy will be started by another thread than the one that computed the blocks."""
 
 
 def layouts_of(kv: KV) -> dict[str, Layout]:
@@ -33,7 +33,7 @@ def layouts_of(kv: KV) -> dict[str, Layout]:
 
 
 def bound_sources(kv: KV, copier: "Callable[[torch.device], Copier]") -> dict[str, Source]:
-    """The groups that have addresses."""
+    """Returns a `Source` for each group that has memory, and leaves out those with only a layout."""
     return {
         name: Source(group, copier(group.device))
         for name, group in _by_name(kv).items()

@@ -17,21 +17,21 @@ T = TypeVar("T")
 
 class HookedRequest(Request, Generic[T]):
     def __init__(self, model: str, keys: Keys, start: int, end: int, begin: Callable[[int], SafeFuture[T]]) -> None:
-        """`begin` starts the operation, up to the end that the plugins leave."""
+        """`begin` starts the operation. It is given the request's end, which plugins may have lowered."""
         super().__init__(model, keys, start, end)
         self._begin = begin
         self._future: SafeFuture[T] | None = None
         self._closed: ClosedError | None = None
 
     def pass_through(self, hook: pluggy.HookCaller, faults: Faults) -> SafeFuture[T] | None:
-        """None if a plugin or a fault kept it from starting."""
+        """Runs the hook, and returns the operation's future. None if a plugin or a fault kept it from starting."""
         with faults.contained(hook.name):
             answer = hook(request=self)
             if self._future is None and self._closed is None:
                 raise PluginError(f"a plugin returned {answer!r}, which kept the request from running; use `veto`")
         if self._closed:
             raise self._closed
-        # Never the hook's own result: a wrapper that fails after the core ran must not orphan a hold or a copy.
+        # The hook's own result is ignored: a wrapper that fails after the core ran must not orphan a hold or a copy.
         return self._future
 
     def run_core(self) -> "Future[T] | None":
@@ -57,5 +57,5 @@ class CoreHooks:
 
 
 def if_wrapped(hook: pluggy.HookCaller) -> pluggy.HookCaller | None:
-    """None if only the core implements it. Requests then go around pluggy."""
+    """Returns the hook if a plugin implements it. Otherwise returns None, and requests bypass pluggy."""
     return hook if len(hook.get_hookimpls()) > 1 else None

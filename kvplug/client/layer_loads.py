@@ -16,7 +16,7 @@ from kvplug.core.faults import Faults
 from kvplug.core.keys import portable
 from kvplug.core.threads import refuse_in_callback
 
-# A wait in the extension cannot be interrupted, so it comes back this often.
+# A wait in the extension cannot be interrupted, so it returns to Python this often.
 _WAIT_SECONDS = 0.05
 
 
@@ -27,7 +27,7 @@ class _Group(NamedTuple):
 
 
 class LayerFuture(SafeFuture[Loaded]):
-    """From `Model.retrieve` with `by_layer=True`."""
+    """The future of `Model.retrieve` with `by_layer=True`. It can also wait for a single layer."""
 
     def __init__(self, groups: Iterable[_Group], end: int, faults: Faults) -> None:
         super().__init__()
@@ -35,10 +35,11 @@ class LayerFuture(SafeFuture[Loaded]):
         self.when_done(LayerFuture._end_waits)  # type: ignore[arg-type]
 
     def wait_layer(self, name: int | str) -> bool:
-        """Call it before a layer's blocks are read. On CUDA, the current stream waits for the copy, not this thread.
+        """Wait for one layer's KV. Call this before the layer's blocks are read.
 
-        False if the load has ended short. It may do so after earlier layers were True, so check `result` before
-        trusting what was computed from them.
+        On CUDA, the current stream waits for the copy, and this thread does not. Returns False if the load has ended
+        incomplete. That can happen after earlier layers have returned True, so check `result` before trusting what was
+        computed from them.
         """
         text = portable(str(name))
         if not (groups := [group for group in self._groups if text in group.index_of]):
@@ -52,7 +53,7 @@ class LayerFuture(SafeFuture[Loaded]):
         return not self.cancelled() and self.result().end == self._end
 
     def _wait_in_group(self, group: _Group, index: int) -> bool:
-        """False if the load ended first, or does not go by layer."""
+        """Waits for one layer of one group. Returns False if the load ended first, or is not copied by layer."""
         while group.progress.reached <= index:
             if group.progress.wait(index, _WAIT_SECONDS) and group.progress.reached <= index:
                 return False

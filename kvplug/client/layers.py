@@ -10,31 +10,31 @@ class LayerOrder(NamedTuple):
     parts: list[list[tuple[int, int, int]]]
     """For each layer in turn, its parts of a block: a region's index, an offset in that region, and a length."""
     index_of: dict[str, int]
-    """By name, the last of them that a wait needs."""
+    """Maps a layer's name to the index of the last entry of `parts` that the layer needs."""
 
 
 class RunOwners(NamedTuple):
-    """What a `PagedKV` was told of its layers. The sources are the tensors or regions that it was given."""
+    """What a `PagedKV` was told about its layers. Here a source is one of the tensors or regions that it was given."""
 
     runs: Sequence[Sequence[Run]]
-    """Of each source, before adjacent runs were merged."""
+    """Each source's runs, before adjacent runs were merged."""
     joined: Sequence[Sequence[int]]
     """For each merged region, the runs in it, numbered across all sources."""
     names: Sequence[str | None]
-    """Of each source: its key in a mapping, or its region's `layer`."""
+    """Each source's name: its key in a mapping, or its region's `layer`."""
     layers: Sequence[str]
 
     def order(self) -> LayerOrder:
         has_layer_each = len(self.layers) == len(self.runs)
         owners = self.layers if has_layer_each and all(name is None for name in self.names) else self.names
-        # A source that has no name may belong to any layer, so it comes with the first.
+        # A source without a name may belong to any layer, so it is loaded with the first layer.
         index_of = {name: index for index, name in enumerate(dict.fromkeys(o for o in owners if o is not None))}
         indices = [0 if owner is None else index_of[owner] for owner in owners]
         last = max(indices)
         if has_layer_each:
             for layer, index in zip(self.layers, indices, strict=True):
                 index_of[layer] = max(index, index_of.get(layer, 0))
-        # Nothing says which sources these have, and a guess could let an engine read a layer too early.
+        # A layer whose sources are unknown waits for the whole load. A guess could let the engine read it too early.
         index_of = dict.fromkeys(self.layers, last) | index_of
 
         parts: list[list[tuple[int, int, int]]] = [[] for _ in range(last + 1)]

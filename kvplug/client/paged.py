@@ -1,4 +1,4 @@
-"""An engine's KV memory."""
+"""`PagedKV`, which describes an engine's KV memory to kvplug."""
 
 from collections.abc import Iterable, Mapping, Set
 from functools import cached_property
@@ -24,16 +24,21 @@ if TYPE_CHECKING:
 
 
 class PagedKV:
-    """The blocks of one group of layers: tensors of any dtype, shape and strides, whose axis 0 counts blocks.
+    """The memory in which an engine keeps the KV of one group of layers.
 
-    By default the group is full attention. With `window`, a hit needs only that many tokens before its end. With
-    `recurrent`, block i is the state after `(i + 1) * block_size` tokens, and a hit needs only the last.
-    A `chunked` window starts afresh at each multiple of `window`. With `trim`, a chunk keeps only the blocks of the
-    window before its end, so hits end only where chunks do.
-    `replicated` says that all tensor-parallel ranks hold the same bytes. `layers` and `format` go into the keys.
-    With `tp_slice` it is one slice of a group, and engines of other tensor-parallel sizes share its chunks.
+    `tensors` may have any dtype, shape and strides, as long as axis 0 counts blocks. A mapping also names the layers.
+    Each block holds `block_size` tokens. Tensors on the "meta" device describe a layout without memory.
 
-    Tensors on the "meta" device give a layout without addresses.
+    By default the group is full attention. The other kinds are:
+
+    - `window`: a sliding window of that many tokens. A hit needs only the window before its end. With `chunked`, the
+      window starts afresh at each multiple of `window`. With `trim`, each chunk keeps only the blocks of the window
+      before its own end, so hits can end only where chunks do.
+    - `recurrent`: block i is the state after `(i + 1) * block_size` tokens. A hit needs only the last state.
+
+    `replicated` says that all tensor-parallel ranks have the same bytes, which are then kept once. `tp_slice` says that
+    this memory is one slice of a group, so that engines of other tensor-parallel sizes can share its chunks. `layers`
+    lists the group's layers, and `format` is any text that describes its bytes. Both enter the keys.
     """
 
     layout: Layout
@@ -90,7 +95,10 @@ class PagedKV:
         trim: bool = False,
         tp_slice: TpSlice | None = None,
     ) -> "PagedKV":
-        """For memory whose axis 0 does not count blocks. Regions have no shape, so `format` must describe them."""
+        """Describe memory whose axis 0 does not count blocks.
+
+        Regions have no shape, so `format` must say what their bytes mean. The other arguments are as for `PagedKV`.
+        """
         block_count = checked_int("block_count", block_count, 1, LayoutError)
         tensors, runs, names = [], [], []
         for index, region in enumerate(regions if isinstance(regions, Iterable) else [regions]):
@@ -158,7 +166,7 @@ class PagedKV:
             raise LayoutError("a tensor's memory was resized or moved; make a new PagedKV and bind that")
 
 
-# The rest of the client sees a PagedKV's memory through these, which are no part of the public API.
+# The rest of the client reaches a PagedKV's memory through these functions, which are not public.
 
 
 def check_in_place(kv: PagedKV) -> None:

@@ -1,4 +1,4 @@
-"""The ways that a transfer's bytes can take. The main one leads through the pool: lease, copy, give the lease back."""
+"""The data paths, which move a transfer's bytes. The main one leases room in the pool, copies, and ends the lease."""
 
 import threading
 import time
@@ -27,7 +27,7 @@ _MOST_UNFINISHED = 256
 
 @dataclass(slots=True)
 class Selection:
-    """The chunks that one transfer moves. Indices, here and in every `Presence`, count from chunk `first`."""
+    """The chunks that one transfer moves. Indices in `chunks` and in every `Presence` count from the chunk `first`."""
 
     owner: int
     registration: Registration
@@ -39,7 +39,7 @@ class Selection:
     is_prompt: bool
     to_host: bool
     copy_of: Callable[[str, Iterable[int]], Copy]
-    """The copy of some chunks of one group."""
+    """Makes the `Copy` for some chunks of one group."""
     may_overlap: bool
     """Whether the next transfer may start once this one's copies are about to be queued."""
     task: Task
@@ -47,7 +47,7 @@ class Selection:
     engine_waits: threading.Event
     tenant: str
     is_too_long: bool = False
-    """Set by a store, of which the pool has refused some for that reason."""
+    """Set by a store if the pool has refused some chunks because the prompt is too long for the pool."""
 
     def context(self) -> calls.Context:
         return calls.Context(self.tenant, time.monotonic() - self.asked_at if self.to_host else 0)
@@ -61,16 +61,19 @@ class Selection:
 
 
 class Moved(NamedTuple):
-    """The chunks that got through. Unless `is_final`, `DataPath.finish` has slow work left to do."""
+    """The chunks that were loaded or are cached now. Unless `is_final`, `DataPath.finish` has slow work left to do."""
 
     present: Presence
     is_final: bool = True
     sources: Mapping[int, str] = {}
-    """The backing tiers from which a load without a lookup has had chunks fetched."""
+    """For a load without a lookup, the backing tier from which each chunk was fetched."""
 
 
 class DataPath(ABC):
-    """Its methods run on a copy queue's threads, and block. When one returns, no copy touches the engine's blocks."""
+    """A way to move chunks between the engine and the cache.
+
+    Stores and loads run on a copy queue's threads, and block. When one returns, no copy touches the engine's blocks.
+    """
 
     @abstractmethod
     def prepare(self, device: str) -> None:
@@ -78,18 +81,21 @@ class DataPath(ABC):
 
     @abstractmethod
     def store(self, selection: Selection) -> Moved:
-        """The result has every chunk that is cached now, also those that were cached before."""
+        """Stores the chunks. The result marks every chunk that is cached now, including those cached before."""
 
     @abstractmethod
     def load(self, selection: Selection, seconds: float, useful: Callable[[Presence], int]) -> Moved:
-        """`seconds` is for backing tiers. Given the chunks found, `useful` says how many are worth copying."""
+        """Loads the chunks, and waits at most `seconds` for backing tiers.
+
+        `useful` is given the chunks that were found, and says how many leading chunks are worth copying.
+        """
 
     @abstractmethod
     def finish(self, selection: Selection, present: Presence) -> Presence:
-        """Goes on from a result that was not final. The transfers that follow do not wait for it."""
+        """Completes a store or load whose result was not final. Later transfers do not wait for this call."""
 
     def is_ready(self) -> bool:
-        """Whether it has warmed up, so that a benchmark may begin."""
+        """Whether the path has warmed up, so that a benchmark may begin."""
         return True
 
     stores_through_pool = True
@@ -98,7 +104,8 @@ class DataPath(ABC):
 class PoolPath(DataPath):
     def __init__(self, connection: Connection, mover: Mover, pinning: PinningContext) -> None:
         self.connection, self.pinning, self._mover = connection, pinning, mover
-        self._unfinished: dict[tuple[int, bytes], None] = {}  # the owner and last digest of passages that stopped short
+        # The owner and last digest of each store that could not pass all its chunks to the backing tiers.
+        self._unfinished: dict[tuple[int, bytes], None] = {}
 
     def prepare(self, device: str) -> None:
         self._mover.prepare(device)
@@ -117,7 +124,8 @@ class PoolPath(DataPath):
                 return Moved({})
             for group, flags in self._copy_and_commit(selection, span, lease).items():
                 present[group] += flags
-        if len(leases) > 1 and not selection.is_prompt:  # or its first keys, as the oldest, would be evicted first
+        # Otherwise the first keys, being the oldest, would be evicted first.
+        if len(leases) > 1 and not selection.is_prompt:
             self.connection.start(calls.Touch(selection.owner, selection.prompt))
         selection.is_too_long = any(lease.is_too_long for lease in leases)
         return Moved(present, is_final=not (selection.is_too_long or any(lease.other_rank_writes for lease in leases)))
@@ -139,7 +147,10 @@ class PoolPath(DataPath):
         return Moved(present, sources=lease.sources)
 
     def finish(self, selection: Selection, present: Presence) -> Presence:
-        """Waits for the rank that writes replicated chunks. By storing again, it takes over if that rank fails."""
+        """Waits for another rank that is writing replicated chunks, or passes a long prompt to the backing tiers.
+
+        It waits by storing again and again, so this rank takes over if the other fails.
+        """
         deadline = time.monotonic() + _WAIT_FOR_WRITER_SECONDS
         while not selection.is_too_long:
             time.sleep(_POLL_SECONDS)
@@ -158,9 +169,9 @@ class PoolPath(DataPath):
         self._mover.close()
 
     def _pass_through(self, selection: Selection) -> int:
-        """Sends what the pool lacks to the backing tiers. Gives how many of the leading chunks are cached now."""
+        """Sends the chunks that the pool lacks to the backing tiers. Returns how many leading chunks are cached now."""
         owner, first, prompt = selection.owner, selection.first, selection.prompt
-        # What follows a gap could never be loaded.
+        # Chunks that follow a gap could never be loaded.
         follows_gap = first and (owner, prompt[first - 1]) in self._unfinished
         passed, end = (
             0 if follows_gap else self._write_passages(selection),
@@ -209,7 +220,7 @@ class PoolPath(DataPath):
         owner, start = selection.owner, span.first - selection.first
         try:
             self._copy(selection, start, lease.locations, is_last=start + len(span.digests) == selection.count)
-            # Commits stay in order, so that this one sees the chunks that the store before it was writing.
+            # Commits stay in order, so that this commit sees the chunks that the previous store was writing.
             selection.task.wait_for_earlier()
             present: Presence = self.connection.call(calls.Commit(owner, lease.ticket))
             return present

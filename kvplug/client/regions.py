@@ -1,4 +1,4 @@
-"""Turns tensors' strides into runs of bytes. There is no list of known layouts."""
+"""Turns tensors' strides into runs of bytes, so that kvplug needs no list of known layouts."""
 
 import math
 import sys
@@ -15,9 +15,10 @@ _MOST_RUNS = 2**20
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """Block b owns `length` bytes, which begin `offset + b * stride` bytes after the tensor's first element.
+    """A part of every block, for `PagedKV.from_regions`.
 
-    `layer` names its layer for `wait_layer`. It is no part of any key.
+    Block b owns `length` bytes, which begin `offset + b * stride` bytes after the tensor's first element. `layer` names
+    the region's layer for `wait_layer`, and does not enter the keys.
     """
 
     tensor: "torch.Tensor"
@@ -28,7 +29,7 @@ class Region:
 
 
 class Run(NamedTuple):
-    """A region, placed in a storage."""
+    """Like a `Region`, but its offset counts from the start of a tensor's storage."""
 
     storage: "torch.UntypedStorage"
     offset: int
@@ -37,7 +38,7 @@ class Run(NamedTuple):
 
 
 def checked_tensor(name: str, tensor: "torch.Tensor") -> "torch.Tensor":
-    # Whoever has a tensor has imported torch.
+    # If the caller has a real tensor, torch is already imported.
     torch = sys.modules.get("torch")
     if torch is None or not torch.is_tensor(tensor):
         raise LayoutError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
@@ -51,7 +52,7 @@ def checked_tensor(name: str, tensor: "torch.Tensor") -> "torch.Tensor":
 
 
 def runs_of_tensor(name: str, tensor: "torch.Tensor") -> tuple[list[Run], list[int]]:
-    """The contiguous runs of one block, and its axes from the innermost in memory to the outermost."""
+    """Returns the contiguous runs of one block, and the block's axes from the innermost in memory to the outermost."""
     width = tensor.element_size()
     axes = sorted(
         (stride * width, size, axis)
@@ -101,7 +102,10 @@ def refuse_overlaps(runs: list[Run], block_count: int) -> None:
 
 
 def merge_adjacent(runs: list[Run]) -> tuple[list[Run], list[list[int]]]:
-    """Joins runs that touch in every block, as layers do in a cross-layer layout. Also says which went into each."""
+    """Joins runs that touch in every block, as layers do in a cross-layer layout.
+
+    Returns the joined runs, and for each the indices of the runs that went into it.
+    """
     merged: list[tuple[list[int], Run]] = []
     for index in sorted(range(len(runs)), key=lambda i: (id(runs[i].storage), runs[i].stride, runs[i].offset)):
         run = runs[index]
@@ -111,7 +115,7 @@ def merge_adjacent(runs: list[Run]) -> tuple[list[Run], list[list[int]]]:
             merged.append((members, joined._replace(length=joined.length + run.length)))
         else:
             merged.append(([index], run))
-    # Back to the caller's order, which unlike that of addresses is the same in every process.
+    # Restore the caller's order. Unlike the order of addresses, it is the same in every process.
     merged.sort(key=lambda item: item[0][0])
     return [run for _, run in merged], [members for members, _ in merged]
 

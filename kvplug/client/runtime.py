@@ -1,4 +1,4 @@
-"""What the models of one cache share."""
+"""The state that all the models of one cache share: the service, the plugins, the copiers and the copy queues."""
 
 import _thread
 import atexit
@@ -33,7 +33,11 @@ _open: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
 
 @atexit.register
 def _close_all() -> None:
-    """Writes are finished, and no daemon thread is inside the extension when Python shuts down, which would abort."""
+    """Closes every open cache at exit.
+
+    That finishes its writes, and keeps daemon threads out of the extension while Python shuts down, which would abort
+    the process.
+    """
     for runtime in list(_open):
         runtime.close()
 
@@ -44,7 +48,8 @@ def _close_abandoned(process: int, queues: Iterable[CopyQueue], cleanup: ExitSta
             queue.close()
         cleanup.close()
 
-    # The garbage collector may run under any lock, and `Thread.start` takes one. So a bare thread calls that.
+    # The garbage collector may run while any lock is held, and `Thread.start` takes a lock. So a low-level thread calls
+    # `Thread.start`.
     if os.getpid() == process:
         _thread.start_new_thread(lambda: threading.Thread(target=close, name="kvplug closing", daemon=True).start(), ())
 
@@ -79,7 +84,7 @@ class Runtime:
 
     def check_open(self, owner: int | None = None, model: str = "") -> None:
         if os.getpid() != self._process:
-            # The child has none of the threads, and a copy of the index or of the sockets.
+            # A forked child has none of the threads, and only a copy of the index or of the sockets.
             raise ClosedError("this cache was opened before a fork; open one in each process")
         if self._closed:
             raise ClosedError("the cache is closed")
@@ -88,7 +93,7 @@ class Runtime:
 
     @contextmanager
     def admitting(self, owner: int, model: str) -> Iterator[None]:
-        """What starts in here is seen, and waited for, by a close."""
+        """Keeps the cache and the model open while a transfer is queued, so that a close waits for that transfer."""
         with self._admitting:
             self.check_open(owner, model)
             yield

@@ -1,4 +1,4 @@
-"""What each kind of store and load asks for, and what its outcome means to the caller."""
+"""The kinds of store and load. Each chooses the chunks to copy, and turns the outcome into the caller's result."""
 
 import threading
 import time
@@ -33,14 +33,14 @@ class Owner(NamedTuple):
     service: ServiceAccess
     faults: Faults
     engine_waits: threading.Event
-    """Set while the engine stands still for its stores. They then wait for no backing tier."""
+    """Set while the engine is blocked on its stores. The stores then do not wait for backing tiers."""
 
 
 class Transfer(ABC, Generic[T]):
-    """The tokens [start, end) of a prompt on their way.
+    """One load or store of the tokens [start, end) of a prompt.
 
-    It is made on the engine's thread, where bad blocks raise and the engine's queued work is fenced. It runs on a copy
-    queue. Its `Presence` begins at the chunk that `start` lies in.
+    A transfer is created on the engine's thread, so bad blocks raise there, and its copies follow the work that the
+    engine has queued by then. It runs on a copy queue. Each `Presence` here begins at the chunk that contains `start`.
     """
 
     to_host: ClassVar[bool]
@@ -62,13 +62,13 @@ class Transfer(ABC, Generic[T]):
         self._layouts, self._chunk_tokens = owner.registration.groups, owner.registration.chunk_tokens
         self._first, self._asked_end = start // self._chunk_tokens, end
         self.on_result: Callable[[T, Sources], None] | None = None
-        """Runs on the copy queue before the future is done, with the tiers from which this transfer has fetched."""
+        """Called on the copy queue before the future is done, with the result and the tiers that were read."""
         self.stop_at(end)
         self._fences = {group: sources[group].fence or sources[group].copier.fence() for group in tables}
 
     @abstractmethod
     def result(self, through: Presence) -> T:
-        """What it means to the caller that these chunks got through. With `{}`, none did."""
+        """Returns the caller's result, given which chunks were copied or cached. `{}` means that none was."""
 
     @abstractmethod
     def _select(self, table: BlockTable) -> ChunkBlocks: ...
@@ -116,7 +116,7 @@ class Transfer(ABC, Generic[T]):
         return result
 
     def _on_the_data_path(self, move: Callable[[DataPath], Moved]) -> Moved:
-        """A failure is counted, and nothing gets through."""
+        """Runs `move`. If it fails, the fault is counted, and the result has no chunks."""
         with (
             self._owner.faults.contained("store" if self.to_host else "retrieve"),
             self._owner.service.data_path() as path,
@@ -127,7 +127,7 @@ class Transfer(ABC, Generic[T]):
     def _move(self, selection: Selection, path: DataPath) -> Moved:
         if self.to_host:
             return path.store(selection)
-        # Without a lookup, nothing has brought the chunks up from backing tiers.
+        # A `get` has had no lookup, so its chunks may still have to be fetched from backing tiers.
         return path.load(
             selection, 0 if self.is_prompt else self._owner.service.config.lookup_seconds, self._useful_chunks
         )
@@ -161,7 +161,7 @@ class Retrieve(Transfer[Loaded]):
     def result(self, through: Presence) -> Loaded:
         if through and all(through[group][chunk - self._first] for group, own in self._blocks.items() for chunk in own):
             return Loaded(self.start, self.end)
-        # Blocks were picked for the window or state at the very end, so such a load is all or nothing.
+        # The blocks were chosen for the window or state at the load's end, so a part of such a load is useless.
         needs_end = any(layout.kind != "full" for layout in self._layouts.values())
         return Loaded(self.start, self.start if needs_end else self._restorable_end(through))
 

@@ -1,4 +1,4 @@
-"""Tells a model's weights from others of the same name."""
+"""Fingerprints a model's files, so that different weights with the same name get different keys."""
 
 import hashlib
 import itertools
@@ -13,7 +13,8 @@ from kvplug.core.errors import InputError
 from kvplug.core.keys import fingerprint
 
 _WEIGHTS = re.compile(r"\.(safetensors|bin|pt|pth|gguf|tensors|npz)$")
-# Not the tokenizer's or the sampler's: they change no KV, and are downloaded only by some runs.
+# The files that describe the model. The tokenizer's and the sampler's are left out: they change no KV, and only some
+# runs download them.
 _DESCRIPTIONS = re.compile(r"^(?!tokenizer|generation).*(config|index|params)\.json$|\.py$")
 # No engine loads these, and only some downloads have them.
 _TRAINING_STATE = re.compile(r"(training_args\.bin|(optimizer|scheduler|scaler|rng_state)(_\d+)?\.(bin|pt|pth))")
@@ -22,16 +23,20 @@ _READ_WHOLE_BYTES = 64 * 2**20
 
 @dataclass(frozen=True)
 class WeightFiles:
-    """The files of a model or an adapter. Two are equal if no file was touched between their making."""
+    """The files of a model or a LoRA adapter. Two instances are equal if no file changed between finding them."""
 
     folder: Path
     stamps: tuple[tuple[str, int, int, int], ...]
+    """Each file's name, size, modification time and change time."""
 
     @classmethod
     def find(
         cls, model: str | os.PathLike[str], *, revision: str | None = None, cache_dir: str | None = None
     ) -> "WeightFiles":
-        """From a folder, a file, or the name of a model in the local Hugging Face cache. It downloads nothing."""
+        """Find the files of a folder, a single file, or a model in the local Hugging Face cache.
+
+        Nothing is downloaded.
+        """
         try:
             path = Path(model).expanduser()
             path = (path if path.exists() else _snapshot(os.fspath(model), revision, cache_dir)).absolute()
@@ -44,9 +49,10 @@ class WeightFiles:
         return cls(folder, tuple((name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats.items()))
 
     def fingerprint(self, *, content: bool = False) -> str:
-        """Changes when the weights do. Copies agree unless they have a large file whose time was not preserved.
+        """Return a hash that changes when the weights do.
 
-        With `content` every byte is read, once, and all copies agree.
+        By default, large files are only sampled, so two copies of the weights differ if such a file's modification time
+        was not preserved. With `content`, every byte is read once, and all copies agree.
         """
         try:
             if content:
@@ -75,7 +81,7 @@ def _snapshot(name: str, revision: str | None, cache_dir: str | None) -> Path:
 
 
 def _names_in(folder: Path) -> set[str]:
-    """Not those in subfolders, such as a training run's checkpoints, unless an index names them."""
+    """Lists the model's files. Files in subfolders, such as training checkpoints, count only if an index names them."""
     names = {name for name in os.listdir(folder) if _WEIGHTS.search(name) or _DESCRIPTIONS.search(name)}
     for index in [name for name in names if name.endswith(".index.json")]:
         listed = json.loads((folder / index).read_bytes()).get("weight_map", {}).values()
@@ -84,7 +90,7 @@ def _names_in(folder: Path) -> set[str]:
 
 
 def _parts_of(file: Path) -> set[str]:
-    """A GGUF file may be the first of several."""
+    """Lists a single file, or all the parts if it is one part of a split GGUF file."""
     stem = re.sub(r"\d+-of-\d+\.gguf$", "", file.name)
     return {name for name in os.listdir(file.parent) if name.startswith(stem)} if stem != file.name else {file.name}
 
@@ -92,7 +98,8 @@ def _parts_of(file: Path) -> set[str]:
 def _describe(path: Path, size: int, modified: int) -> list[object]:
     if size <= _READ_WHOLE_BYTES:
         return [hashlib.sha256(path.read_bytes()).hexdigest()]
-    # Samples would miss a small edit. The hub's cache names a file by its digest; elsewhere its time has to tell.
+    # Samples alone would miss a small edit. The hub's cache names a file by its digest, which covers that. Elsewhere
+    # the modification time has to reveal the edit.
     real = path.resolve()
     is_blob = "blobs" in real.parts[-3:-1] and re.fullmatch(r"[0-9a-f]{64}", real.name)
     return [digest_of_samples(path, size), size, real.name if is_blob else modified]

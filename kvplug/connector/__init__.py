@@ -1,4 +1,7 @@
-"""The life of a request in an engine that has a scheduler and workers. docs/connector.md shows how to adapt one."""
+"""Follows each request from its lookup to its store, in an engine that has a scheduler and workers.
+
+docs/connector.md shows how to write an adapter with it.
+"""
 
 from kvplug.assembly import check_plugins
 from kvplug.connector.logs import log_start, log_through

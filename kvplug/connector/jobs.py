@@ -1,4 +1,4 @@
-"""The scheduler's jobs, from their making until every rank has reported them."""
+"""Tracks the scheduler's loads and saves until every rank has reported them."""
 
 import itertools
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ class Jobs:
         self._rank, self._chunk_tokens = model.rank, model.chunk_tokens
         self._tracked = tracked
         self._ids = itertools.count(1)
-        self._running: dict[int, tuple[Job, list[int]]] = {}  # with the ends that ranks have reported
+        self._running: dict[int, tuple[Job, list[int]]] = {}  # job id -> the job, and the ends reported so far
         self._new: list[Job] = []
         self._cancelled: list[int] = []
 
@@ -28,7 +28,10 @@ class Jobs:
 
     @property
     def loads_can_end_anywhere(self) -> bool:
-        """Not with a window or a state, which belongs to one end; and another pipeline stage may have one."""
+        """Whether the first part of a load is of use without the rest.
+
+        A window or a state is valid for only one end of a load, and another pipeline stage may have such a group.
+        """
         return self._rank.pp_size == 1 and all(layout.kind == "full" for layout in self._layouts.values())
 
     def add(
@@ -86,8 +89,8 @@ class Jobs:
         return finished
 
     def _ranges(self, group: str, ids: list[int | None], start: int, end: int) -> Ranges:
-        """Only the job's own blocks, since the engine must keep each that is named."""
-        if group not in self._layouts:  # of another pipeline stage, so its block size is not known here
+        """Packs only the blocks that the job copies, since the engine must keep every block that a job names."""
+        if group not in self._layouts:  # the group is another pipeline stage's, so its block size is unknown
             return to_ranges(ids)
         size = self._layouts[group].block_size
         first, stop = (start - start % self._chunk_tokens) // size, end // size

@@ -1,14 +1,14 @@
-"""An engine's waiting requests take the pool in turn.
+"""Decides in which order an engine's waiting requests get room in the pool.
 
-A request is looked up when it arrives. If its whole hit has no room, or cannot arrive in time, it is put off: it holds
-nothing and joins a line, and the engine is told to ask again. The head of the line is looked up again when room comes
-free. A request waits only for this engine's other requests, and when there are none it takes what fits.
+A request is looked up when it arrives. If its whole hit has no room, or cannot arrive in time, the request is put off:
+it holds nothing and joins a line, and the engine is told to ask again. The head of the line is looked up again when
+room comes free. A request waits only for this engine's other requests. When there are none, it takes what fits.
 
 A waiting request is in one of these states:
 
-- fetching: its lookup may read from the tiers, and has no answer yet;
+- fetching: its lookup may read from the backing tiers, and has no answer yet;
 - put off: it is in the line, and holds nothing;
-- holding: it has a hit, which is renewed before it expires. Once the engine has been given it, it is also offered;
+- holding: it has a hit, which is renewed before it expires. Once `answer` has returned the hit, it is also offered;
 - answered with a miss.
 """
 
@@ -23,7 +23,7 @@ from kvplug.connector.prefill import PrefillRate
 from kvplug.core.terms import MOST_SECONDS, Takes, Terms
 
 _MOST_FETCHING = 8
-# Other engines free room too, and say nothing.
+# Other engines free room too, without telling this one, so a blocked line tries again this often.
 _RETRY_SECONDS = 1.0
 # A load's leases end a moment after its report, so room that has just come free may not be seen yet.
 _RELEASE_SECONDS = 0.02
@@ -31,18 +31,18 @@ _MOST_COUNTED_AHEAD = 64
 
 
 class Line:
-    """Used from the scheduler's thread."""
+    """The lookups of one engine's waiting requests. Used from the scheduler's thread."""
 
     def __init__(self, prefill: PrefillRate, busy_seconds: Callable[[], float], hold_seconds: float) -> None:
         self._prefill, self._busy_seconds, self._hold_seconds = prefill, busy_seconds, hold_seconds
-        self._asked_tick: dict[
-            RequestLookup, int
-        ] = {}  # all that wait, oldest first, with the tick of their last match
-        self._put_off: OrderedDict[RequestLookup, None] = OrderedDict()  # the line; they stay in it while they retry
+        # Every waiting request, oldest first, with the tick at which the engine last asked about it (0 if never).
+        self._asked_tick: dict[RequestLookup, int] = {}
+        # The line. A request stays in it while its lookup is tried again.
+        self._put_off: OrderedDict[RequestLookup, None] = OrderedDict()
         self._fetching: set[RequestLookup] = set()
         self._holding: dict[RequestLookup, None] = {}
-        self._came_alone: set[RequestLookup] = set()  # until their first answer
-        self._answered: deque[RequestLookup] = deque()  # any thread appends
+        self._came_alone: set[RequestLookup] = set()  # told to take what fits on arrival, and not answered yet
+        self._answered: deque[RequestLookup] = deque()  # any thread may append
         self._ticks = itertools.count(1)
         self._most_fetching = _MOST_FETCHING
         self._blocked_at: float | None = None
@@ -56,7 +56,10 @@ class Line:
         self._begin(lookup, takes)
 
     def answer(self, lookup: RequestLookup) -> Hit | None:
-        """The hit for what the engine has now. None while that is not known."""
+        """Returns the request's hit, given what the engine has now, or None while that is not known.
+
+        If the last answer no longer suits the request, a new lookup begins.
+        """
         self.advance()
         asked_before, self._asked_tick[lookup] = self._asked_tick.get(lookup, 0), next(self._ticks)
         is_narrowing = lookup.is_offered and lookup.is_pending
@@ -70,7 +73,7 @@ class Line:
             self._look_again(lookup)
         elif lookup.may_have_grown():
             self._look_again(lookup, pool_only=True)
-        elif lookup.is_offered and lookup.holds_too_much():  # the engine did not take it last time
+        elif lookup.is_offered and lookup.holds_too_much():  # the engine did not take the last offer
             is_narrowing = True
             self._look_again(lookup, pool_only=True)
         self.advance()
@@ -94,7 +97,11 @@ class Line:
         self._fetching.discard(lookup)
 
     def renew_holds(self) -> None:
-        """A full engine asks about no waiting request. Once a hold expired, a later request would take its room."""
+        """Renews the holds of waiting requests before they expire.
+
+        A full engine does not ask about its waiting requests, so `answer` would not renew them. If a hold expired, a
+        later request would take its room.
+        """
         if time.monotonic() > self._renewed_at + self._hold_seconds / 8:
             self._renewed_at = time.monotonic()
             for lookup in self._asked_tick:
@@ -102,7 +109,7 @@ class Line:
                     self._look_again(lookup)
 
     def advance(self) -> None:
-        """Takes the answers that have come, and looks up those whose turn it is."""
+        """Collects the answers that have come, and begins the lookups whose turn it is."""
         while True:
             while self._answered:
                 self._collect(self._answered.popleft())
@@ -117,7 +124,7 @@ class Line:
             if time.monotonic() < self._blocked_at + pause:
                 return None
             self._blocked_at = None
-        # One that takes what fits would be cut short by the room that the next one took.
+        # A lookup that takes what fits runs alone, or the next lookup could take its room and cut it short.
         if len(self._fetching) >= self._most_fetching or any(not it.terms.can_wait for it in self._fetching):
             return None
         return next((lookup for lookup in self._put_off if not lookup.is_pending), None)
@@ -126,7 +133,11 @@ class Line:
         return any(other is not lookup for other in itertools.chain(self._holding, self._fetching))
 
     def _what_a_newcomer_takes(self, lookup: RequestLookup) -> Takes:
-        """Room goes to the line first. A hit in the pool need not wait for the tiers, and a miss waits for nothing."""
+        """Chooses the terms for a request that is not in the line.
+
+        Free room goes to the line first. But a hit in the pool need not wait for the backing tiers, and a miss need not
+        wait at all.
+        """
         if self._put_off and self._most_fetching < _MOST_FETCHING:
             return "already_pinned"
         if self._put_off or len(self._fetching) >= self._most_fetching:
@@ -135,7 +146,7 @@ class Line:
         return "whole" if is_crowded else "what_fits"
 
     def _look_again(self, lookup: RequestLookup, *, pool_only: bool = False) -> None:
-        """A request that holds a hit is never put off, so nobody holds room while waiting for more."""
+        """Repeats a lookup. A request that holds a hit is never put off, so none holds room while it waits for more."""
         takes = "what_fits" if lookup.is_holding else self._what_a_newcomer_takes(lookup)
         self._begin(lookup, takes, pool_only=pool_only)
 
@@ -149,7 +160,8 @@ class Line:
         if not (per_token := self._prefill.seconds_per_token(lookup.end - lookup.computed)):
             return Terms(takes)
         ahead = itertools.takewhile(lambda other: other is not lookup, self._asked_tick)
-        # Those that are to load may take twice as long as computing them would.
+        # Count the tokens that the requests ahead must still compute. A request without an answer counts double, since
+        # its load may take twice as long as computing would.
         tokens = sum(
             max(other.end - max(other.computed, other.hit.end), 0) if other.hit else 2 * (other.end - other.computed)
             for other in itertools.islice(ahead, _MOST_COUNTED_AHEAD)
@@ -159,7 +171,7 @@ class Line:
         )
 
     def _has_become_urgent(self, lookup: RequestLookup) -> bool:
-        """The engine was saturated when the fetch began, and now waits for it."""
+        """Whether the engine was saturated when the lookup began, and now has to wait for it."""
         return lookup.terms.busy_seconds >= MOST_SECONDS > self._busy_seconds()
 
     def _collect(self, lookup: RequestLookup) -> None:
@@ -167,7 +179,7 @@ class Line:
             return
         had_its_turn = lookup in self._fetching
         self._fetching.discard(lookup)
-        # The first of a burst was told to take what fits, and those who came after it may have taken its room.
+        # The first request of a burst was told to take what fits, and later requests may have taken its room.
         is_overtaken = lookup in self._came_alone and hold_of(answer).was_cut_short and self._has_others(lookup)
         self._came_alone.discard(lookup)
         if is_overtaken:
@@ -177,13 +189,14 @@ class Line:
         else:
             self._holding.pop(lookup, None)
         if not (is_overtaken or hold_of(answer).was_put_off):
-            # Success behind a head that is still blocked would let more requests overtake it.
+            # Only the head's success allows more lookups at once. Otherwise more requests would overtake a blocked
+            # head.
             was_first = next(iter(self._put_off), lookup) is lookup
             self._put_off.pop(lookup, None)
             self._most_fetching = min(self._most_fetching + (had_its_turn and was_first), _MOST_FETCHING)
             return
         self._join_line(lookup)
-        if had_its_turn:  # one at a time from here, since each try costs the tier its probes
+        if had_its_turn:  # fetch one at a time from now on, since each try sends probes to the tier
             self._blocked_at, self._most_fetching = time.monotonic(), 1
 
     def _join_line(self, lookup: RequestLookup) -> None:
@@ -194,9 +207,11 @@ class Line:
                 self._put_off = OrderedDict.fromkeys(sorted(self._put_off, key=lambda other: other.arrival))
 
     def _make_way_for(self, lookup: RequestLookup, asked_before: int) -> None:
-        """The engine may have another order than ours, and may ask about nothing behind a request that must wait.
+        """Gives a request that is put off the place that the engine's own order gives it.
 
-        So what it has not asked about since it last asked about this request is taken to come after it.
+        The engine's order may differ from the line's, and the engine may never ask about the requests behind one that
+        must wait. So a request counts as coming after this one if the engine has not asked about it since it last asked
+        about this one. Such a request loses its place at the head of the line, or gives up its hit.
         """
         if not asked_before:
             return

@@ -30,9 +30,10 @@ class _Forwarder(logging.Handler):
 
 
 def log_through(engine_logger: str, *, names_level: bool = False) -> None:
-    """Send kvplug's messages to this logger of the engine's, and no other. `names_level` is for a format without one.
+    """Send kvplug's messages to the engine's logger of this name, and to no other.
 
-    It does nothing if the logger `kvplug` has a handler, such as one from the operator's logging config.
+    `names_level` puts the level into each message, for a log format that does not show it. The call does nothing if the
+    logger `kvplug` already has a handler, such as one from the operator's logging config.
     """
     if not log.handlers:
         log.addHandler(_Forwarder(logging.getLogger(f"{engine_logger}.kvplug"), names_level))
@@ -42,9 +43,10 @@ def log_through(engine_logger: str, *, names_level: bool = False) -> None:
 
 
 def log_start(cache: Cache, models: Sequence[Model], revision: str, *, local_ranks: int | None = None) -> None:
-    """Call it once for each engine, with one rank's models: several if it registers its groups apart.
+    """Log the version, the pool, the tiers and the model in one line. Call it once for each engine.
 
-    `local_ranks` is how many of the engine's ranks share this pool, by default all.
+    `models` are those of one rank. There are several if the engine registers each group separately. `local_ranks` is
+    how many of the engine's ranks share this pool, by default all of them.
     """
     build = f"kvplug {kvplug.__version__} ({'with CUDA' if kvplug.with_cuda else 'CPU-only build'})"
     server = "private server" if cache.config.server is None else "server"
@@ -61,7 +63,7 @@ def log_start(cache: Cache, models: Sequence[Model], revision: str, *, local_ran
 
 
 def _bytes_per_token(model: Model, local_ranks: int | None) -> float:
-    """The pool keeps once what several ranks have alike."""
+    """The room that one token takes in the pool. Bytes that several ranks have in common are counted once."""
     ranks, size = local_ranks or model.rank.world_size, model.chunk_tokens
     return sum(
         layout.chunk_bytes(size) / size * -(-ranks // layout.ranks_with_same_bytes(model.rank.tp_size))

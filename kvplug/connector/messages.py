@@ -14,7 +14,7 @@ RequestId: TypeAlias = str | int
 
 
 class JoinedDigests(Sequence[bytes]):
-    """Cuts out only the digests that are asked for, since a job uses few of a long prompt's."""
+    """A sequence of digests in one string of bytes. It cuts them out on demand, since a job uses few of them."""
 
     def __init__(self, joined: bytes) -> None:
         self._joined, self._starts = joined, range(0, len(joined), DIGEST_BYTES)
@@ -43,13 +43,13 @@ class Job(msgspec.Struct, frozen=True, array_like=True):
     joined_digests: bytes
     ranges: dict[str, Ranges]
     after: int | None = None
-    """A load that this save rests on. A rank on which that was not whole skips the save."""
+    """The id of the load that this save depends on. A rank on which that load was incomplete skips the save."""
     tail_tokens: int = 0
-    """What another load adds after this one's end. A window moves on by as much, so its first blocks are not loaded."""
+    """How many tokens another load adds after `end`. A window moves on by as many, so its first blocks are skipped."""
     group_starts: dict[str, int] = {}
     """For some groups, a token before which a load fills no block."""
     tenant: str = ""
-    """The label, never the salt."""
+    """The tenant's label, never the salt."""
 
     @property
     def digests(self) -> list[bytes]:
@@ -57,18 +57,21 @@ class Job(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def blocks(self) -> dict[str, list[int | None]]:
-        """By group, the request's blocks, with None for those before the job's first chunk."""
+        """The request's blocks in each group, with None for the blocks before the job's first chunk."""
         return {group: from_ranges(ranges) for group, ranges in self.ranges.items()}
 
 
 class Step(msgspec.Struct, frozen=True, array_like=True):
-    """From the scheduler to every worker."""
+    """What the scheduler sends to every worker in one step of the engine."""
 
     jobs: tuple[Job, ...] = ()
     cancelled: tuple[int, ...] = ()
-    """Loads that nobody needs any more, and saves of this step that must not run. They are still reported."""
+    """The ids of loads that are no longer needed, and of this step's saves that must not run.
+
+    Workers report them too.
+    """
     hosts: tuple[tuple[Rank, ...], ...] = ()
-    """In the first step of an engine that uses several servers: the ranks of each."""
+    """The ranks of each server. It is set only in the first step of an engine that uses several servers."""
     host_calls: tuple[HostCall, ...] = ()
 
     @property
@@ -81,7 +84,7 @@ class Step(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Finished(msgspec.Struct, frozen=True, array_like=True):
-    """No copy of this job touches a block any more. The tokens [job.start, end) got through."""
+    """A job that has ended, and no longer touches any block. The tokens [job.start, end) were loaded or saved."""
 
     job: Job
     end: int
@@ -92,7 +95,11 @@ class Finished(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Report(msgspec.Struct, frozen=True, array_like=True):
-    """From workers to the scheduler: for each rank that finished a job, the job's id and the end that it reached."""
+    """What workers send to the scheduler.
+
+    Reports can be added with `+`. `ends` has a pair for each rank that has finished a job: the job's id, and the token
+    that the rank reached.
+    """
 
     ends: tuple[tuple[int, int], ...] = ()
     answers: tuple[HostAnswer, ...] = ()

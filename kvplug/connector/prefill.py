@@ -1,4 +1,4 @@
-"""What the engine would need to compute a request, against which the service weighs a slow tier."""
+"""Estimates how long the engine takes to compute a prompt, so that the service can skip a tier that is slower."""
 
 import math
 from collections import deque
@@ -8,20 +8,26 @@ _KEPT, _COMPARED = 32, 3
 
 
 class PrefillRate:
-    """The time for a token depends on the prompt's length, so prefills of about the same length are compared."""
+    """The engine's latest prefills.
+
+    The time for a token depends on the prompt's length, so an estimate uses the prefills of about the same length.
+    """
 
     def __init__(self) -> None:
-        self._latest: deque[tuple[float, float]] = deque(maxlen=_KEPT)  # the log of the tokens, and seconds a token
+        self._latest: deque[tuple[float, float]] = deque(maxlen=_KEPT)  # log2 of the tokens, and seconds per token
 
     def add(self, tokens: int, seconds: float) -> None:
         self._latest.appendleft((math.log2(tokens), seconds / tokens))
 
     def least_seconds(self, tokens: int) -> float | None:
-        """At the best recent rate, since the other prefills may have shared their steps with more requests."""
+        """The time for `tokens` at the best recent rate.
+
+        Slower prefills may have shared their steps with other requests.
+        """
         return tokens * min(seconds for _, seconds in self._latest) if self._latest else None
 
     def seconds_per_token(self, tokens: int) -> float:
-        """0 while it is not known."""
+        """The time for each token in a prefill of this length, or 0 if no prefill has been recorded."""
         if not self._latest or tokens <= 0:
             return 0
         size = math.log2(tokens)

@@ -32,20 +32,21 @@ _ENGINE_KEYS = (
 
 
 class Weights(NamedTuple):
-    """As `WeightFiles.find` takes them."""
+    """Where a model's weights are. The first three fields are the arguments of `WeightFiles.find`."""
 
     name: str
     revision: str | None = None
     cache_dir: str | None = None
     from_files: bool = True
-    """False if the engine makes them up, or gets them from another process."""
+    """False if the engine uses random weights, or gets them from another process."""
 
 
 def inline_config(inline: Mapping[str, Any]) -> Config:
-    """From an engine's own settings: the config itself, or else the file that `config` or KVPLUG_CONFIG names.
+    """Read the config from the settings that an engine passes to its adapter.
 
-    `size`, `require_server`, the keys that name the weights, `tp_shards`, `tails` and the settings of segments may
-    stand beside either.
+    The settings are either the config itself, or have `config`, which names a file. With neither, KVPLUG_CONFIG names
+    the file. A few keys may also be given beside a file: `size`, `require_server`, `revision`, `model_name`,
+    `fingerprint`, `tp_shards`, `tails` and the settings of segments.
     """
     valid = [*TOP_LEVEL_KEYS, "config"]
     if unknown := [key for key in inline if key not in valid]:
@@ -62,12 +63,15 @@ def inline_config(inline: Mapping[str, Any]) -> Config:
 
 @functools.cache
 def _warn_once(warning: str) -> None:
-    """An adapter reads its config in many of the engine's hooks."""
+    """Logs each warning once, although an adapter reads its config in many of the engine's hooks."""
     log.warning("%s", warning)
 
 
 def revision_of(config: Config, weights: Iterable[Weights], run: str) -> str:
-    """The config's `revision`, or a fingerprint of the files, or else `run`, which no other engine may have."""
+    """Return the revision to register: the config's `revision`, or else a fingerprint of the weights' files.
+
+    If the files cannot be read, the revision is made from `run`, which must be unique to this run of the engine.
+    """
     if config.revision is not None:
         return config.revision
     try:
@@ -78,7 +82,10 @@ def revision_of(config: Config, weights: Iterable[Weights], run: str) -> str:
 
 
 def warn_if_pool_is_small(cache: Cache, kv_bytes: int) -> None:
-    """Call it once for each engine, with the room that all of the engine's own cache would take in the pool."""
+    """Log a warning if the pool is smaller than the engine's own cache.
+
+    Call it once for each engine. `kv_bytes` is the room that the engine's whole cache would take in the pool.
+    """
     where = "the server's config" if cache.config.server else "kvplug's config"
     _with_status(cache, functools.partial(_warn_if_pool_is_small, kv_bytes, where))
 
@@ -98,7 +105,10 @@ def _warn_if_pool_is_small(kv_bytes: int, where: str, status: Status) -> None:
 
 
 def warn_if_not_shared(cache: Cache, name: str, revision: str) -> None:
-    """Call it once for each engine, when it has registered. Another engine may seem to serve the same model."""
+    """Log a warning if another engine seems to serve the same model under other keys.
+
+    Call it once for each engine, after the engine has registered.
+    """
     _with_status(cache, functools.partial(_warn_if_not_shared, name, revision))
 
 
@@ -110,7 +120,7 @@ def _warn_if_not_shared(name: str, revision: str, status: Status) -> None:
 
 
 def _with_status(cache: Cache, check: Callable[[Status], None]) -> None:
-    """An engine that has started without its server gets its warnings when the server comes."""
+    """Runs the check now, or when the server appears if the engine has started without it."""
     with suppress(UnavailableError):
         runtime_of(cache).service.with_status(check)
 

@@ -1,4 +1,4 @@
-"""Where a server is found."""
+"""A server's address, and the files that belong to it."""
 
 import os
 import socket
@@ -19,7 +19,7 @@ _MOST_FOLDER_BYTES = 64
 @dataclass(frozen=True)
 class Address:
     path: Path
-    """The ZeroMQ socket, for probes."""
+    """The path of the ZeroMQ socket that answers probes. The server's other files are named after it."""
 
     def __post_init__(self) -> None:
         if (excess := len(os.fsencode(self.for_clients)) - _MOST_SOCKET_PATH_BYTES) > 0:
@@ -27,7 +27,7 @@ class Address:
 
     @classmethod
     def parse(cls, text: str, source: Path | None = None) -> "Address":
-        """A relative path starts from the folder of the config file `source`."""
+        """Parses an address. A relative path starts from the folder of the config file `source`."""
         path = text.removeprefix(_SCHEME)
         if not path or "://" in path or "\0" in path or path.startswith(("@", "*")):
             raise ConfigError(
@@ -41,7 +41,10 @@ class Address:
 
     @property
     def for_clients(self) -> str:
-        """The socket that passes the pool and all calls, and tells each side at once when the other dies."""
+        """The socket for clients.
+
+        It carries the pool's descriptors and all calls, and shows at once when a side dies.
+        """
         return f"{self.path}.fd"
 
     @property
@@ -50,13 +53,14 @@ class Address:
 
     @property
     def draining(self) -> str:
-        """Locked by servers that have given up the address and are still writing to their tiers."""
+        """A file that a server locks while it finishes its writes, after it has given up the address."""
         return f"{self.path}.draining"
 
     def place(self) -> str:
-        """Equal for all who would reach the same server here, whether or not it runs or its folder exists yet.
+        """Returns an id that is equal in all processes that would reach the same server at this address.
 
-        A path alone does not tell hosts apart, or containers with a volume each. The kernel and the mount do.
+        The server and its folder need not exist yet. A path alone does not tell apart two hosts, or two containers with
+        a volume each, so the id also includes the kernel's boot id and the mount.
         """
         path, machine, mounted = Path(os.path.realpath(self.path)), socket.gethostname(), None
         mount = next(folder for folder in (*path.parents, Path("/")) if os.path.ismount(folder) or not folder.name)
@@ -68,7 +72,7 @@ class Address:
 
 
 def user_folder() -> Path:
-    """Has the default address, the private servers' sockets, and a record of each server that this user runs."""
+    """Returns this user's private folder, for the default address, private servers' sockets and servers' records."""
     try:
         folder = Path(tempfile.gettempdir(), f"kvplug-{os.getuid()}")
         if len(os.fsencode(folder)) > _MOST_FOLDER_BYTES:  # too long for a socket's path

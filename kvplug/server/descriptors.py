@@ -5,9 +5,9 @@ import resource
 
 from kvplug.core.errors import ConfigError
 
-# For ZeroMQ's own threads and its probes, and for the tiers' files.
+# Descriptors kept free for ZeroMQ's threads and probes, and for the tiers' files.
 _LEAST_SPARE = 12
-# With those that a server opens before it can count them.
+# The spare descriptors, plus those that a server opens before it can count them.
 _LEAST_LIMIT = 28
 
 
@@ -19,7 +19,10 @@ def raise_limit() -> None:
 
 
 def most_clients() -> int:
-    """Call it once the tiers have started, since they may have opened many files."""
+    """Returns how many clients the limit allows.
+
+    Call it after the tiers have started, since they may open many files.
+    """
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     try:
         free = limit - len(os.listdir("/proc/self/fd"))

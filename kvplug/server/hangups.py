@@ -22,13 +22,13 @@ class Hangups:
         self._thread: threading.Thread | None = None
 
     def note(self, *_: object) -> None:
-        """The signal's handler. A signal that comes before `start` waits for it."""
+        """The signal handler. A signal that comes before `start` is acted on after it."""
         self._signals.put(True)
 
     def start(
         self, load: Callable[[], Config], reloader: Reloader, use: Callable[[Config], str], faults: Faults
     ) -> None:
-        """`use` gets the config that is now in effect, and describes its backing tiers."""
+        """Starts the thread. After each reload `use` is given the new config, and returns a text about its tiers."""
 
         def run() -> None:
             while self._signals.get():
@@ -39,7 +39,7 @@ class Hangups:
         self._thread.start()
 
     def close(self) -> None:
-        """Lets a reload end first, unless it is stuck."""
+        """Ends the thread. It waits a short time for a reload that is running."""
         self._signals.put(False)
         if self._thread:
             self._thread.join(_CLOSE_SECONDS)
@@ -49,7 +49,7 @@ def _reload(load: Callable[[], Config], reloader: Reloader, use: Callable[[Confi
     try:
         outcome = reloader.apply(load())
     except KVPlugError as error:
-        # Each time: `Faults` logs only some, and an operator waits for this answer.
+        # Log every failure, since an operator waits for this answer. `Faults.record` would log only some.
         log.error("the config was not reloaded, and nothing has changed: %s", error, extra=_fields("reload_failed"))
         return faults.count(_FAULT)
     tiers, changed = use(reloader.config), ", ".join(outcome.changed) or "nothing"

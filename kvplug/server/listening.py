@@ -1,4 +1,4 @@
-"""Takes an address for one server, and gives it back."""
+"""Locks an address for one server, listens on its sockets, and removes them afterwards."""
 
 import fcntl
 import grp
@@ -14,7 +14,7 @@ from kvplug.server.address import Address
 
 _RETRY_SECONDS = 0.05
 _Files: TypeAlias = dict[str, tuple[int, int] | None]
-"""By path, the device and inode of what this server has put there."""
+"""Maps the path of each file that this server has made to its device and inode."""
 
 
 class AddressInUseError(ConfigError):
@@ -22,10 +22,13 @@ class AddressInUseError(ConfigError):
 
 
 class Listening:
-    """Whoever can open the sockets can map the pool, so their permissions are the trust boundary."""
+    """A server's sockets and lock.
+
+    Whoever can open the sockets can map the pool, so their permissions are the trust boundary.
+    """
 
     def __init__(self, address: Address, group: str | int | None, seconds: float = 0) -> None:
-        """Waits up to `seconds` for a server that has the address, since that may have just been told to stop."""
+        """Takes the address. If another server has it, waits up to `seconds`, since that server may be stopping."""
         self._address = address
         self._draining: int | None = None
         self._group = None if group is None else _group_id(group)
@@ -42,24 +45,32 @@ class Listening:
 
     @property
     def is_reachable(self) -> bool:
-        """False once one of its files has been removed, as by a cleaner of temporary files."""
+        """False once a socket or the lock file has been removed, as by a cleaner of temporary files."""
         return bool(self._files) and all(_identity(path) == own for path, own in self._files.items())
 
     def take_again(self) -> None:
-        """Replaces both listeners. Raises ConfigError, and keeps them, if another server has come meanwhile."""
+        """Makes both sockets again.
+
+        If another server has taken the address meanwhile, this raises ConfigError and keeps the old sockets.
+        """
         _remove_all_own(self._files)
         old = self._cleanup
         self._take()
         old.close()
 
     def hand_over(self) -> None:
-        """Connections that were made stay open, and the next server may start. Until `close`, it knows of this one."""
+        """Gives up the address, so that the next server may start.
+
+        Existing connections stay open. Until `close`, the next server can tell with `predecessor_drains` that this one
+        is still writing.
+        """
         with suppress(OSError):
             self._draining = os.open(self._address.draining, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             fcntl.flock(self._draining, fcntl.LOCK_SH)
         self._give_up()
 
     def predecessor_drains(self) -> bool:
+        """Whether an earlier server at this address is still finishing its writes."""
         try:
             with open(self._address.draining, "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -98,14 +109,17 @@ class Listening:
             if not folder.exists():
                 folder.mkdir(0o700, exist_ok=True)
                 self._share(str(folder), 0o750)
-        # Whoever has made a removed folder again could replace the sockets in it.
+        # If the folder was removed and another user has made it again, that user could replace the sockets in it.
         owner = self._address.path.parent.lstat().st_uid
         self._folder_owners = self._folder_owners or {owner, os.geteuid(), 0}
         if owner not in self._folder_owners:
             raise ConfigError(f"server: {self._address.path.parent} now belongs to another user")
 
     def _lock(self, cleanup: ExitStack) -> None:
-        """The kernel frees the lock however its holder ends, so it tells a live server from a dead one's files."""
+        """Locks the address.
+
+        The kernel frees a lock however its holder ends, so a dead server's files block nothing.
+        """
         while True:
             with ExitStack() as attempt:
                 descriptor = os.open(self._address.lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -116,7 +130,7 @@ class Listening:
                     raise AddressInUseError(f"another kvplug server is already running at {self._address}") from None
                 if os.fstat(descriptor).st_size:
                     raise ConfigError(f"server: {self._address.lock} exists and is not kvplug's")
-                # A server that was just leaving may have removed this file, and a lock on that excludes nobody.
+                # A server that was just leaving may have removed this file, and a lock on a removed file stops nobody.
                 if os.fstat(descriptor).st_nlink:
                     cleanup.push(attempt.pop_all())
                     return
@@ -161,7 +175,7 @@ def _remove_dead_socket(path: str) -> None:
 
 
 def _identity(path: str) -> tuple[int, int] | None:
-    """While a file is open, no other gets its inode."""
+    """Returns a file's device and inode. They identify the file, since no other gets its inode while it is open."""
     try:
         found = os.lstat(path)
     except OSError:
@@ -170,7 +184,7 @@ def _identity(path: str) -> tuple[int, int] | None:
 
 
 def _remove_all_own(files: _Files) -> None:
-    """The lock goes last. If the folder was removed, a path may by now be another server's."""
+    """Removes this server's files, the lock last. A path that now leads to another server's file is left alone."""
     while files:
         path, own = files.popitem()
         if own and _identity(path) == own:

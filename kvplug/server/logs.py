@@ -9,10 +9,10 @@ from kvplug.core.text import printable
 
 
 class ServerLog(logging.Formatter):
-    """Takes over the process's log. A record's `fields` become keys of its JSON."""
+    """Formats the process's whole log. In JSON, a record's `fields` become keys of its entry."""
 
     def __init__(self, config: Config, name: str = "kvplug") -> None:
-        """`name` replaces that of kvplug's logger, for a server that writes into an engine's log."""
+        """`name` is shown in place of "kvplug", so that a private server stands out in an engine's log."""
         super().__init__()
         self._name = name
         (handler := logging.StreamHandler()).setFormatter(self)
@@ -23,7 +23,7 @@ class ServerLog(logging.Formatter):
     def configure(self, config: Config) -> None:
         self._is_json = config.log_format == "json"
         (own := logging.getLogger("kvplug")).setLevel(config.log_level.upper())
-        # Below a warning, the tiers' libraries log each request, and some its credentials.
+        # Below the level of warnings, the tiers' libraries log every request, and some log its credentials.
         logging.getLogger().setLevel(max(own.level, logging.WARNING))
 
     def format(self, record: logging.LogRecord) -> str:

@@ -16,7 +16,7 @@ class _Job:
     deadline: float
     awaited: set[int]
     cached_tokens: Callable[[], int]
-    """From the index: a rank cannot know what became of replicated chunks that another was writing."""
+    """Asks the index how much is cached. A rank cannot know what became of replicated chunks that another wrote."""
     ranks: dict[Rank, RankOffloaded] = field(default_factory=dict)
     future: "Future[Offloaded]" = field(default_factory=Future)
 
@@ -35,7 +35,10 @@ class _Job:
 
 
 class Offloads:
-    """The server knows nothing of exports: it asks every client of the engine, and workers check their own."""
+    """The open offload requests.
+
+    The server knows nothing of exports: it asks every client of the engine, and each worker checks its own exports.
+    """
 
     def __init__(self, push: Callable[[int, OffloadPush], None]) -> None:
         self._push = push

@@ -1,4 +1,4 @@
-"""Keeps a server where it can be found, when its files are removed while it runs."""
+"""Makes a server's sockets and record again if they are removed while it runs."""
 
 import logging
 import time
@@ -17,7 +17,10 @@ _CHECK_SECONDS = 1.0
 
 
 class Presence:
-    """Used from the loop's thread. It owns the probes, whose socket is one of those files."""
+    """Checks the files once a second, on the loop's thread.
+
+    It owns the probes, since their socket is one of the files.
+    """
 
     def __init__(self, address: Address, listening: Listening, record: Record, loop: Loop, faults: Faults) -> None:
         self._address, self._listening, self._record = address, listening, record

@@ -1,4 +1,4 @@
-"""The server that an engine of several processes starts for itself. `python -m` of this module is that process."""
+"""A private server, which an engine of several processes starts for itself. `python -m` of this module runs it."""
 
 import os
 import selectors
@@ -25,23 +25,23 @@ from kvplug.server.address import Address, user_folder
 from kvplug.server.listening import AddressInUseError
 
 _READY, _TAKEN = b"ready", b"taken"
-# An engine's ranks start together, and leave little of the machine to anything else.
+# An engine's ranks all start at once and keep the machine busy, so the server may be slow to start.
 _LEAST_START_SECONDS = 20.0
 _LEAST_POOL_BYTES = 1024**3
 
 
 def private_address(name: str, config: Config) -> Address:
-    """The same in every process of this user that gives the same name and settings."""
+    """Returns an address that is the same in every process of this user that gives the same name and config."""
     return Address(user_folder() / fingerprint([name, _plain(config)]).hex()[:24])
 
 
 def default_pool_size(engine_kv_bytes: int) -> int:
-    """A pool gives hits only for what the engine's own cache has lost, so it must be the larger of the two."""
+    """Aims at twice the engine's own cache, since a pool is of use only for KV that the engine has lost."""
     return max(min(2 * engine_kv_bytes, free_memory() // 4), _LEAST_POOL_BYTES)
 
 
 def start_private_server(config: Config, address: Address, default_pool_bytes: int) -> None:
-    """Returns once a server has the address, this one or another rank's."""
+    """Starts a private server. Returns once a server has the address, even if another rank started that server."""
     with tempfile.TemporaryFile() as settings:
         # Not on the command line, which other users can read.
         settings.write(msgspec.json.encode(_plain(config)))
@@ -51,7 +51,7 @@ def start_private_server(config: Config, address: Address, default_pool_bytes: i
             stdin=settings,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            # A Ctrl-C meant for the engine must not reach it: it ends by itself, after its clients.
+            # A Ctrl-C for the engine must not reach the server, which ends by itself after its clients.
             start_new_session=True,
         )
     threading.Thread(target=process.wait, name="kvplug private server", daemon=True).start()
@@ -73,16 +73,23 @@ def _plain(config: Config) -> object:
 
 
 def _leave_the_starters_node() -> None:
-    """Engines bind each rank to its GPU's NUMA node, and this server is for all ranks."""
+    """Drops the CPU and memory binding of the rank that started this server.
+
+    Engines bind each rank to its GPU's NUMA node, and this server is for all ranks.
+    """
     with suppress(OSError):
-        # The kernel keeps those that the container allows.
+        # The kernel keeps only the CPUs that the container allows.
         os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
     with suppress(RuntimeError):  # where that is forbidden, the rank had no policy either
         reset_memory_policy()
 
 
-def _follower_of_the_file(config: Config) -> Callable[[], Config]:
-    """An engine may have given settings beside its file, so only the keys that have changed in the file are taken."""
+def _config_reloader(config: Config) -> Callable[[], Config]:
+    """Returns a function that reads the config file again.
+
+    The engine may have given settings beside the file, so the function takes only the keys that have changed in the
+    file.
+    """
     if (file := config.source) is None:
         return lambda: config
     at_the_start = config
@@ -105,14 +112,15 @@ def _pool_entries(config: Config) -> list[Entry]:
 
 
 def _main() -> None:
-    if os.fork():  # engines kill all their descendants when they stop, and it has writes to finish
+    # Engines kill all their descendants when they stop, and the server has writes to finish.
+    if os.fork():
         os._exit(0)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until `serve` handles it
     _leave_the_starters_node()
 
     from kvplug.server.serve import serve
 
-    # Only the outcome goes to the starter; what plugins print goes to the log.
+    # Only the outcome goes to the process that started this one. What plugins print goes to the log.
     report = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
 
@@ -125,7 +133,7 @@ def _main() -> None:
     try:
         config = load_config(Config(**settings, source=source and Path(source)))
         address, pool_bytes = Address.parse(sys.argv[1]), int(sys.argv[2])
-        again, ready = _follower_of_the_file(config), partial(tell, _READY)
+        again, ready = _config_reloader(config), partial(tell, _READY)
         serve(config, address, load_again=again, private=True, default_pool_bytes=pool_bytes, ready=ready)
     except AddressInUseError:
         tell(_TAKEN)

@@ -36,7 +36,7 @@ class Probes:
         self._router = self._context.socket(zmq.ROUTER)
         self._router.setsockopt(zmq.MAXMSGSIZE, _MOST_BUFFERED_BYTES)
         self._router.setsockopt(zmq.LINGER, 0)
-        # Our own socket, since ZeroMQ's would be open to others for a moment, and would replace any file.
+        # ZeroMQ is given our socket. Its own would be open to other users for a moment, and would replace any file.
         self._router.setsockopt(zmq.USE_FD, os.dup(listener.fileno()))
         self._router.bind(str(address))
         threading.Thread(target=self._serve, name="kvplug probes", daemon=True).start()

@@ -1,4 +1,7 @@
-"""The records by which commands find this user's servers. A server locks its own, so a dead one's is told apart."""
+"""The records by which commands find this user's servers.
+
+Each server locks its record, so an unlocked record belongs to a dead server.
+"""
 
 import fcntl
 import logging
@@ -25,7 +28,7 @@ class RunningServer(msgspec.Struct, frozen=True):
     is_private: bool
     config_file: bytes
     tiers: bytes
-    """Their fingerprint, since they may hold passwords."""
+    """A fingerprint of the config's tiers, which may hold passwords."""
 
     @property
     def address(self) -> Address:
@@ -33,7 +36,7 @@ class RunningServer(msgspec.Struct, frozen=True):
 
     @property
     def is_listening(self) -> bool:
-        """False while it finishes its writes before it exits."""
+        """False while the server finishes its writes before it exits."""
         return os.path.exists(self.address.for_clients)
 
     def is_started_from(self, config: Config) -> bool:
@@ -49,7 +52,7 @@ class RunningServer(msgspec.Struct, frozen=True):
 
 
 class Record:
-    """This server's own. A server that cannot write one serves all the same."""
+    """The record of the server in this process. A server that cannot write its record still serves."""
 
     def __init__(self, address: Address, config: Config, is_private: bool) -> None:
         source = os.fsencode(config.source or "")
@@ -65,7 +68,7 @@ class Record:
             log.warning("commands will find this server only by its address: %s", error)
 
     def restore(self) -> None:
-        """After a cleaner of temporary files has removed it."""
+        """Writes the record again if it was removed, as by a cleaner of temporary files."""
         if self._written and not os.path.exists(self._written[0]):
             with suppress(OSError, ConfigError):
                 self._write()
@@ -78,7 +81,7 @@ class Record:
             os.close(descriptor)
 
     def _write(self) -> None:
-        """It gets its name once it is locked and whole."""
+        """Writes the record under a temporary name, and renames it once it is locked and complete."""
         draft = user_folder() / secrets.token_hex(8)
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
@@ -94,7 +97,7 @@ class Record:
 
 
 def running_servers() -> list[RunningServer]:
-    """One for each address."""
+    """Lists this user's servers, one for each address, and removes the records of dead servers."""
     found = {}
     for path in user_folder().glob(f"*{_SUFFIX}"):
         with suppress(OSError, msgspec.DecodeError), path.open("rb") as file:

@@ -34,7 +34,7 @@ log = logging.getLogger("kvplug")
 
 _FIRST_CLIENT_SECONDS = 30.0
 _ADDRESS_SECONDS = 2.0
-# Of `drain_seconds`, what clients get to finish their copies.
+# The share of `drain_seconds` that clients get to finish their copies.
 _COPIES_SHARE = 0.2
 _EXIT_SECONDS = 1.0
 # The longest that a busy tier's thread keeps the GIL from the loop. Python's default is 5 ms.
@@ -50,9 +50,10 @@ def serve(
     default_pool_bytes: int | None = None,
     ready: Callable[[], None] = lambda: None,
 ) -> None:
-    """Until SIGTERM or SIGINT; a private server also ends when its last client has gone. The process must then exit.
+    """Runs a server until SIGTERM or SIGINT. The process must exit when this returns.
 
-    At each SIGHUP it takes what it can from the config that `load_again` gives.
+    A private server also ends when its last client has gone. At each SIGHUP the server calls `load_again`, and applies
+    those changes to the config that need no restart.
     """
     signal.signal(signal.SIGHUP, (hangups := Hangups()).note)
     server_log = ServerLog(config, "kvplug private server" if private else "kvplug")
@@ -98,7 +99,7 @@ def serve(
                 loop.run_until(lambda: must_stop() or presence.is_due)
         log.info("finishing writes, for at most %g s", reloader.config.drain_seconds)
         _drain(loop, listening, service, reloader.config.drain_seconds)
-    # Python's exit would give SIGHUP its default back, which kills.
+    # Python's exit would restore SIGHUP's default action, which kills the process.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     # A tier's library may have left a stuck thread, for which Python's exit would wait for ever.
     last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [0])

@@ -1,4 +1,4 @@
-"""What a server says of itself when it starts."""
+"""The summary that a server logs when it starts."""
 
 import logging
 import re
@@ -19,7 +19,7 @@ from kvplug.server.address import Address
 
 log = logging.getLogger("kvplug")
 
-# Only these options are shown, since any other of a stranger's tier may be a secret.
+# Only these options are shown, since any other option of a third-party tier may be a secret.
 _PLACE_OPTIONS = ("path", "url", "endpoint", "bucket", "master", "address", "host", "port")
 
 
@@ -41,7 +41,7 @@ def describe_tiers(config: Config, plugins: Plugins) -> str:
 
 
 def place_of_tier(choice: Choice, plugins: Plugins) -> str:
-    """Its path or address as the tier gets it, without a user, a password or a query. Empty if it has none."""
+    """Returns a tier's path or address, with any user, password and query masked. Empty if the tier has neither."""
     options = _plain(replace(choice, reserved=TIER_KEYS).options(plugins.provider(Kind.TIER, choice).options))
     values = [value for key in _PLACE_OPTIONS if (value := options.get(key))]
     places = [str(each) for value in values for each in (value if isinstance(value, list | tuple) else [value])]

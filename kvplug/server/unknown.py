@@ -1,4 +1,4 @@
-"""Takes out of an answer what a later release has added, where msgspec would refuse the whole answer for it."""
+"""Removes from an answer the values that a later release has added, for which msgspec would refuse the whole answer."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from msgspec import inspect
 
 
 class UnknownValueError(ValueError):
-    """A value is none of those that this release knows for its place."""
+    """A field has a value that this release does not know."""
 
 
 def without_unknown(value: Any, kind: inspect.Type) -> Any:

@@ -1,4 +1,4 @@
-"""Notes in the log the engines that come and go, and the clients that cannot be served."""
+"""Logs the engines that come and go, and the clients that cannot be served."""
 
 import logging
 import threading
@@ -23,10 +23,10 @@ class _Engine(NamedTuple):
 
 
 class EngineLog:
-    """An engine comes with its first registration and goes with its last, however many ranks it has."""
+    """Logs an engine at its first registration and at the end of its last, however many ranks it has."""
 
     def __init__(self) -> None:
-        self._keys: dict[int, tuple[object, ...]] = {}  # by owner
+        self._keys: dict[int, tuple[object, ...]] = {}  # owner -> its engine's key in the other two tables
         self._engines: dict[tuple[object, ...], _Engine] = {}
         self._registrations: Counter[tuple[object, ...]] = Counter()
 
@@ -48,7 +48,10 @@ class EngineLog:
 
 
 class Refusals:
-    """Safe from several threads. A client that tries again and again is counted each time, and logged once a minute."""
+    """Counts and logs the clients that cannot be served.
+
+    Any thread may use it. A client that keeps trying is counted each time, and logged once a minute.
+    """
 
     def __init__(self) -> None:
         self.count = 0
@@ -56,7 +59,7 @@ class Refusals:
         self._lock = threading.Lock()
 
     def record(self, process: int, reason: str) -> None:
-        """`process` is 0 if it is not known, as for one in another container."""
+        """Records a refusal. `process` is 0 if the client's process id is unknown, as in another container."""
         now, key = time.monotonic(), (process, reason[:500])
         with self._lock:
             self.count = count = self.count + 1

@@ -23,7 +23,7 @@ from kvplug.config import Choice
 from kvplug.connector import inline_config
 from kvplug.plugins import Plugins
 from kvplug.server import protocol
-from kvplug.server.private import _follower_of_the_file, private_address, start_private_server
+from kvplug.server.private import _config_reloader, private_address, start_private_server
 from kvplug.server.running import running_servers
 from kvplug.server.summary import place_of_tier
 from kvplug.testing import MockEngine, MockRequest, wait_until
@@ -242,6 +242,6 @@ def test_help_is_short_to_ask_for_and_shows_switches_bare():
 
 def test_a_private_server_keeps_an_inline_size_when_its_file_gets_a_tier(folder):
     (file := folder / "inline.json").write_text("{}")
-    load_again = _follower_of_the_file(inline_config({"config": str(file), "size": "32MiB"}))
+    load_again = _config_reloader(inline_config({"config": str(file), "size": "32MiB"}))
     file.write_text(json.dumps({"tiers": [disk(folder)]}))
     assert load_again().tiers == [{"type": "cpu", "size": "32MiB"}, disk(folder)]

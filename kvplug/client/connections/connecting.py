@@ -38,7 +38,7 @@ def connect(
         except OSError as error:
             if error.errno in _OUT_OF_DESCRIPTORS:
                 raise UnavailableError(f"cannot connect to {address}: {error.strerror}; see `ulimit -n`") from None
-            # However slow a private server was to start, it gets its try.
+            # A private server is tried after it has started, even if its start has used up the time.
             if time.monotonic() >= deadline and (start_server is None or starts >= _MOST_LATE_STARTS):
                 if isinstance(error, FileNotFoundError | ConnectionRefusedError):
                     raise NoServerError(f"no server is running at {address}; run `kvplug serve`") from None

@@ -29,7 +29,7 @@ class EmbeddedService(ServiceAccess, Connection):
         self.service.events.emit(Started(partial(self.call, calls.GetStatus())))
         choice = worker_tier_choice(config, plugins)
         self.hits_are_all_pooled = choice is None
-        # This pool is unpinned only when the cache closes.
+        # This pool is unpinned only when the cache closes, so the engine is not serving by then.
         pinning = PinningReporter(self, config.copy, is_serving=lambda: False)
         pool = PoolPath(self, self.service.pool_tier.mover(), pinning)
         cleanup.callback(pool.close)

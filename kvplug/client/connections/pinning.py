@@ -1,4 +1,4 @@
-"""The client's `PinningContext`."""
+"""The client's `PinningContext`, which reports this worker's progress in pinning the pool and learns the others'."""
 
 import os
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A server, through all its restarts."""
+"""A client's access to a server. It reconnects and registers again whenever the server restarts."""
 
 import logging
 import threading
@@ -38,13 +38,14 @@ _IN_THE_KEYS = ("hasher", "chunk_tokens")
 
 @dataclass
 class _Server:
-    """What this client has of one server process."""
+    """The connection and the data path to one server process."""
 
     connection: SocketConnection
     pool: PoolPath
     path: DataPath
     worker_io: ExitStack
     copies: int = 0
+    """How many transfers are using `path`."""
 
 
 class RemoteService(ServiceAccess):
@@ -70,7 +71,7 @@ class RemoteService(ServiceAccess):
             self._address = Address.parse(config.server, config.source)
         self.address = str(self._address)
         self._registrations: dict[int, Registration] = {}
-        self._unconfirmed: set[int] = set()  # owners that the present server has refused, or not answered for
+        self._unconfirmed: set[int] = set()  # owners whose registration the server has refused or not answered
         self._devices: set[str] = set()
         self._changed = threading.Condition()
         self._closing = threading.Event()
@@ -171,7 +172,7 @@ class RemoteService(ServiceAccess):
             on_failure.callback(pool.close)
             path = with_worker_io(pool, hello.worker_tier, self.config.backing, self._plugins, self._faults, worker_io)
             on_failure.pop_all()
-        # The server counts a client that never says anything as one that could not use it.
+        # The server takes a client that never sends anything to have failed, and logs it as refused.
         connection.start(protocol.Ping())
         self.id, self.hits_are_all_pooled = hello.id, hello.worker_tier is None
         # Whichever rank replaces a private server that has died, the pool keeps its size.
@@ -179,7 +180,10 @@ class RemoteService(ServiceAccess):
         return _Server(connection, pool, path, worker_io)
 
     def _meet(self, hello: protocol.Hello, *, adopts_keys: bool) -> None:
-        """For the first server. Without `adopts_keys`, this config's own `hasher` and `chunk_tokens` stay."""
+        """Adopts the first server's settings.
+
+        Without `adopts_keys`, this config keeps its `hasher` and `chunk_tokens`.
+        """
         self._has_met_a_server = True
         overruled = [key for key in protocol.overruled(self.config, hello) if adopts_keys or key not in _IN_THE_KEYS]
         if overruled:
@@ -202,11 +206,12 @@ class RemoteService(ServiceAccess):
                 )
 
     def _adopt(self, hello: protocol.Hello, keys: tuple[str, ...]) -> None:
-        """Takes what the server decides, and its defaults for what this config leaves open."""
+        """Copies into the config those of `keys` that the server decides, or that this config does not set."""
         adopted = {key: hello.settings[key] for key in keys if _is_the_servers(key, hello, self.config)}
         self.config = msgspec.structs.replace(self.config, **adopted)
 
     def _follow(self, server: _Server | None) -> None:
+        """Runs on the connection's thread until the cache closes: waits for the server to go, and joins the next."""
         server = server or self._wait_for_the_next_server()
         while server:
             while not server.connection.ended.wait(_RETRY_AFTER_ERROR_SECONDS):
@@ -276,7 +281,7 @@ class RemoteService(ServiceAccess):
                 self._waiting_for_status.pop(0)(server.connection.call(calls.GetStatus()))
 
     def _register_again(self, server: _Server, owners: set[int]) -> None:
-        """The caller holds `_changed`."""
+        """Sends the registrations of `owners` to the server. The caller holds `_changed`."""
 
         def check(owner: int, answer: KVPlugError | None) -> None:
             if answer:
@@ -288,7 +293,7 @@ class RemoteService(ServiceAccess):
             server.connection.start(calls.Register(owner, self._registrations[owner]), partial(check, owner))
 
     def _close(self) -> None:
-        """No copy is running."""
+        """Leaves the server. The caller has made sure that no copy is running."""
         with self._changed:
             self._closing.set()
             if self._server:

@@ -25,7 +25,7 @@ def choose_copier(device: "torch.device", config: CopyConfig, faults: Faults) ->
 
 
 def accelerator_copier(device: "torch.device", config: CopyConfig, faults: Faults) -> Copier:
-    """The extension if it passes a self-test on this device, else torch."""
+    """Returns the extension's copier if it passes a self-test on this device, and otherwise one that uses torch."""
     from kvplug.client.copiers import selftest
     from kvplug.client.copiers.through_torch import TorchCopier
 

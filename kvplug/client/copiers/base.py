@@ -1,4 +1,4 @@
-"""What every copier does."""
+"""The interface of a copier, which moves bytes between one device's blocks and host memory."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,31 +14,40 @@ Extents: TypeAlias = Sequence[Sequence[tuple[int, int]]]
 
 
 class Copier(ABC):
-    """Serves one device, from several threads."""
+    """Copies to and from one device. Several threads may use it at once."""
 
     queues_copies = False
-    """Whether its device works through a queue, which the next transfer should join before this one has ended."""
+    """Whether the device queues its copies. If so, the next transfer should be queued before this one has ended."""
 
     @abstractmethod
     def fence(self) -> Any:
-        """Called on the engine's thread: marks the work that it has queued so far, which a copy must follow."""
+        """Marks the work that the engine has queued so far, which a copy must follow. Called on the engine's thread."""
 
     @abstractmethod
     def execute(self, copy: "Copy", plan: Plan, memory: HostMemory, chunks: Extents) -> None:
-        """When this returns or raises, nothing touches either memory any more."""
+        """Runs the copy. When this returns or raises, the copy no longer touches the blocks or the host memory."""
 
     def layer_progress(self, layers: int) -> LayerProgress:
-        """For one load by layer. If `execute` does not advance it, the engine waits for the whole load."""
+        """Returns the progress marker for one load by layer.
+
+        If `execute` does not advance the marker, the engine waits for the whole load.
+        """
         return LayerProgress()
 
     def make_engine_wait(self, progress: LayerProgress, layer: int) -> None:  # noqa: B027
-        """Called on the engine's thread once the layer is reached. The work queued next must follow the copy."""
+        """Makes the work that the engine queues next wait for a layer's copy.
+
+        Called on the engine's thread, once `progress` has reached that layer.
+        """
 
     def try_memory(self, kv: PagedKV) -> None:  # noqa: B027
-        """Called when an engine registers its memory. It writes nothing, and raises LayoutError if a copy fails."""
+        """Tries a copy from the memory that an engine registers, and raises LayoutError if that fails.
+
+        It writes nothing to the engine's memory.
+        """
 
     def buffer(self, size: int, *, on_device: bool) -> Buffer:
-        """A staging buffer; on the device if that is wanted and can be had."""
+        """Allocates a staging buffer: on the device if `on_device` is set and that is possible, else on the host."""
         return Buffer.on_host(size)
 
     def checksum(self, buffer: Buffer, length: int, *, to_host: bool) -> int:
@@ -46,7 +55,7 @@ class Copier(ABC):
         return checksum([buffer.view[:length]])
 
     def close(self) -> None:  # noqa: B027
-        """No copy is running."""
+        """Frees the copier's resources. The caller has made sure that no copy is running."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Copies by the extension."""
+"""The copiers that use the C++ extension, for CPUs and for CUDA."""
 
 import logging
 import math
@@ -21,7 +21,7 @@ log = logging.getLogger("kvplug")
 # An engine on a CPU needs its cores too.
 _MOST_DEFAULT_THREADS = 4
 _DEVICE_PAGE_BYTES = 64 * 1024
-# Each strided copy is a call of its own, which takes about as long as this many bytes do on the link.
+# Each strided copy is a separate driver call, which takes about as long as copying this many bytes.
 _LEAST_STRIDED_BYTES = 256 * 1024
 
 
@@ -35,13 +35,16 @@ class CpuCopier(Copier):
         return None
 
     def execute(self, copy: Copy, plan: _native.Plan, memory: _native.HostMemory, chunks: Extents) -> None:
-        # The engine waits for a load by layer, so that takes no turns with other loads.
+        # The engine is blocked on a load by layer, so such a load does not take turns with other loads.
         scheduler = None if copy.progress else self._schedulers[copy.to_host]
         plan.run_on_cpu(self._threads, self._instruction_set, scheduler, copy.progress)
 
 
 class CudaCopier(Copier):
-    """DMA where its copies can be large, since it takes no SM from the engine. Else a kernel on a few SMs."""
+    """Copies by DMA when the pieces are large, since DMA takes no SM from the engine.
+
+    Small pieces are copied by a kernel on a few SMs.
+    """
 
     queues_copies = True
 
@@ -100,13 +103,13 @@ class CudaCopier(Copier):
     def buffer(self, size: int, *, on_device: bool) -> Buffer:
         if on_device and self.can_checksum:
             try:
-                # cuFile registers whole pages of the GPU's.
+                # cuFile registers whole GPU pages.
                 return Buffer(_native.DeviceMemory(self._device.index, size + -size % _DEVICE_PAGE_BYTES))
             except RuntimeError as error:
                 log.warning("%s has no room for a staging buffer, so host memory serves: %s", self._device, error)
         buffer = Buffer.on_host(size)
         assert isinstance(buffer.memory, _native.HostMemory)
-        with suppress(RuntimeError):  # copies are only slower
+        with suppress(RuntimeError):  # without pinning, copies are only slower
             buffer.memory.pin_next_piece(self._device.index)
         return buffer
 

@@ -20,7 +20,7 @@ from kvplug.core.faults import Faults
 log = logging.getLogger("kvplug")
 
 _PIECE_BYTES = 64 * 1024
-# One for each width of the kernel's accesses. Two blocks of them cross from one pinned piece into the next.
+# One length for each access width of the kernel. Two such blocks cross from one pinned piece into the next.
 _RUN_BYTES = (40 * 1024, 1028, 37)
 # Evenly spaced layers, for strided copies.
 _LAYERS, _LAYER_RUN_BYTES = 3, 2048
@@ -30,7 +30,7 @@ _SOURCES, _DESTINATIONS = [4, 1], [SKIP_BLOCK, 2]
 
 
 def host_memory(size: int = 2 * _PIECE_BYTES, piece_bytes: int = _PIECE_BYTES) -> HostMemory:
-    """Of the pool's kind."""
+    """Allocates host memory of the same kind as the pool."""
     descriptor = create_sealed_memory("kvplug-self-test", size)
     try:
         return HostMemory(map_aligned(descriptor, size), piece_bytes)
@@ -39,7 +39,7 @@ def host_memory(size: int = 2 * _PIECE_BYTES, piece_bytes: int = _PIECE_BYTES) -
 
 
 def tested_cuda_copier(copier: CudaCopier, device: torch.device, faults: Faults) -> CudaCopier:
-    """Raises unless plain DMA passes. The copier does without whatever else fails."""
+    """Tests each copy method, and turns off those that fail. Raises if plain DMA fails, since there is no other."""
     memory, kernel_below, strided_from = host_memory(), copier.kernel_below, copier.strided_from
     copier.kernel_below, copier.strided_from = 0, math.inf
     # The first requests meet a pool that is not pinned, or only partly.
@@ -68,7 +68,10 @@ def tested_cuda_copier(copier: CudaCopier, device: torch.device, faults: Faults)
 
 
 def read_first_block(copier: Copier, kv: PagedKV) -> Plan:
-    """An engine's memory may be unlike torch's, as vLLM's growable cache is. A fault should show before it serves."""
+    """Copies the engine's first block to the host and checks it, so that a fault shows before the engine serves.
+
+    The other self-tests use torch's memory, and an engine's may be different, as vLLM's growable cache is.
+    """
 
     def through_torch() -> torch.Tensor:
         return torch.cat([region[0].cpu() for region in regions_as_bytes(kv)])
@@ -77,7 +80,7 @@ def read_first_block(copier: Copier, kv: PagedKV) -> Plan:
     piece_bytes = size + -size % _PIECE_BYTES
     memory = host_memory(piece_bytes, piece_bytes)
     try:
-        with suppress(RuntimeError):  # the self-test has warned of that
+        with suppress(RuntimeError):  # the self-test has already warned that pinning fails
             memory.pin_next_piece(kv.device.index)
         before = through_torch()
         Copy(copier, kv, [0], True, copier.fence()).run(memory, [[(0, size)]])
@@ -117,7 +120,11 @@ def _noise(*shape: int) -> torch.Tensor:
 
 
 def _round_trip(copier: Copier, patterns: list[torch.Tensor], tensors: list[torch.Tensor], memory: HostMemory) -> None:
-    """Checks the bytes half-way too: two equal mistakes would cancel, and poison the pool for other readers."""
+    """Copies patterns to the host and back.
+
+    The bytes are checked on the host too: two equal mistakes would cancel out here, and still leave wrong bytes in the
+    pool for other readers.
+    """
     kv = PagedKV(tensors, block_size=1)
     expected = torch.cat([pattern[_SOURCES].flatten() for pattern in patterns])
     host = torch.frombuffer(memory.buffer, dtype=torch.uint8).zero_()

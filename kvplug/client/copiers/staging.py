@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """A `kvplug.Staging`."""
+    """A staging buffer in host or device memory. It implements `kvplug.Staging`."""
 
     memory: "HostMemory | DeviceMemory"
 

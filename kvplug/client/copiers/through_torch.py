@@ -57,7 +57,7 @@ class TorchCopier(Copier):
 
 
 def regions_as_bytes(kv: PagedKV) -> list[torch.Tensor]:
-    """As bytes, since torch cannot index every dtype."""
+    """Returns each region as a tensor of bytes with a row for each block, since torch cannot index every dtype."""
     return [
         torch.empty(0, dtype=torch.uint8, device=kv.device).set_(storage, offset, (kv.block_count, length), (stride, 1))
         for storage, offset, stride, length in runs_of(kv)

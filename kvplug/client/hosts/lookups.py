@@ -1,4 +1,4 @@
-"""The scheduler's side.
+"""The scheduler's side of lookups on several hosts.
 
 The scheduler can reach only its own host's server. So its lookups travel with the engine's steps to one worker on each
 host, and the answers come back with the reports. That worker's connection answers in time even if its server hangs.
@@ -22,7 +22,7 @@ from kvplug.core.layout import Rank
 
 # Hosts store and evict alike, so they agree in the first or second round. Each round takes a step of the engine.
 _MOST_ROUNDS = 16
-# A worker that has not answered after both this long past the deadline and this many steps never will.
+# A worker's answer counts as lost when it is this many seconds past its deadline and this many steps old.
 _LOST_SECONDS, _LOST_STEPS = 5, 32
 
 
@@ -32,20 +32,23 @@ class _Lookup:
     call: calls.Lookup
     on_answer: OnAnswer
     numbers: dict[int, int] = field(default_factory=dict)
-    """By host, the number of the lookup that it is running or holding."""
+    """For each host, the number of the lookup that the host is running or holding."""
     ends: dict[int, int] = field(default_factory=dict)
-    """By host, where its hit ends, once it has answered."""
+    """For each host that has answered, where its hit ends."""
     is_cut_short: bool = False
     sources: Sources = field(default_factory=Sources)
     rounds: int = 0
     round_seconds: float = 0
-    """What the slowest host has taken in this round."""
+    """How long the slowest host has taken in this round."""
     lost_at: float = 0
     lost_at_step: int = 0
 
 
 class Hosts(Connection):
-    """Stands in for a server that has all the ranks. Used from the scheduler's thread, and never waited on."""
+    """A connection that acts like one server with all the ranks, by asking every host.
+
+    Only the scheduler's thread uses it, and must never wait on it, since answers arrive only through `update`.
+    """
 
     def __init__(self, session: Session, servers: Mapping[Rank, str]) -> None:
         own, layouts = session.registration.rank, session.registration.groups.values()
@@ -56,13 +59,13 @@ class Hosts(Connection):
             by_server[servers[rank]].append(rank)
         self._unsent_hosts = tuple(map(tuple, by_server.values()))
         self._hosts, self._chunk_tokens = range(len(by_server)), session.chunk_tokens
-        # A window or a state belongs to one end, and another pipeline stage may have one.
+        # A window or a state is valid for only one end of a hit, and another pipeline stage may have such a group.
         self._can_shorten = own.pp_size == 1 and all(each.kind == "full" for each in layouts)
         self._numbers, self._steps, self._faults = itertools.count(1), 0, session.faults
         self._outbox: list[HostCall] = []
-        self._awaited: dict[int, tuple[_Lookup, int]] = {}  # by number, with the host
-        self._held: dict[int, _Lookup] = {}  # by ticket
-        self._longest_hits: dict[int, int] = {}  # by request, until it is counted
+        self._awaited: dict[int, tuple[_Lookup, int]] = {}  # a host's lookup number -> the lookup and that host
+        self._held: dict[int, _Lookup] = {}  # ticket -> the lookup whose hit is held
+        self._longest_hits: dict[int, int] = {}  # request -> the end of its longest hit, until it is counted
 
     @property
     def has_work(self) -> bool:
@@ -73,7 +76,7 @@ class Hosts(Connection):
             assert on_answer
             lookup = _Lookup(next(self._numbers), call, on_answer)
             self._ask(lookup, self._hosts)
-            return lambda: self._miss(lookup)  # called only if it is given up before its answer
+            return lambda: self._miss(lookup)  # called only if the lookup is given up before its answer
         if isinstance(call, calls.CountRequest):
             # The first host counts for all, so that a sum over the servers has each request once.
             end = self._longest_hits.pop(call.request, None)
@@ -92,7 +95,7 @@ class Hosts(Connection):
         return lambda: None
 
     def take(self) -> tuple[tuple[tuple[Rank, ...], ...], tuple[HostCall, ...]]:
-        """Once a step: each host's ranks, the first time, and the new calls."""
+        """Returns what the next step must carry: each host's ranks, in the first step only, and the new calls."""
         self._steps += 1
         while self._awaited:
             oldest, host = next(iter(self._awaited.values()))
@@ -111,7 +114,7 @@ class Hosts(Connection):
             lookup, host = self._awaited.pop(answer.number)
             lookup.is_cut_short |= answer.is_cut_short
             lookup.sources.add(Sources(answer.pool, answer.sources))
-            if answer.is_put_off or answer.end <= lookup.call.start:  # the others cannot change that
+            if answer.is_put_off or answer.end <= lookup.call.start:  # the other hosts cannot change this outcome
                 self._miss(lookup, is_put_off=answer.is_put_off)
                 continue
             lookup.ends[host], lookup.round_seconds = answer.end, max(lookup.round_seconds, answer.seconds)
@@ -119,7 +122,11 @@ class Hosts(Connection):
                 self._agree(lookup)
 
     def _agree(self, lookup: _Lookup) -> None:
-        """No end beyond the shortest hit is common, so asking again up to there leads to the largest that is."""
+        """Ends a round in which all hosts have answered, with an answer or with another round.
+
+        No end beyond the shortest hit suits all hosts. So asking again up to the shortest hit leads to the largest end
+        that does.
+        """
         call, end = lookup.call, min(lookup.ends.values())
         longer = [host for host, own in lookup.ends.items() if own > end]
         if self._can_shorten or not longer:

@@ -18,7 +18,10 @@ RelayedCall: TypeAlias = (
 
 
 class HostCall(msgspec.Struct, frozen=True, array_like=True):
-    """For one host's server. A lookup's `number` names its answer, and stands for its ticket in later calls."""
+    """A call for one host's server.
+
+    A lookup's `number` identifies its answer, and replaces its ticket in later calls.
+    """
 
     host: int
     call: RelayedCall

@@ -15,14 +15,15 @@ from kvplug.core.keys import keys_from_digests
 
 
 class Relay:
-    """Used from the worker's thread."""
+    """Passes the scheduler's calls to this host's server, and collects the answers. Used from the worker's thread."""
 
     def __init__(self, worker: Session, host: int, ranks: int) -> None:
         self._host = host
         registration = replace(worker.registration, local_ranks=ranks, looks_up_for_host=True)
         self._session = Session(worker.runtime, registration, parent=worker)
         self._lookups: dict[int, Future[Hit]] = {}
-        self._answered: deque[tuple[int, float]] = deque()  # any thread appends
+        # Each answered lookup's number and duration. Any thread may append.
+        self._answered: deque[tuple[int, float]] = deque()
 
     def start(self, host_calls: Iterable[HostCall]) -> None:
         for host, call, number in ((each.host, each.call, each.number) for each in host_calls):
@@ -41,7 +42,7 @@ class Relay:
         answers = []
         while self._answered:
             number, seconds = self._answered.popleft()
-            if number in self._lookups:  # else it was released first
+            if number in self._lookups:  # otherwise the lookup was released before its answer came
                 hold = hold_of(hit := self._lookups[number].result())
                 sources = hold.sources.backing, hold.sources.pool
                 answers.append(HostAnswer(number, hit.end, hold.was_put_off, hold.was_cut_short, seconds, *sources))

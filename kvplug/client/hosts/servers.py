@@ -4,10 +4,11 @@ from collections.abc import Collection
 
 
 def complete_server_ids(ids: Collection[str]) -> dict[str, str]:
-    """Maps each `Cache.server_id` to one that is equal for the ranks of one server.
+    """Maps each `Cache.server_id` to an id that is equal for all the ranks of one server.
 
-    An id is `RUN@PLACE`, and has no RUN in a cache that has not met its server. Such a cache will meet the server that
-    others have found at its place. If in doubt the ids stay apart, which makes lookups slower and never wrong.
+    An id has the form `RUN@PLACE`. RUN is empty in a cache that has not reached its server yet. Such a cache will reach
+    the server that other ranks have found at the same PLACE, so it gets their id. In case of doubt the ids stay
+    different, which makes lookups slower but never wrong.
     """
     completed = {}
     for own in set(ids):

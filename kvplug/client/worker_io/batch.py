@@ -1,4 +1,4 @@
-"""Runs one transfer's chunks on a few threads, and leaves behind those whose tier hangs."""
+"""Moves one transfer's chunks on a few threads, and abandons the threads for which the tier hangs."""
 
 import threading
 import time
@@ -14,7 +14,7 @@ class AbandonedError(Exception):
 
 class Batch:
     def __init__(self, count: int, when_quiet: Callable[[], None]) -> None:
-        """`when_quiet` is called once no thread is left, however late that is."""
+        """`when_quiet` is called once all the threads have ended, however late that is."""
         self._left, self._when_quiet = iter(range(count)), when_quiet
         self._changed = threading.Condition()
         self._running = self._touching = 0
@@ -22,7 +22,10 @@ class Batch:
         self._is_over = False
 
     def run(self, work: Callable[[int], None], threads: Threads, width: int, seconds: float) -> bool:
-        """False if no chunk ended for `seconds`. Either way, nothing touches the engine's blocks afterwards."""
+        """Calls `work` for each chunk, on `width` threads.
+
+        Returns False if no chunk ended for `seconds`. In either case, nothing touches the engine's blocks afterwards.
+        """
         with self._changed:
             try:
                 for _ in range(width):
@@ -39,7 +42,10 @@ class Batch:
 
     @contextmanager
     def touching_blocks(self) -> Iterator[None]:
-        """This time is not the tier's: a copy first waits for the engine's own work."""
+        """Wraps a copy to or from the engine's blocks.
+
+        Its time does not count against the tier, since a copy first waits for the engine's own work.
+        """
         with self._changed:
             if self._is_over:
                 raise AbandonedError

@@ -36,7 +36,7 @@ class Buffers:
                 idle.append(buffer)
 
     def _may_try_again(self) -> bool:
-        """For memory on the device, of which there was none."""
+        """Whether it is time to try again for device memory, after a buffer had to be made on the host."""
         if is_due := time.monotonic() >= self._try_again_at:
             self._try_again_at = time.monotonic() + _RETRY_SECONDS
         return is_due

@@ -27,7 +27,10 @@ def with_worker_io(
 
 
 class WorkerIOPath(DataPath):
-    """Loads take what the pool has, and read the rest from the tier. Stores go to the tier if it comes first."""
+    """Loads take what the pool has, and read the rest from the tier.
+
+    Stores go straight to the tier if it is the config's first, and otherwise to the pool.
+    """
 
     def __init__(self, pool: PoolPath, tier: TierAccess, writes: bool) -> None:
         self._pool, self.tier, self.stores_through_pool = pool, tier, not writes
@@ -80,7 +83,7 @@ def _keys(selection: Selection, first: int) -> dict[str, list[bytes]]:
 def _chunks(
     selection: Selection, keys: Mapping[str, Sequence[bytes]], chunks: Mapping[str, Sequence[int]]
 ) -> list[StagedChunk]:
-    """Head first."""
+    """Lists the chunks to move, in the order of the prompt."""
     registration = selection.registration
     sizes = {group: registration.groups[group].chunk_bytes(registration.chunk_tokens) for group in chunks}
     places = sorted((chunk, group) for group, own in chunks.items() for chunk in own)

@@ -38,7 +38,7 @@ from kvplug.core.threads import Threads
 from kvplug.core.tiers import BackingLimits, WorkerIOReport, WorkerReadTier
 from kvplug.plugins import Kind, Plugins
 
-# Each keeps its threads and their buffers.
+# Each stuck transfer keeps its threads and their buffers, so only this many are allowed.
 _MOST_STUCK_TRANSFERS = 2
 
 
@@ -75,7 +75,7 @@ class TierAccess:
         return self._tier.is_ready()
 
     def load(self, chunks: Sequence[StagedChunk], tenant: str) -> set[bytes]:
-        """The keys that arrived."""
+        """Loads the chunks, and returns the keys of those that arrived."""
         arrived, report, began = set(), WorkerIOReport("", tenant=tenant), time.monotonic()
 
         def load(batch: Batch, chunk: StagedChunk) -> None:
@@ -101,7 +101,7 @@ class TierAccess:
         return set(arrived)
 
     def store(self, selection: Selection, chunks: Sequence[StagedChunk], used: list[bytes]) -> set[bytes]:
-        """The keys that the tier has now. `used` are all of the prompt's, head first."""
+        """Stores the chunks, and returns the keys that the tier has now. `used` has all the prompt's keys, in order."""
         owner, tenant, asked_at = selection.owner, selection.tenant, selection.asked_at
         writing = self._connection.call(calls.BeginWorkerWrite(owner, [it.key for it in chunks], selection.context()))
         identity = selection.registration.identity
@@ -150,7 +150,7 @@ class TierAccess:
         chunks: Sequence[StagedChunk],
         when_quiet: Callable[[], object] = lambda: None,
     ) -> bool:
-        """False if the tier hangs."""
+        """Calls `move` for each chunk. Returns False if the tier hangs."""
         source, quiet, seconds = f"{doing} tier {self._name!r}", threading.Event(), self._limits.call_seconds
 
         def work(position: int) -> None:
@@ -211,7 +211,7 @@ class TierAccess:
             return self._tier.write_staged(name, header, buffer, chunk.size)
 
     def _report(self, report: WorkerIOReport) -> None:
-        """It waits, so that the next lookup does not promise again what was damaged."""
+        """Reports to the service and waits for it, so that the next lookup does not promise a damaged chunk again."""
         with self._faults.contained(f"reporting on tier {self._name!r}"):
             report.io_path = self._tier.describe()
             self._connection.call(calls.ReportWorkerIO(report))

@@ -1,4 +1,4 @@
-"""Prefix reuse for vLLM: `"kv_connector": "KVPlugConnector"`."""
+"""kvplug's adapter for vLLM. Select it with `"kv_connector": "KVPlugConnector"`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ __all__ = ["KVPlugConnector", "Scheduler", "register"]
 
 
 def register() -> None:
-    """vLLM calls this in each of its processes, whether kvplug is used or not, so it imports nothing more."""
+    """Registers the connector. vLLM calls this in every process, even if kvplug is not used, so it imports little."""
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
     if "KVPlugConnector" not in getattr(KVConnectorFactory, "_registry", ()):

@@ -8,28 +8,32 @@ from queue import SimpleQueue
 import kvplug
 from kvplug_vllm.facts import Adapter
 
-# A request whose name is not there at once loses a step. Looking at a few local files takes far less than this.
+# How long the scheduler waits for a name, since a request without one loses a step. Checking a few local files takes
+# far less.
 _QUICK_SECONDS = 0.01
 NAMING_SECONDS = 5.0
-"""A request that has no name by then runs uncached."""
+"""A request whose LoRA has no name after this long runs uncached."""
 
 
 class Adapters:
-    """An adapter gets no name if vLLM may be using what its files held before."""
+    """Names each LoRA by a fingerprint of its files.
+
+    A LoRA whose files have changed gets no name while vLLM may still be using the old weights or their KV.
+    """
 
     def __init__(self) -> None:
         self._by_id: dict[int, tuple[kvplug.WeightFiles, str] | None] = {}
         self._by_name: dict[tuple[str, str], tuple[str | None, int]] = {}
         self._asked: SimpleQueue[tuple[Adapter, int, Future[str]] | None] = SimpleQueue()
         self._is_quick = True
-        self._reading: tuple[str, float] | None = None  # a path, and since when
+        self._reading: tuple[str, float] | None = None  # the path that is being read, and since when
         # An executor's thread would keep the process from exiting while a read hangs.
         self._thread = threading.Thread(target=self._work, name="kvplug adapters", daemon=True)
 
     def name(self, adapter: Adapter, resets: int) -> "Future[str]":
-        """`resets` counts how often vLLM has emptied its own prefix cache.
+        """Asks for a LoRA's name, and waits a moment for it unless the last name was slow to come.
 
-        It waits a moment for the answer, unless the last one took long.
+        `resets` is how often vLLM has emptied its own prefix cache.
         """
         if self._thread.ident is None:
             self._thread.start()
@@ -72,7 +76,7 @@ class Adapters:
         return fingerprint
 
     def _fingerprint(self, adapter: Adapter) -> str:
-        """Workers keep or reload an adapter whose files have changed, without saying which."""
+        """Raises if this id has had other files, since workers may keep or reload them without saying which."""
         files = kvplug.WeightFiles.find(adapter.path)
         known = self._by_id.get(adapter.id, ...)
         if known is not None and (known is ... or known[0] != files):

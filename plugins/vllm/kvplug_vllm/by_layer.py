@@ -1,8 +1,8 @@
-"""A hit in the pool can be loaded during the request's first forward pass, each layer just before it is needed.
+"""Loads a hit from the pool during the request's first forward pass, each layer just before it is needed.
 
-That saves the step that a parked request waits, and hides the copy behind the compute. But the whole batch waits for
-the copy, and the pass may have run on a load that failed. So until the workers have reported the load, none of the
-request's blocks is cached, and if it failed the step's token is dropped.
+That saves the step that the request would wait for its load, and hides the copy behind the compute. But the whole batch
+waits for the copy, and the pass may run on a load that fails. So none of the request's blocks is cached until the
+workers have reported the load. If the load failed, the step's token is dropped.
 """
 
 import time
@@ -22,7 +22,7 @@ _KEPT_TIMES = 32
 
 @dataclass
 class LayerLoad:
-    """A request that is loaded by layer, or has been offered that."""
+    """A load by layer that has been offered to vLLM, or is running."""
 
     request: Request
     preemptions: int
@@ -31,16 +31,17 @@ class LayerLoad:
 
 
 class LayerChooser:
-    """In the scheduler. One load at a time goes by layer."""
+    """Decides in the scheduler which loads go by layer. Only one does at a time."""
 
     def __init__(self, half: SchedulerHalf, engine: Engine) -> None:
         self._half, self._engine = half, engine
         self._began: dict[int, float] = {}
         self._load_seconds_per_token: deque[float] = deque(maxlen=_KEPT_TIMES)
         self.unproven: LayerLoad | None = None
+        """The load by layer that the workers have not reported yet."""
 
     def choose(self, request_id: str, computed: int, tokens: int) -> bool:
-        """Whether a hit of `tokens` is to go by layer."""
+        """Decides whether a hit of `tokens` tokens is loaded by layer, and if so prepares the request."""
         known = self._half.tracked(request_id)
         is_whole_chunks = (computed + tokens) % self._half.model.chunk_tokens == 0
         if self.unproven or not (known and is_whole_chunks and self._half.hits_are_pooled):
@@ -52,14 +53,14 @@ class LayerChooser:
         return True
 
     def plan(self, plan: Plan) -> None:
-        """Takes the chosen load out of the step's other jobs."""
+        """Moves the chosen load from the step's jobs to `plan.by_layer`."""
         unproven = self.unproven
         for job in plan.step.loads:
             self._began[job.id] = time.monotonic()
             if unproven and not unproven.job and job.request == unproven.request.id and unproven.request.is_running:
                 unproven.job = plan.by_layer = job
                 plan.step = Step(tuple(other for other in plan.step.jobs if other is not job), plan.step.cancelled)
-        if unproven and not unproven.job:  # vLLM had no room for it
+        if unproven and not unproven.job:  # vLLM had no room for the request
             self.take()
 
     def update(self, finished: Iterable[Finished]) -> None:
@@ -71,14 +72,18 @@ class LayerChooser:
                 self.unproven.is_whole = item.complete
 
     def take(self) -> LayerLoad:
-        """Once the step of the load has been reported."""
+        """Ends the load by layer and returns it. Call this once the load's step has been reported."""
         unproven, self.unproven = self.unproven, None
         assert unproven
         unproven.request.show_hashes()
         return unproven
 
     def _is_quicker(self, loaded: int, computed: int) -> bool:
-        """With other requests in the engine, only if the copy hides behind this one's own compute."""
+        """Whether loading by layer is quicker.
+
+        With other requests in the engine, it is only if the copy takes no longer than computing the rest of this
+        request.
+        """
         pace = self._half.pace
         if pace.requests == 1:
             return True
@@ -89,6 +94,8 @@ class LayerChooser:
 
 
 class LayerWorker:
+    """Runs the load by layer in a worker."""
+
     def __init__(self, model: kvplug.Model, layers: Iterable[str]) -> None:
         self._worker, self._layers = Worker(model), frozenset(layers)
         self._job: Job | None = None
@@ -97,7 +104,10 @@ class LayerWorker:
         self._results: Results | None = None
 
     def start(self, job: Job, *, calls_hooks: bool) -> None:
-        """Just before the forward pass. A full CUDA graph calls no hooks, so then the whole load is waited for."""
+        """Starts the load, just before the forward pass.
+
+        A full CUDA graph calls no layer's hook, so without `calls_hooks` this waits for the whole load.
+        """
         self._job, self._not_waited_for = job, set(self._layers)
         self._worker.start_loads(Step((job,)), by_layer=True)
         if not (calls_hooks and self._has_hooks):
@@ -110,7 +120,7 @@ class LayerWorker:
             self._worker.wait_layer(layer)
 
     def end_step(self) -> None:
-        """The report must go with this step's token."""
+        """Waits for the load, since its report must reach the scheduler together with this step's token."""
         if (job := self._job) is None:
             return
         self._worker.wait(saves=False)

@@ -45,7 +45,7 @@ def read_engine(config: Any, kv_config: Any) -> Engine:
             may_span_hosts=may_span_hosts(config),
             most_running=config.scheduler_config.max_num_seqs,
             most_step_tokens=config.scheduler_config.max_num_batched_tokens,
-            # The first of its names, as in its metrics.
+            # The first of the served names, which vLLM's metrics also use.
             served_name=str(config.model_config.served_model_name or ""),
         )
 
@@ -58,5 +58,6 @@ def may_span_hosts(config: Any) -> bool:
 def _local_replicas(parallel: Any) -> int:
     if parallel.data_parallel_size > 1 or parallel.data_parallel_external_lb:
         return max(int(parallel.data_parallel_size_local), 1)
-    # vLLM tells each replica of a dense model that it is alone. Only the number on all hosts is left, in this limit.
+    # vLLM tells each replica of a dense model that it is alone. Only this limit still shows how many replicas there
+    # are, and it counts those on all hosts.
     return int(parallel.elastic_ep_max_dp_size)

@@ -14,7 +14,7 @@ from kvplug_vllm.internals import BlockEvents, Request
 
 _MOST_CHUNKS = 2**16
 _POLL_SECONDS = 0.02
-# vLLM publishes only while it steps, so it is kept stepping this long for the writes to lower tiers.
+# vLLM publishes only while it steps. It is kept stepping this long, to announce the writes to backing tiers.
 _LINGER_SECONDS = 1.0
 _IDLE_SECONDS = 0.5
 _MOST_REPEATED_IN_A_STEP = 256
@@ -25,20 +25,20 @@ class _Chunk:
     blocks: Any
     position: int
     tiers: dict[str, str] = field(default_factory=dict)
-    """Those that it was announced in, with their media."""
+    """The tiers in which the chunk has been announced, each with vLLM's name for its medium."""
 
 
 class Announcer:
-    """Turns the server's changes into events.
+    """Turns the server's changes into vLLM's KV events.
 
-    Only a request tells a chunk's tokens and hashes. So each engine leaves them with the server, as the chunk's note,
-    for the host's other engines and for its own next run.
+    An event needs a chunk's tokens and hashes, which only a request has. So each engine leaves them with the server as
+    the chunk's note, for the host's other engines and for its own next run.
     """
 
     def __init__(self, model: kvplug.Model, events: BlockEvents, *, loads: bool) -> None:
         self._model, self._events = model, events
         one = model.opaque_keys([b""])
-        # One slice stands for its group, as this rank does for the others.
+        # Only one slice of each group is followed, and only one rank.
         self._namespaces = {
             layout.engine_group(group): model.chunk_keys(one, group=group)[0].namespace
             for group, layout in reversed(model.layouts.items())
@@ -60,7 +60,10 @@ class Announcer:
         self._busy_until = time.monotonic() + _LINGER_SECONDS
 
     def learn(self, request: Request, digests: Sequence[bytes], first: int = 0, *, saves: bool = True) -> None:
-        """Before those chunks are looked up or stored. A request that is not saved leaves no tokens with the server."""
+        """Records the tokens and hashes of a request's chunks.
+
+        Call it before they are looked up or stored. A request that is not saved leaves no tokens with the server.
+        """
         size, notes = self._model.chunk_tokens, []
         with self._lock:
             if not self._has_had_request:  # a router may have subscribed only when the engine was ready
@@ -74,27 +77,27 @@ class Announcer:
                             continue
                         chunk = self._chunks[key] = _Chunk(blocks, position)
                     self._chunks.move_to_end(key)
-                    # An event has the salt in it, which must not reach the server.
+                    # An event contains the salt, which must not reach the server.
                     if saves and self._leaves_notes and not (chunk.tiers or request.is_salted):
                         notes.append(kvplug.ChunkNote(key, position, self._events.encode(chunk.blocks)))
             self._keep_to_limit()
         self._model.leave_notes(notes)
 
     def repeat(self) -> None:
-        """For a router that has forgotten or missed what was announced."""
+        """Announces all chunks again, for a router that has forgotten or missed them."""
         with self._lock:
             announced = (chunk for chunk in self._chunks.values() if chunk.tiers)
             self._to_repeat = deque(sorted(announced, key=lambda chunk: chunk.position))
 
     def set_apart(self) -> None:
-        """From now on the engine uses keys of its own, so it neither gains from others' chunks nor they from its."""
+        """Withdraws all chunks and stops sharing notes, since the engine uses keys of its own from now on."""
         with self._lock:
             self._withdraw()
             self._chunks.clear()
             self._leaves_notes = self._reads_notes = False
 
     def take(self) -> list[Any]:
-        """At the end of each step."""
+        """Returns the events to publish. Call it at the end of each step."""
         with self._lock:
             self._taken_at = time.monotonic()
             if self._taken_at >= self._busy_until:
@@ -102,11 +105,14 @@ class Announcer:
             return self._take()
 
     def publish_while_idle(self, publish: Callable[[list[Any]], None]) -> None:
-        """Other engines store and evict while this one takes no step. The thread ends when the cache closes."""
+        """Starts a thread that publishes while this engine is idle, since other engines go on storing and evicting.
+
+        The thread ends when the cache closes.
+        """
 
         def run() -> None:
             pause = _IDLE_SECONDS
-            with suppress(kvplug.ClosedError, RuntimeError):  # the latter from vLLM's publisher, once closed
+            with suppress(kvplug.ClosedError, RuntimeError):  # vLLM's publisher raises RuntimeError once it is closed
                 while True:
                     time.sleep(pause)
                     with self._lock:
@@ -138,7 +144,7 @@ class Announcer:
             for note in notes:
                 if note.key not in self._chunks and (blocks := self._events.decode(note.data)):
                     self._chunks[note.key] = _Chunk(blocks, note.position)
-                    # Earlier ones come head first, so their prompts' ends are the first to be dropped at the limit.
+                    # Earlier notes come head first, so the ends of their prompts are dropped first at the limit.
                     self._chunks.move_to_end(note.key, last=is_recent)
         for event in changes.events:
             if isinstance(event, kvplug.ChunksCleared):
@@ -148,7 +154,7 @@ class Announcer:
             else:
                 medium = self._events.medium(is_pool=event.tier == changes.pool)
                 for chunk in filter(None, map(self._chunks.get, event.keys)):
-                    # Its parent may be yet to be repeated, and llm-d drops a block whose parent it does not know.
+                    # The chunk's parent may not be repeated yet, and llm-d drops a block whose parent is unknown.
                     if self._to_repeat and not chunk.tiers:
                         self._to_repeat.append(chunk)
                     if medium not in chunk.tiers.values():
@@ -169,7 +175,7 @@ class Announcer:
             self._has_announced = False
 
     def _remove(self, chunks: Iterable[_Chunk], tier: str | None = None) -> None:
-        """From one tier or all. A medium has a chunk as long as any of its tiers has."""
+        """Removes chunks from one tier, or from all. A medium loses a chunk only when all its tiers have."""
         gone = defaultdict(list)
         for chunk in chunks:
             media = set(chunk.tiers.values())

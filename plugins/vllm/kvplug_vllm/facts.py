@@ -1,4 +1,4 @@
-"""What the adapter knows of an engine and its requests, in its own terms. `engine` and `internals` read it."""
+"""The adapter's own description of an engine and its requests. `engine.py` and `internals.py` fill it in."""
 
 import math
 from collections import Counter
@@ -21,7 +21,7 @@ class Adapter(NamedTuple):
 @dataclass(frozen=True)
 class Group:
     name: str
-    """Its index among vLLM's groups."""
+    """The group's index among vLLM's groups."""
     block_size: int
     window: int | None = None
     recurrent: bool = False
@@ -29,11 +29,15 @@ class Group:
     chunked: bool = False
     trim: bool = False
     is_at_prompt_end: bool = False
-    """Whether a hit needs only the window before the prompt's end. vLLM has blocks only before each step's end."""
+    """Whether a hit needs only the window before the prompt's end. vLLM keeps only the window before a step's end."""
 
     @property
     def longest_chunk(self) -> float:
-        """vLLM keeps a state at few blocks' ends, and frees what leaves a window before a longer chunk is whole."""
+        """The most tokens that a chunk of this group may have.
+
+        vLLM keeps a state at the ends of only a few blocks, and frees the blocks that leave a window before a longer
+        chunk would be complete.
+        """
         if self.recurrent or self.is_at_prompt_end:
             return 1
         return self.window + 1 if self.window else math.inf
@@ -42,17 +46,17 @@ class Group:
 @dataclass(frozen=True)
 class Engine:
     id: str
-    """Its own, even if the operator gave two engines the same id."""
+    """Unique to this engine, even if the operator gave two engines the same id."""
     deployment: str
-    """The same in all its data-parallel replicas."""
+    """An id that is the same in all the engine's data-parallel replicas."""
     weights: Sequence[Weights]
-    """The model's, then a draft model's."""
+    """The model's weights, then a draft model's."""
     settings: Mapping[str, Any]
     groups: Sequence[Group]
     lookahead: int
     """How many later tokens a draft model's KV at one position depends on."""
     names_media: bool
-    """False if media are numbered, not hashed."""
+    """False if vLLM numbers media and does not hash them."""
     loads: bool
     saves: bool
     recomputes_failed_loads: bool
@@ -63,7 +67,7 @@ class Engine:
     """How many data-parallel replicas share this host's pool."""
     is_first_replica: bool = True
     hosts: int = 1
-    """Over how many hosts one replica is spread, as far as vLLM's config tells."""
+    """How many hosts one replica is spread over, as far as vLLM's config tells."""
     may_span_hosts: bool = False
     """Ray places the ranks itself, so this may be true with one host."""
     most_running: int = 256
@@ -79,9 +83,10 @@ class Engine:
         return math.lcm(*(group.block_size for group in self.groups))
 
     def kv_bytes(self, layouts: Mapping[str, kvplug.Layout], blocks: int, rank: kvplug.Rank, *, in_pool: bool) -> int:
-        """The KV cache of this host's ranks and replicas, estimated from one rank's.
+        """Estimates the size of the engine's own cache on this host, over all ranks and replicas, from one rank's.
 
-        The pool keeps a replicated group once. Groups share one set of blocks, so the largest blocks give the size.
+        With `in_pool`, a replicated group counts once, as in the pool. Groups share one set of blocks, so the largest
+        blocks give the size.
         """
         ranks = rank.world_size // self.hosts
         stages = -(-ranks // rank.tp_size)
@@ -94,7 +99,7 @@ class Engine:
         unit, limit = self.block_unit, min(group.longest_chunk for group in self.groups)
         rounded = wanted + -wanted % unit
         longest = rounded if rounded <= limit else max(int(limit) // unit, 1) * unit
-        # A chunk that lay across the start of a chunked window would lose its first blocks before it was whole.
+        # A chunk that crossed the start of a chunked window would lose its first blocks before it was complete.
         starts = math.gcd(*(group.window or 0 for group in self.groups if group.chunked))
         return next((size for size in range(longest, 0, -unit) if starts % size == 0), unit)
 

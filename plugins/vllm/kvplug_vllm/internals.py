@@ -1,4 +1,4 @@
-"""vLLM's objects in a running engine: its memory, requests, blocks and events. `engine` reads its config."""
+"""Wraps the objects of a running vLLM: its requests, blocks and events. `engine.py` reads its config."""
 
 import hashlib
 from array import array
@@ -18,12 +18,12 @@ from kvplug_vllm.facts import Adapter, Engine, Hint, Prompt
 from kvplug_vllm.plugin import TESTED_VERSIONS
 
 Table: TypeAlias = Mapping[str, Sequence[int | None]]
-"""By group, a request's blocks, with None where it has none."""
+"""A request's block ids in each group, with None for an absent block."""
 
 
 @contextmanager
 def interface() -> Iterator[None]:
-    """Around a use of vLLM at start-up, so that a version which lacks something gives one clear error."""
+    """Wraps a use of vLLM at start-up, so that a release which lacks an interface gives one clear error."""
     try:
         yield
     except (ImportError, AttributeError) as error:
@@ -51,7 +51,7 @@ with interface():
     class Connector(base.KVConnectorBase_V1, base.SupportsHMA):
         _cache_hit_source = CacheHitSource.HOST
 
-    # What only a request would reach, so that its absence too is an error at start-up.
+    # These are used only once requests come. Touching them here makes their absence an error at start-up.
     _ = (
         releases.has("skip_reading_external_kv") and EngineRequest.skip_reading_external_kv,
         KVConnectorBlockState.get_block_ids,
@@ -62,7 +62,7 @@ with interface():
 
 
 def check_hooks(connector: type) -> None:
-    """A hook that vLLM has dropped would never be called."""
+    """Raises if the connector implements a hook that vLLM has dropped, since that hook would never be called."""
     with interface():
         for name in vars(connector):
             if not name.startswith("_") and releases.has(name):
@@ -78,7 +78,7 @@ def own_rank() -> kvplug.Rank:
 
 
 def from_all_ranks(own: str) -> list[str]:
-    """In the order of the ranks. It waits until all the workers of this replica have called it."""
+    """Gathers one text from each rank, in rank order. It waits until all the replica's workers have called it."""
     values = [own]
     for group in get_tp_group(), get_pp_group():
         gathered: list[list[str]] = [[]] * group.world_size
@@ -88,7 +88,7 @@ def from_all_ranks(own: str) -> list[str]:
 
 
 def transfer_results(ended: set[str], failed: set[str]) -> Any:
-    """By request, not by block: vLLM stops if it is told of a hybrid model's bad blocks."""
+    """Reports ended loads by request. vLLM would stop if it were told of a hybrid model's bad blocks instead."""
     return KVConnectorTransferResults(finished_recving=ended, failed_recving=failed)
 
 
@@ -104,6 +104,8 @@ def worker_metadata(connector_output: Any) -> Any:
 
 
 class Request:
+    """One of vLLM's requests, as the adapter uses it."""
+
     def __init__(self, request: Any, hash_block_size: int = 1) -> None:
         self._request, self._hash_block_size = request, hash_block_size
         self._hidden_hashes: list[Any] = []
@@ -118,12 +120,12 @@ class Request:
 
     @property
     def computed(self) -> int:
-        """Before the step being scheduled, and as if all drafts in flight were accepted."""
+        """The tokens computed before the step that is being scheduled, as if all drafts in flight were accepted."""
         return self._request.num_computed_tokens  # type: ignore[no-any-return]
 
     @property
     def settled(self) -> int:
-        """The tokens whose KV is there for certain."""
+        """How many tokens certainly have their KV, whatever becomes of the steps in flight."""
         return max(min(self.computed - int(self._request.num_in_flight_tokens), self.tokens - 1), 0)
 
     @property
@@ -132,7 +134,7 @@ class Request:
 
     @property
     def is_prefilled_elsewhere(self) -> bool:
-        """Until its KV is on its way: NIXL then clears the flag."""
+        """Whether another engine has the prompt's KV. NIXL clears the flag once that KV is on its way."""
         return bool(self.params.get("do_remote_prefill"))
 
     @property
@@ -145,7 +147,7 @@ class Request:
 
     @property
     def hints(self) -> list[Hint]:
-        """Those of the versions that vLLM's own offloading takes."""
+        """The request's `kv_hints`, in the versions that vLLM's own offloading accepts."""
         envelope = releases.kv_hints(self._request)
         if envelope is None or envelope.protocol_version != "0.1":
             return []
@@ -165,12 +167,12 @@ class Request:
         return int(self._request.num_preemptions)
 
     def end_hashes(self, tokens: int) -> None:
-        """Drops the hashes from that token on, for good. vLLM caches no block for which a request has no hash."""
+        """Drops the request's block hashes from token `tokens` on, for good. vLLM caches no block without a hash."""
         del self._request.block_hashes[tokens // self._hash_block_size :]
         self._request._block_hasher = None
 
     def hide_hashes(self, tokens: int) -> None:
-        """As `end_hashes`, until `show_hashes`. The request must gain no token meanwhile."""
+        """Like `end_hashes`, but only until `show_hashes`. The request must gain no token in between."""
         hashes, kept = self._request.block_hashes, tokens // self._hash_block_size
         self._hidden_hashes, hashes[kept:] = hashes[kept:], []
 
@@ -179,7 +181,7 @@ class Request:
         self._hidden_hashes = []
 
     def count_as_cached(self, *, own: int, external: int) -> None:
-        """Corrects the `cached_tokens` of its reply."""
+        """Corrects the `cached_tokens` in the request's reply."""
         if self._request.prefill_stats and not self.preemptions:
             self._request.prefill_stats.set(self._request.num_prompt_tokens, own, external)
 
@@ -197,7 +199,7 @@ class Request:
         return Prompt(self.tokens_from(0), request.cache_salt, [*media, *self._embeddings()], self.adapter, self.params)
 
     def _embeddings(self) -> Iterator[kvplug.Media]:
-        """vLLM has hashed all but the tail, off the scheduler's thread."""
+        """Describes prompt embeddings as media. vLLM has already hashed all but their last rows on another thread."""
         if (rows := self._request.prompt_embeds) is None:
             return
         digests = dict(getattr(self._request, "_prompt_embeds_per_block_hashes", {}))
@@ -211,7 +213,7 @@ class Request:
 
 
 class BlockPool:
-    """Keeps the blocks that are being saved from being handed out again."""
+    """vLLM's pool of blocks. It keeps blocks that are being saved from being given to other requests."""
 
     def __init__(self, engine: Engine, manager: Any) -> None:
         self._groups = {int(group.name): group for group in engine.groups}
@@ -234,7 +236,7 @@ class BlockPool:
         return Request(request, self._pool.hash_block_size)
 
     def cached_tokens(self, request: Request) -> int:
-        """What vLLM's own prefix cache has of it now."""
+        """How many of the request's tokens vLLM's own prefix cache has now."""
         return int(self._cached_tokens(request._request))
 
     def hold(self, job: Hashable, block_ids: Iterable[int]) -> None:
@@ -245,7 +247,7 @@ class BlockPool:
         self._pool.free_blocks(reversed(self._held.pop(job)))  # so that tails are evicted first
 
     def borrow(self, count: int) -> list[int] | None:
-        """Free blocks for kvplug's own use, until `give_back`. None if there are too few."""
+        """Takes free blocks for kvplug's own use until `give_back`. Returns None if there are too few."""
         if count > self._pool.get_num_free_blocks():
             return None
         self._borrowed = self._pool.get_new_blocks(count)
@@ -263,14 +265,21 @@ class BlockPool:
         }
 
     def table_for_load(self, request: Any, blocks: Any) -> Table:
-        """Frees the blocks before a window at the prompt's end first: vLLM would cache them, though unfilled."""
+        """Returns the blocks that a load fills.
+
+        For a window at the prompt's end, the blocks before the window are freed first, since vLLM would cache them
+        although the load leaves them unfilled.
+        """
         for index, group in self._groups.items():
             if group.is_at_prompt_end:
                 self._managers[index].remove_skipped_blocks(request.request_id, request.num_tokens)
         return self.table(blocks.get_block_ids())
 
     def up_to_state(self, table: Table, states: Iterable[tuple[int, int, int]]) -> tuple[Table, int]:
-        """`states` are (group, block, tokens). A request's other blocks in those groups are scratch space."""
+        """Returns the blocks to save up to the latest of `states`, and the token at which that state ends.
+
+        Each state is a (group, block, tokens). A request's other blocks in a recurrent group are scratch space.
+        """
         blocks = {(group, tokens): block for group, block, tokens in states}
         end = max((tokens for group, tokens in blocks if tokens % self._groups[group].block_size == 0), default=0)
         return {
@@ -281,7 +290,10 @@ class BlockPool:
         }, end
 
     def up_to_last_state(self, request: Request, table: Table) -> tuple[Table, int]:
-        """The state that vLLM keeps from the last block that decoding filled. It offers that to no connector."""
+        """Like `up_to_state`, for the state that vLLM keeps from the last block that decoding filled.
+
+        vLLM does not offer that state to connectors.
+        """
         states = []
         for index, group in self._groups.items():
             manager = self._managers[index]
@@ -292,13 +304,17 @@ class BlockPool:
         return self.up_to_state(table, states)
 
     def holds_state(self, request: Request, block_id: int, tokens: int) -> bool:
-        """Whether a block that was offered, perhaps a step ago, has not been given to another request since."""
+        """Whether a block that vLLM offered, perhaps a step ago, still has this request's state."""
         found, size = self._pool.blocks[block_id].block_hash, self._pool.hash_block_size
         expected = request._request.block_hashes[tokens // size - 1 : tokens // size]
         return found is not None and [get_block_hash(found)] == expected
 
     def _reset_around_saves(self) -> bool:
-        """vLLM refuses to reset, and so to sleep, while any block is in use. A reset only forgets their hashes."""
+        """Resets vLLM's prefix cache as if kvplug used no blocks.
+
+        vLLM refuses to reset, and so to sleep, while any block is in use. A reset only forgets the blocks' hashes, so
+        the saves can go on.
+        """
         ours = [*self._held.values(), self._borrowed]
         for blocks in ours:
             self._pool.free_blocks(blocks)
@@ -312,7 +328,7 @@ class BlockPool:
 
 
 class BlockEvents:
-    """Builds KV events with vLLM's own code, so that a router sees the hashes and fields of its device's blocks."""
+    """Builds KV events with vLLM's own code, so that they have the same hashes and fields as vLLM's own events."""
 
     def __init__(self, engine: Engine, manager: Any) -> None:
         with interface():
@@ -330,7 +346,7 @@ class BlockEvents:
         return str(kv_events.MEDIUM_CPU if is_pool else kv_events.MEDIUM_STORAGE)
 
     def describe(self, request: Request, group: int, start: int, end: int) -> Any:
-        """The blocks of the tokens [start, end), for `stored` and `removed`. None if vLLM has not hashed them."""
+        """Describes the blocks of the tokens [start, end) for `stored` and `removed`. None if they have no hashes."""
         pool, own, size = self._pool, request._request, self._groups[group].block_size
         hashes = resolve_block_hashes(own.block_hashes, pool.hash_block_size, size)
         if len(hashes) < end // size:
@@ -358,7 +374,7 @@ class BlockEvents:
         return msgspec.msgpack.encode(replace(blocks, token_ids=blocks.token_ids.tolist()))
 
     def decode(self, data: bytes) -> Any:
-        """None if it is not what `encode` gives."""
+        """Reverses `encode`. Returns None for data that `encode` did not make."""
         try:
             event = msgspec.msgpack.decode(data, type=kv_events.BlockStored)
             return replace(event, token_ids=array("I", event.token_ids))
@@ -376,7 +392,7 @@ class BlockEvents:
 
 
 class Scheduled:
-    """One step."""
+    """What vLLM has scheduled for one step."""
 
     def __init__(self, output: Any, pool: BlockPool) -> None:
         self._pool, self._blocks = pool, output.kv_connector_block_state

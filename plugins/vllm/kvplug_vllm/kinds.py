@@ -11,7 +11,8 @@ from kvplug_vllm.internals import interface
 
 _IN_HOST_MEMORY = "its KV lies in host memory, outside vLLM's blocks"
 
-# By the name of vLLM's manager. A subclass may keep other blocks than its parent does, so it is not taken for it.
+# The keys are the names of vLLM's manager classes. A subclass may keep other blocks than its parent, so only exact
+# names count.
 SERVED: dict[str, Literal["full", "window", "draft window", "chunked", "recurrent", "scratch"]] = {
     "FullAttentionManager": "full",
     "SinkFullAttentionManager": "full",  # the sinks are weights, and lie in no request's blocks
@@ -48,12 +49,15 @@ def check_groups(config: Any, kv_config: Any) -> None:
 
 
 def read_groups(config: Any, kv_config: Any) -> list[Group]:
-    """Only those that a hit needs. vLLM starts a ring afresh after a hit, and recomputes a window that it replays."""
+    """Returns the groups that a hit needs.
+
+    The others are rings, which vLLM starts afresh after a hit, and windows that it recomputes.
+    """
     shares = config.parallel_config.decode_context_parallel_size
     groups = [
         _group(index, group, shares) for index, group in enumerate(releases.groups(kv_config)) if group.prefix_cacheable
     ]
-    # A chunk is at least this long, and then ends wherever a hit can.
+    # A chunk is at least this long. With chunks of this length, every possible end of a hit is a chunk's end.
     unit = math.lcm(*(group.block_size for group in groups))
     return [replace(group, trim=_is_shorter(group, unit)) for group in groups]
 

@@ -1,4 +1,4 @@
-"""A worker's KV tensors, as kvplug's groups."""
+"""Describes a worker's KV tensors as kvplug's groups."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +18,7 @@ with interface():
 def read_memory(
     engine: Engine, config: Any, kv_config: Any, tensors: Mapping[str, torch.Tensor], tp_shards: int | None
 ) -> dict[str, kvplug.PagedKV]:
-    """The groups of which this pipeline stage has layers."""
+    """Returns a `PagedKV` for each group that has layers in this pipeline stage."""
     memory: dict[str, kvplug.PagedKV] = {}
     with interface():
         modules = layer_modules(config)
@@ -48,7 +48,7 @@ def layer_modules(config: Any) -> Mapping[str, Any]:
 
 
 def pages_of(group: str, kv_config: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """By layer. A layer that shares another's KV is left out."""
+    """Returns a group's tensors by layer. A layer that shares another layer's KV is left out."""
     engine_group, by_address = releases.groups(kv_config)[int(group)], dict[int, str]()
     for layer in engine_group.layer_names:
         by_address.setdefault(tensors[layer].data_ptr(), layer)
@@ -56,7 +56,7 @@ def pages_of(group: str, kv_config: Any, tensors: Mapping[str, torch.Tensor]) ->
 
 
 def _pages(layer: str, spec: Any, tensor: torch.Tensor) -> torch.Tensor:
-    """With the scheduler's blocks along axis 0. A kernel may split each into several."""
+    """Views a layer's tensor with the scheduler's blocks along axis 0. A kernel may split each block into several."""
     if isinstance(tensor, torch.Tensor) and tensor.dim() == 4 and spec.num_states % tensor.shape[2] == 0:
         split = spec.num_states // tensor.shape[2]
         if tensor[0].nbytes * split == spec.num_heads * spec.num_states * spec.state_content_size_bytes:
@@ -70,13 +70,13 @@ def _backend(module: Any) -> str:
 
 
 def _state_order(is_recurrent: bool) -> list[str]:
-    """A state is an opaque page, of the same size in either order. The default has no name in keys."""
+    """Names the order of a recurrent state's bytes, which its size does not show. The default order has no name."""
     order = envs.VLLM_SSM_CONV_STATE_LAYOUT
     return [f"conv state {order}"] if is_recurrent and order not in (None, "SD") else []
 
 
 def _device() -> str:
-    """Kernels order a block's bytes to suit the processor."""
+    """Names the processor, since kernels order a block's bytes to suit it."""
     if current_platform.is_cpu():
         amx = getattr(torch.cpu, "_is_amx_tile_supported", bool)()
         return f"cpu {torch.backends.cpu.get_cpu_capability()}{' AMX' * amx}"

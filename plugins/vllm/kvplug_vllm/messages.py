@@ -1,4 +1,4 @@
-"""What the two halves send each other, through vLLM."""
+"""The messages that vLLM carries between the adapter's scheduler half and its worker halves."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -12,27 +12,29 @@ from kvplug_vllm.session import Identity
 
 @dataclass
 class Hello(internals.HandshakeMetadata):
-    """From each worker, at start-up."""
+    """What each worker tells the scheduler at start-up."""
 
     identity: Identity
     rank: kvplug.Rank
     layouts: dict[str, kvplug.Layout]
     blocks: int
     server: str
-    """Its `Cache.server_id`."""
+    """The worker's `Cache.server_id`."""
     segments: TokenLayout | str = ""
-    """Or why this worker cannot use segments."""
+    """The layout that segments need, or the reason why this worker cannot use segments."""
 
 
 @dataclass
 class StayingOff(internals.HandshakeMetadata):
-    """In place of `Hello`, from a worker that has found reuse to be unsound."""
+    """Sent in place of `Hello` by a worker that has found that reusing KV would be wrong for this model."""
 
     reason: str
 
 
 @dataclass
 class Plan(internals.Metadata):
+    """What the scheduler sends to the workers in each step."""
+
     step: Step
     earlier_saves: tuple[int, ...] = ()
     """Saves of requests that finished before this step. The engine may have slept since."""
@@ -43,13 +45,15 @@ class Plan(internals.Metadata):
 
 @dataclass
 class Results(internals.WorkerMetadata):
+    """What a worker sends back to the scheduler after a step."""
+
     report: Report = field(default_factory=Report)
     errors: int = 0
     tails: Report = field(default_factory=Report)
     pieces: tuple[tuple[int, int], ...] = ()
     """For each rank that has ended a copy of a segment, the piece's id and the token that it reached."""
     checks: tuple[str | None, ...] = ()
-    """For each rank that has checked the rotation, why the check failed."""
+    """For each rank that has checked the rotation, why the check failed, or None if it passed."""
 
     def aggregate(self, other: "Results") -> "Results":
         return Results(**{name: value + getattr(other, name) for name, value in vars(self).items()})
@@ -66,7 +70,7 @@ COUNTERS = {
 
 
 class Stats(internals.Stats):
-    """For vLLM's log line."""
+    """The counts that vLLM shows in its log and its metrics."""
 
     data: dict[str, int]
 

@@ -11,12 +11,12 @@ from kvplug_vllm.internals import Request
 # A request for which there is no slot waits for another to end. This is a guess at how long.
 _SLOT_WAIT_SECONDS = 1.0
 _KEPT_PREFILLS = 32
-# Fewer tokens take a whole step, and say nothing of the rate.
+# Fewer tokens take a whole step, and so say nothing about the rate.
 _FEWEST_TIMED_TOKENS = 256
 
 
 class Pace:
-    """It sees every request, also those that are not cached."""
+    """Follows how fast and how busy vLLM is. It is told of every request, including those that are not cached."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -35,7 +35,7 @@ class Pace:
 
     @property
     def least_seconds_per_token(self) -> float:
-        """Among recent prefills, or 0."""
+        """The best rate among recent prefills, or 0 if there were none."""
         return min(self._seconds_per_token, default=0)
 
     def arrive(self, request: Request) -> None:
@@ -55,7 +55,7 @@ class Pace:
         self._requests.pop(request_id, None)
 
     def take_prefills(self) -> Iterator[tuple[int, float]]:
-        """The tokens and seconds of each prefill that has given its first token."""
+        """Yields the tokens and seconds of each prefill that has produced its first token since the last call."""
         for request_id, (began, start, end) in list(self._prefills.items()):
             if self._requests[request_id].tokens > end:
                 del self._prefills[request_id]
@@ -65,7 +65,7 @@ class Pace:
                 yield tokens, seconds
 
     def busy_seconds(self) -> float:
-        """How long a request would have to wait even if its KV were there. Without limit if vLLM is saturated."""
+        """How long a request would have to wait even if its KV were there. Infinite if vLLM is saturated."""
         unscheduled = sum(max(end - self._requests[name].computed, 0) for name, (_, _, end) in self._prefills.items())
         if not self.has_free_slot or unscheduled >= self._engine.most_step_tokens:
             return math.inf

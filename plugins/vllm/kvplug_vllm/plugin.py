@@ -13,7 +13,7 @@ TESTED_VERSIONS = ("0.32", "0.33", "0.34", "0.35", "0.36")
 SCHEDULER_CLASS = "kvplug_vllm.Scheduler"
 
 _RECOMPUTE = {"kv_load_failure_policy": "recompute"}
-# NIXL's role, and kvplug's. A decoder gets its prompts' KV from NIXL, so kvplug only saves there.
+# For each kind of engine, NIXL's role and kvplug's. A decoder gets its KV from NIXL, so kvplug only saves there.
 _ROLES = {"prefill": ("kv_producer", "kv_both"), "decode": ("kv_consumer", "kv_producer")}
 
 
@@ -22,7 +22,7 @@ def _launch_args(config: Path | None) -> list[str]:
 
 
 def _launch_args_beside_nixl(nixl_role: str, own_role: str, config: Path | None) -> list[str]:
-    # A MultiConnector loads from the first that offers tokens.
+    # A MultiConnector loads from the first connector that offers tokens.
     connectors = [{"kv_connector": "NixlConnector", "kv_role": nixl_role, **_RECOMPUTE}, _connector(config, own_role)]
     both = {"kv_connector": "MultiConnector", "kv_role": "kv_both", **_RECOMPUTE}
     return _flags({**both, "kv_connector_extra_config": {"connectors": connectors}})

@@ -20,7 +20,10 @@ OLDEST, NEWEST = (int(TESTED_VERSIONS[at].removeprefix("0.")) for at in (0, -1))
 
 
 def number_of(version: str) -> int:
-    """35 for "0.35.1". A build with no tag calls itself 0.1, and counts as newer than all, as 1.0 does."""
+    """Returns the release's number, such as 35 for "0.35.1".
+
+    A build with no tag calls itself 0.1. Like 1.0, it counts as newer than every tested release.
+    """
     found = re.match(r"0\.(\d+)", version)
     number = int(found[1]) if found and int(found[1]) > 1 else NEWEST + 1
     if number < OLDEST:
@@ -31,7 +34,8 @@ def number_of(version: str) -> int:
 RELEASE = number_of(vllm.__version__)
 IS_NIGHTLY = ".dev" in vllm.__version__
 
-# The hooks, settings and variables that kvplug uses and some releases lack: the first that has each, or the last.
+# The hooks, settings and variables that kvplug uses and some releases lack. `_SINCE` gives the first release that has
+# each, and `_UNTIL` the last.
 _SINCE = {
     "unregister_kv_caches": 33,
     "VLLM_ROCM_MUSE_MOE_ONLINE_QUANT": 33,
@@ -66,7 +70,7 @@ def has(name: str) -> bool:
 
 
 def setting(path: str, owner: Any, default: Any) -> Any:
-    """`default` if this release lacks it. A nightly build may have a setting of the next release."""
+    """Reads a setting, or gives `default` if this release lacks it. A nightly may have the next release's settings."""
     name = path.rpartition(".")[2]
     if has(path):
         return getattr(owner, name)
@@ -85,21 +89,31 @@ def lookahead(config: Any) -> int:
 
 
 def attends_both_ways(kv_config: Any) -> bool:
-    """Before 0.35, vLLM turns its prefix cache off for layers that say so. Later it goes by the model."""
+    """Whether some layers are not causal.
+
+    Before 0.35, vLLM turns its prefix cache off for such layers. Later releases decide by the model.
+    """
     return RELEASE < 35 and any(
         getattr(spec, "non_causal", False) for group in groups(kv_config) for spec in group.distinct_specs
     )
 
 
 def check_sleep(config: Any) -> None:
-    """An engine core in a process of its own sleeps only when all copies have ended. Any other must tell kvplug."""
+    """Refuses sleep mode where vLLM could unmap the blocks during a copy.
+
+    An engine core in its own process sleeps only when all copies have ended. Any other needs `unregister_kv_caches` to
+    tell kvplug.
+    """
     can_sleep = config.model_config.enable_sleep_mode or config.model_config.enable_cumem_allocator
     if can_sleep and not has("unregister_kv_caches") and not envs.VLLM_ENABLE_V1_MULTIPROCESSING:
         raise _refusal("sleep mode or the cumem allocator with VLLM_ENABLE_V1_MULTIPROCESSING=0", 33)
 
 
 def check_neighbours(connector: Any) -> None:
-    """In a worker. Before 0.35, MultiConnector hands the first child's handshake to all its children."""
+    """Refuses, in a worker, a MultiConnector in which another connector also sends a handshake.
+
+    Before 0.35, MultiConnector hands its first child's handshake to all its children.
+    """
     from vllm.distributed import kv_transfer
     from vllm.distributed.kv_transfer.kv_connector.v1 import KVConnectorBase_V1
 
@@ -120,7 +134,7 @@ def _refusal(what: str, since: int) -> kvplug.ConfigError:
 
 
 def groups(kv_config: Any) -> list[Any]:
-    """Each like 0.35's `KVCacheGroup`."""
+    """Returns vLLM's groups, each with the attributes of 0.35's `KVCacheGroup`."""
     if RELEASE < 35:
         return [_group_from_spec(group) for group in kv_config.kv_cache_groups]
     if RELEASE > 35:
@@ -130,7 +144,7 @@ def groups(kv_config: Any) -> list[Any]:
 
 
 class _StageGroup:
-    """From 0.36, the specs of the other pipeline stages' layers lie apart from the group."""
+    """A group of 0.36 or later, where the specs of the other pipeline stages' layers are kept apart from the group."""
 
     def __init__(self, group: Any, whole: Any) -> None:
         self._group, self.distinct_specs = group, tuple(whole.kv_cache_specs.values())
@@ -147,7 +161,7 @@ def _group_from_spec(group: Any) -> SimpleNamespace:
     whole = group.kv_cache_spec
     by_layer = whole.kv_cache_specs if isinstance(whole, UniformTypeKVCacheSpecs) else {}
     specs = tuple(by_layer.values()) or (whole,)
-    first = specs[0]  # the scheduler manages the group by it
+    first = specs[0]  # the scheduler manages the group by its first spec
     manager = KVCacheSpecRegistry.get_manager_class(first, group.role)
     has_window = manager.__name__ == "SlidingWindowManager"
     return SimpleNamespace(
@@ -170,7 +184,7 @@ def _group_from_spec(group: Any) -> SimpleNamespace:
 
 
 def kv_hints(request: Any) -> Any:
-    """Older releases have none."""
+    """Returns the request's `kv_hints`, or None on a release that has none."""
     return getattr(request, "kv_hints", None)
 
 
@@ -179,7 +193,7 @@ def may_load(request: Any) -> bool:
 
 
 def admitted(output: Any) -> list[str]:
-    """The requests that start or resume in a step. For the older model runner, the latter are listed apart."""
+    """Lists the requests that start or resume in a step. The older model runner lists the resumed ones separately."""
     resumed = output.scheduled_cached_reqs.resumed_req_ids if RELEASE < 34 else ()
     return [*(request.req_id for request in output.scheduled_new_reqs), *resumed]
 
@@ -193,8 +207,8 @@ def cached_tokens(manager: Any) -> Callable[[Any], int]:
 
 
 def event_builders(pool: Any, build: Any) -> tuple[Any, Any]:
-    """The pool's `build` of a `BlockStored` with its lookahead filled in, and the maker of a block's extra keys."""
-    if RELEASE < 34:  # with a connector, their hashes cover no later tokens
+    """Returns two functions: one builds a `BlockStored` with its lookahead, and one makes a block's extra keys."""
+    if RELEASE < 34:  # with a connector, these releases' hashes cover no later tokens
         from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
 
         return build if RELEASE < 33 else partial(build, lookahead_token_ids=None), generate_block_hash_extra_keys

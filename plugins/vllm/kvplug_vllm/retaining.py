@@ -13,7 +13,7 @@ from kvplug_vllm.facts import Hint
 
 log = logging.getLogger("kvplug")
 
-# As in vLLM.
+# These names and limits are those of vLLM's own offloading.
 _RETAIN, _RELEASE = "cpu.retain", "cpu.release"
 _DEFAULT_SECONDS, _MOST_SECONDS = 300, 3600
 
@@ -42,7 +42,11 @@ class Retainer:
         self._ignored = 0
 
     def arrive(self, request_id: str, salt: str | None, hints: Sequence[Hint]) -> None:
-        """Releases take effect now. A lease belongs to its tenant, so no other can release it."""
+        """Applies a new request's hints.
+
+        Releases take effect now, and retentions once the request has ended. A retention belongs to its tenant, so no
+        other tenant can release it.
+        """
         wish = _Wish(hints[0].message, "" if salt is None else kvplug.tenant_label(salt))
         for hint in hints:
             if hint.action not in (_RETAIN, _RELEASE):
@@ -63,7 +67,10 @@ class Retainer:
             self._of_running[request_id] = wish
 
     def ask(self, request_id: str, keys: kvplug.Keys, seconds: float) -> None:
-        """For `retain_seconds`. The prompt names the retention, so sending it again renews that, or with 0 ends it."""
+        """Applies `retain_seconds`.
+
+        The retention is named after the prompt, so the same prompt sent again renews it, or with 0 seconds ends it.
+        """
         if not keys.digests:
             return
         name, wish = f"prompt {keys.digests[-1].hex()}", self._of_running.get(request_id) or _Wish("", keys.tenant)
@@ -92,7 +99,7 @@ class Retainer:
     def _release(self, releasing: _Wish, name: str) -> None:
         releasing.seconds_by_name.pop(name, None)
         for wish in (*self._of_running.values(), *self._of_finished):
-            # The samples of one request each bring the same hints, and must not undo one another's.
+            # Each sample of one request brings the same hints, and must not undo the other samples' retentions.
             if wish.tenant == releasing.tenant and wish.message != releasing.message:
                 wish.seconds_by_name.pop(name, None)
         self._scheduler.stop_retaining(releasing.tenant, name)

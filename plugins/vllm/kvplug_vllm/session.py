@@ -16,7 +16,10 @@ log = logging.getLogger("kvplug")
 
 
 def check_config(extra_config: Mapping[str, Any]) -> None:
-    """In vLLM's front end, which may be on another host than its engines, and so lack the config's file."""
+    """Checks the config in vLLM's front end.
+
+    A missing file is only a warning, since the front end may run on another host than its engines.
+    """
     file = extra_config.get("config") or os.environ.get("KVPLUG_CONFIG")
     try:
         config = inline_config(extra_config)
@@ -25,7 +28,7 @@ def check_config(extra_config: Mapping[str, Any]) -> None:
             raise
         log.warning("%s. The engine will not start unless its workers can read it.", error)
         return
-    if config.server is None:  # else the tiers are the server's, and need not be installed here
+    if config.server is None:  # otherwise the tiers are the server's, and need not be installed here
         check_plugins(config)
 
 
@@ -42,7 +45,7 @@ class SharedNames(NamedTuple):
 
     @classmethod
     def of(cls, engine: Engine) -> "SharedNames":
-        """Every worker must call it, since it may wait for them all."""
+        """Agrees on the names with the other workers. Every worker must call this, since it may wait for them all."""
         gather = from_all_ranks if engine.may_span_hosts else lambda own: [own]
         run, revision = gather(engine.id)[0], ""
         try:
@@ -69,7 +72,8 @@ class Identity:
         chunk_tokens = engine.chunk_tokens(cache.config.chunk_tokens)
         name, settings = cache.config.model_name or engine.weights[0].name, engine.settings
         if cache.config.model_name:
-            # A revision that the operator gave may not cover the draft model, so only a fingerprint replaces its path.
+            # A revision that the operator gave may not cover the draft model. So the draft's path is dropped only if a
+            # fingerprint takes its place.
             settings = without_paths(settings, of_draft=cache.config.revision is None)
         has_tails = cache.config.tails and chunk_tokens > engine.block_unit
         return cls(name, shared.revision, settings, chunk_tokens, shared.run, has_tails)

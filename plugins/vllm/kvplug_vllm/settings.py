@@ -16,7 +16,7 @@ with interface():
     import vllm
     from vllm import envs
 
-# In every key, so a name added here would orphan all that users have stored.
+# These are in every key, so adding a name here would change the keys of all that users have stored.
 ALWAYS = {
     "model_config": "dtype quantization quantization_config code_revision model_impl convert disable_sliding_window",
     "cache_config": "cache_dtype kv_cache_dtype_skip_layers mamba_cache_dtype mamba_ssm_cache_dtype "
@@ -65,7 +65,7 @@ VARIABLES_IF_CHANGED = {
 # With any other format, a plugin's too, the weights come from a URI, another process, or a copy made earlier.
 _FORMATS_OF_OWN_FILES = ("auto", "hf", "mistral", "safetensors", "fastsafetensors", "instanttensor", "runai_streamer")
 _FORMATS_OF_OTHER_OWN_FILES = ("pt", "sharded_state", "runai_streamer_sharded")
-"""These pass over the safetensors that "auto" would read from the same folder."""
+"""These formats ignore the safetensors that "auto" would read from the same folder."""
 _LOADER_TUNING = (
     "enable_multithread_load",
     "num_threads",
@@ -79,7 +79,7 @@ _KERNEL_CHOICE = re.compile(r"decode_backend|(gdn|kda)_\w+")
 
 
 def weights_of(config: Any) -> list[Weights]:
-    """The model's, then a draft model's, then other files that change the KV."""
+    """Lists the model's weights, then a draft model's, then any other files that change the KV."""
     weights = [_weights(model, load) for model, load in _models(config)]
     media = config.model_config.multimodal_config
     return weights + ([Weights(media.mm_encoder_fp8_scale_path)] if media and media.mm_encoder_fp8_scale_path else [])
@@ -96,10 +96,12 @@ def settings_of(config: Any) -> dict[str, Any]:
         "vllm": vllm.__version__,
         "batch_invariant": envs.VLLM_BATCH_INVARIANT,
         "media": chosen(model, "multimodal_config", MEDIA),
-        # With overrides, such as RoPE's. Its dict may have keys of several types, which cannot be sorted.
+        # The Hugging Face configs, with overrides such as RoPE's. They go through JSON, since their dicts may have keys
+        # of several types, which cannot be sorted.
         "models": [json.loads(json.dumps(each.hf_config.to_dict(), default=_plain)) for each, _ in _models(config)],
     }
-    if re.search(r"'(longrope|su|dynamic)'", str(settings["models"])):  # these choose their frequencies by it
+    # These kinds of RoPE choose their frequencies by the model's length.
+    if re.search(r"'(longrope|su|dynamic)'", str(settings["models"])):
         settings["max_model_len"] = model.max_model_len
     settings.update(_changed(config))
     for name, (each, load) in zip(("loader", "draft loader"), _models(config), strict=False):
@@ -110,17 +112,17 @@ def settings_of(config: Any) -> dict[str, Any]:
 
 
 def settings_of_groups(kv_config: Any) -> dict[str, Any]:
-    """A window that vLLM recomputes after a hit is approximate, and so is the KV of every group after that hit."""
+    """Marks an engine that recomputes a window after a hit, since all its KV after that hit is approximate."""
     is_replayed = any(group.prefix_replay_tokens for group in releases.groups(kv_config))
     return {"replays windows": True} if is_replayed else {}
 
 
 def without_paths(settings: Mapping[str, Any], *, of_draft: bool) -> dict[str, Any]:
-    """For an engine whose model has a name of its own. The files' contents are in the revision."""
+    """Drops the model's path from the settings, when `model_name` is set. The revision still covers the files."""
     models = [dict(model) for model in settings["models"]]
     speculative = dict(settings["speculative_config"])
     _drop_paths(models[0])
-    # A model that drafts for itself has its own path there.
+    # A model that drafts for itself has its own path as the draft model.
     if of_draft or speculative.get("model") == settings["models"][0].get("_name_or_path"):
         speculative.pop("model", None)
         for model in models[1:]:
@@ -129,7 +131,7 @@ def without_paths(settings: Mapping[str, Any], *, of_draft: bool) -> dict[str, A
 
 
 def _drop_paths(config: dict[str, Any]) -> None:
-    """transformers notes where it read a config, also in those of a model's parts."""
+    """Removes the path that transformers notes in a config, and in the configs of a model's parts."""
     config.pop("_name_or_path", None)
     for name, part in config.items():
         if isinstance(part, dict):
@@ -181,7 +183,7 @@ def _weights(model: Any, load: Any) -> Weights:
 
 
 def _choice_of_files(model: Any, load: Any) -> dict[str, Any]:
-    """What makes the loader read other weights than it would by default."""
+    """Returns the settings that make the loader read other weights than it would by default."""
     choice = {name: value for name, value in _extra_config(load).items() if name not in _LOADER_TUNING}
     if load.load_format in _FORMATS_OF_OTHER_OWN_FILES and _has_plain_safetensors(_weights(model, load)):
         choice["load_format"] = load.load_format
@@ -202,5 +204,5 @@ def _has_plain_safetensors(weights: Weights) -> bool:
 
 
 def _plain(value: object) -> object:
-    """The same in every process."""
+    """Turns a value that JSON cannot hold into one that is the same in every process."""
     return sorted(map(str, value)) if isinstance(value, set) else re.sub(r" at 0x\w+", "", str(value))

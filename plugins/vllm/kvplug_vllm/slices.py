@@ -11,7 +11,7 @@ import kvplug
 from kvplug_vllm.facts import Group
 
 LAYOUT = "LBHNC"
-"""Each head's tokens lie together in it. NIXL asks for the same."""
+"""In this layout each head's tokens lie together. NIXL asks for the same layout."""
 
 _PLAIN_KV = ("NONE", "FP8_PER_TENSOR")
 _HEAD_COUNTS = re.compile(r"(key_value|kv)_heads?$|heads_in_group|query_groups")
@@ -36,7 +36,10 @@ def cut(
     rank: kvplug.Rank,
     shards: int,
 ) -> dict[str, kvplug.PagedKV]:
-    """This rank's slices. `pages` are [block, kernel block, head, token, content], and `options` are PagedKV's."""
+    """Returns this rank's slices of a group.
+
+    The axes of `pages` are [block, kernel block, head, token, content], and `options` are arguments for `PagedKV`.
+    """
     if group.recurrent:
         raise _refusal("a recurrent layer's state cannot be cut by heads")
     if group.is_at_prompt_end:
@@ -45,7 +48,7 @@ def cut(
         return {group.name: kvplug.PagedKV(pages, **options, tp_slice=kvplug.TpSlice(group.name, 0, 1))}
     heads = {layer: _heads_on_all_ranks(layer, specs[layer], own, config, rank.tp_size) for layer, own in pages.items()}
     count = math.gcd(shards, *heads.values())
-    # With more ranks than slices, neighbours have the same one.
+    # With more ranks than slices, neighbouring ranks have the same slice.
     first, own_count = rank.tp * count // rank.tp_size, max(count // rank.tp_size, 1)
     shapes = [(heads[layer], own.shape[1], *own.shape[3:]) for layer, own in pages.items()]
     options = {**options, "format": f"{options['format']} {shapes}", "layers": list(pages)}
@@ -78,7 +81,8 @@ def _heads_on_all_ranks(layer: str, spec: Any, pages: torch.Tensor, config: Any,
     total: int = config.model_config.get_total_num_kv_heads()
     if spec.num_kv_heads > 1 or total >= tp_size:
         return int(spec.num_kv_heads) * tp_size
-    # vLLM does not say how many heads a layer has in all, and taking two ranks' heads for the same would be wrong KV.
+    # vLLM does not say how many heads a layer has in all. Wrongly treating two ranks' heads as the same head would give
+    # wrong KV.
     if config.speculative_config or len(set(_head_counts(config.model_config.hf_text_config.to_dict()))) > 1:
         raise _refusal("there are more ranks than KV heads, and the layers or the draft may differ in their number")
     return total

@@ -25,7 +25,7 @@ with interface():
 
 
 def make_scheduler(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
-    """vLLM calls this as it would a class. It starts from the scheduler that vLLM would have chosen."""
+    """Makes the scheduler that vLLM would have chosen, and wraps it. vLLM calls this function as it would a class."""
     overlaps = vllm_config.scheduler_config.async_scheduling
     kind: Any = async_scheduler.AsyncScheduler if overlaps else scheduler.Scheduler
     if vllm_config.diffusion_config:  # kvplug stays off
@@ -35,7 +35,8 @@ def make_scheduler(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
     created = kind(vllm_config, *args, **kwargs)
     if releases.has("scheduler_cls") and isinstance(created.connector, KVPlugConnector):
         Steps(created)
-    for connector in getattr(created.connector, "_connectors", [created.connector]):  # those of a MultiConnector
+    # A MultiConnector keeps its children in `_connectors`.
+    for connector in getattr(created.connector, "_connectors", [created.connector]):
         if isinstance(connector, KVPlugConnector):
             connector._publish_events = partial(_publish, created)
     return created
@@ -46,7 +47,7 @@ def _publish(created: Any, events: list[Any]) -> None:
 
 
 class Steps:
-    """Wraps two methods of one scheduler."""
+    """Wraps `schedule` and `update_from_output` of one vLLM scheduler."""
 
     def __init__(self, created: Any) -> None:
         self._scheduler, self._connector = created, created.connector
@@ -82,7 +83,7 @@ class Steps:
         if segments and segments.is_active:
             if reported:
                 segments.take_exact_loads(reported.finished_recving or set(), reported.failed_recving)
-            # vLLM's way to fail one request with a message, which it made for bad grammars.
+            # vLLM made this for bad grammars, and it is the way to fail one request with a message.
             for request_id, message in segments.invalid.items():
                 error = outputs.RequestError(code="validation_error", message=message)
                 self._scheduler.grammar_compile_error_reqs[request_id] = error
@@ -91,9 +92,12 @@ class Steps:
         return self._update(output, result)
 
     def _add_row(self, output: Any, row: Row) -> None:
-        """The workers take it for a new request in the middle of its prompt, which ends in the next step."""
+        """Adds a row to the step.
+
+        Workers see a new request in the middle of its prompt, which ends in the next step.
+        """
         own, row_id = self._scheduler, f"kvplug-row-{next(self._row_ids)}"
-        # vLLM counts the steps that compute, and frees a block only when the last that used it is over.
+        # vLLM counts the steps that compute, and frees a block only when the last step that used it is over.
         if own.defer_block_free and not output.total_num_scheduled_tokens:
             own.sched_step_seq += 1
         if own.defer_block_free and row.request:
@@ -116,7 +120,10 @@ class Steps:
         own.finished_req_ids.add(row_id)
 
     def _finish_layer_load(self, reported: Any) -> None:
-        """Before vLLM reads the step's token."""
+        """Caches the blocks of a complete load by layer, or preempts the request after a failed one.
+
+        This must happen before vLLM reads the step's token.
+        """
         own = self._scheduler
         if reported:
             self._connector.update_connector_output(reported)

@@ -1,4 +1,4 @@
-"""Where kvplug stays off because reuse is unsound, and which setups it refuses."""
+"""The models for which kvplug stays off because reusing KV would be wrong, and the setups that it refuses."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,9 +22,10 @@ _BACKENDS_WITHOUT_INVARIANT_REUSE = ("FLASHINFER", "TRITON_MLA")
 
 
 def why_off(config: Any, kv_config: Any = None) -> str | None:
-    """Why no prefix may be reused, if none may. Some reasons show only in a worker that has loaded the model.
+    """Returns why this engine may reuse no prefix, or None if it may.
 
-    vLLM does not record whether the user or vLLM turned its prefix cache off, so this repeats vLLM's conditions.
+    Some reasons show only in a worker that has loaded the model. vLLM does not record whether the user or vLLM turned
+    its prefix cache off, so this repeats vLLM's conditions.
     """
     with interface():
         if kv_config is not None and not kv_config.kv_cache_groups:
@@ -59,7 +60,10 @@ def _reasons(config: Any) -> Iterator[str]:
 
 
 def _has_reference_mla(config: Any) -> bool:
-    """vLLM turns chunked prefill off too, which tells this from --no-enable-prefix-caching on a CPU with AMX."""
+    """Whether MLA runs on CPU kernels that cannot continue a prefix.
+
+    vLLM then turns chunked prefill off too, which tells this case from --no-enable-prefix-caching on a CPU with AMX.
+    """
     continues_prefixes = config.cache_config.enable_prefix_caching or config.scheduler_config.enable_chunked_prefill
     return bool(current_platform.is_cpu() and config.model_config.use_mla and not continues_prefixes)
 
@@ -71,7 +75,10 @@ def has_our_scheduler(config: Any) -> bool:
 
 
 def may_load_by_layer(config: Any, engine: Engine) -> bool:
-    """Not where the wait would hold up other engines or stages, or where a layer runs outside the forward pass."""
+    """Whether this engine may load by layer.
+
+    It may not if the wait would hold up other replicas or stages, or if a layer runs outside the forward pass.
+    """
     if not (has_our_scheduler(config) and engine.recomputes_failed_loads):
         return False
     parallel, (group, *others) = config.parallel_config, engine.groups

@@ -24,9 +24,9 @@ _DAY = 86400
 @dataclass(slots=True)
 class _Lookup:
     start: int
-    """Where the tail begins that is being looked up."""
+    """Where the tail that is being looked up begins."""
     chunk_tokens: int = 0
-    """What the last match offered in whole chunks, before that tail."""
+    """How many tokens the last match offered in whole chunks, before that tail."""
 
 
 class SchedulerWithTails(SchedulerHalf):
@@ -39,9 +39,9 @@ class SchedulerWithTails(SchedulerHalf):
             self._tail_model, forget_seconds=_DAY, busy_seconds=self.pace.busy_seconds, servers=self._servers
         )
         self._lookups: dict[str, _Lookup] = {}
-        self._prompt_lengths: dict[str, int] = {}  # of the requests whose prompts' tails are yet to be saved
+        self._prompt_lengths: dict[str, int] = {}  # for the requests whose prompt's tail is not saved yet
         self._earlier_tail_saves: list[int] = []
-        self._save_ids = itertools.count()  # vLLM's ids are strings
+        self._save_ids = itertools.count()  # numbers cannot clash with vLLM's ids, which are strings
 
     @property
     def has_work(self) -> bool:
@@ -107,7 +107,7 @@ class SchedulerWithTails(SchedulerHalf):
     def _track(self, known: Tracked, computed: int) -> None:
         super()._track(known, computed)
         self._prompt_lengths[known.request.id] = known.request.tokens
-        # If no whole chunk hits, this is the tail that will be wanted, and the request does not wait for it again.
+        # Look this tail up early. If no whole chunk hits, it is the right one, and no second lookup is needed.
         if known.loads:
             self._look_up_tail(known, computed)
 
@@ -138,7 +138,7 @@ class SchedulerWithTails(SchedulerHalf):
         self._tails.finish(request_id)
 
     def _look_up_tail(self, known: Tracked, reached: int) -> _Lookup:
-        """Of the chunk in which the token `reached` lies. A lookup of that tail that has begun goes on."""
+        """Looks up the tail in the chunk that contains the token `reached`, unless that lookup has already begun."""
         request, start = known.request, reached - reached % self._chunk
         if (lookup := self._lookups.get(request.id)) is None or lookup.start != start:
             lookup = self._lookups[request.id] = _Lookup(start)
@@ -147,7 +147,7 @@ class SchedulerWithTails(SchedulerHalf):
         return lookup
 
     def _save_tail(self, known: Tracked, table: Table, computed: int, last_token: int) -> Job | None:
-        """Saves what is computed of the chunk in which `last_token` lies."""
+        """Saves the computed blocks of the chunk that contains `last_token`."""
         if not known.saves:
             return None
         computed = self._with_keys(known, computed)
@@ -156,7 +156,7 @@ class SchedulerWithTails(SchedulerHalf):
         job = self._tails.save(save, self._blocks_from(start, table), computed - start)
         self._tails.finish(save)
         if job:
-            self._pool.hold(-job.id, blocks_of(job))  # apart from the ids of the chunks' jobs
+            self._pool.hold(-job.id, blocks_of(job))  # negative, so as not to clash with the chunks' jobs
         return job
 
     def _tail_keys(self, known: Tracked, start: int) -> kvplug.Keys:
@@ -173,7 +173,7 @@ class SchedulerWithTails(SchedulerHalf):
 
 
 class WorkerWithTails(WorkerHalf):
-    """A request's load may be two jobs, and vLLM hears of it when both have ended."""
+    """A worker's half with tails. A request's load may be two jobs, and vLLM is told only when both have ended."""
 
     def __init__(self, engine: Engine, cache: kvplug.Cache, model: kvplug.Model) -> None:
         super().__init__(engine, cache, model)
@@ -203,7 +203,7 @@ class WorkerWithTails(WorkerHalf):
 
     def results(self) -> Results | None:
         own, tails = super().results(), self._tails.results()
-        # Both count the same cache's errors, so only the first's are passed on.
+        # Both halves count the same cache's errors, so only one count is passed on.
         return (
             own if tails is None else Results(own.report if own else Report(), own.errors if own else 0, tails.report)
         )

@@ -16,13 +16,18 @@ class TokenLayout(NamedTuple):
 
 
 class Copy(NamedTuple):
+    """A piece of a segment to load or save, and the engine's blocks for it."""
+
     piece: Piece
     blocks: list[int]
-    """The request's blocks, from the one in which the piece starts."""
+    """The request's blocks, beginning with the block in which the piece starts."""
 
 
 class Check(NamedTuple):
-    """One repeated token has been computed at each run of positions, into the start of that run's block."""
+    """Tells the workers to check the rotation.
+
+    One repeated token has been computed at each run of positions, into the start of that run's block.
+    """
 
     runs: list[range]
     blocks: list[int]
@@ -44,4 +49,4 @@ class Row(NamedTuple):
     start: int
     end: int
     request: str | None = None
-    """Whose blocks they are."""
+    """The id of the request that owns the blocks."""

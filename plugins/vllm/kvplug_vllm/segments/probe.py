@@ -1,4 +1,7 @@
-"""The scheduler's part of the check on the real model: it has one repeated token computed at near and far positions."""
+"""The scheduler's part of the check that the model's KV can be moved to another position.
+
+It has one repeated token computed at near and far positions, and the workers compare the results.
+"""
 
 from collections import deque
 from collections.abc import Iterable
@@ -13,7 +16,7 @@ _FAR_RUN_TOKENS = 8
 
 
 class Probe:
-    """It runs once, when the first request asks for segments."""
+    """The check runs once, when the first request asks for segments."""
 
     def __init__(self, pool: BlockPool, settings: Settings, block_size: int, ranks: int) -> None:
         self._pool, self._settings, self._block_size, self._ranks = pool, settings, block_size, ranks
@@ -29,7 +32,10 @@ class Probe:
         return self._check is not None
 
     def take_rows(self, budget: RowBudget) -> Check | None:
-        """Gives the check once, with the last rows."""
+        """Adds as many of the check's rows to the step as fit.
+
+        Returns the `Check` once, in the step of the last row.
+        """
         if self.is_over or self.is_with_workers or not (self._check or self._begin()):
             return None
         budget.take(self._rows)
@@ -53,7 +59,8 @@ class Probe:
             return False
         scratch, *blocks = borrowed
         tokens = [self._settings.probe_token] * (runs[-1].stop + 1)
-        # All values are equal, so the first run's block can stand for all the tokens before a far run.
+        # The repeated token has the same values everywhere, so the first run's block can stand for all the tokens
+        # before a far run.
         for run, block in zip(runs, blocks, strict=True):
             self._rows.append(Row(tokens, [blocks[0]] * (run.start // size) + [block], run.start, run.stop))
         self._check, self._resets = Check(runs, blocks, scratch), self._pool.resets

@@ -14,18 +14,21 @@ from kvplug_vllm.segments.messages import Row
 
 @dataclass
 class Load:
-    """vLLM takes all the tokens from `computed` to the last piece's end for one load, and parks the request."""
+    """The load of one request's prefix and segments.
+
+    vLLM sees the tokens from `computed` to the last piece's end as one load, and parks the request meanwhile.
+    """
 
     computed: int
-    """What vLLM's own cache has."""
+    """How many tokens vLLM's own cache has."""
     prefix: int
-    """Where the exact load ends, which may be empty."""
+    """Where the exact prefix ends. It equals `computed` if no prefix is loaded."""
     pieces: list[Piece]
     hits: dict[int, kvplug.Hit]
-    """By the position of their segments."""
+    """Each segment's hit, by the segment's position in the prompt."""
     blocks: list[int] = field(default_factory=list)
     ends: dict[int, int] = field(default_factory=dict)
-    """By id, for the pieces that are over."""
+    """For each piece whose copy is over, by its id, the token that the copy reached."""
     prefix_is_over: bool = False
     prefix_failed: bool = False
     rows: deque[Row] | None = None
@@ -66,7 +69,7 @@ class SegmentRequest:
         self.not_used: str | None = None
         self.offer: Load | None = None
         self.known: Tracked | None = None
-        """As the exact side knew it when its segments' keys were made. A reset replaces that."""
+        """The request's state in `SchedulerHalf` when the segments' keys were made. A reset replaces that state."""
         self._keys: dict[range, kvplug.Keys] = {}
         self._lookups: dict[range, Future[kvplug.Hit]] = {}
         self._answered_at: float | None = None
@@ -77,7 +80,7 @@ class SegmentRequest:
             tokens, salt, tags = self.request.tokens_from(0), known.recipe.salt, known.recipe.tags
             self._keys = {at: store.keys(tokens[at.start : at.stop], salt=salt, tags=tags) for at in self.segments}
             self.known = known
-        # Of a segment that will not be loaded, it is enough to know that the pool has it.
+        # For a segment that will not be loaded, only the pool is asked.
         lookups = {
             segment: store.model.lookup_async(keys, seconds=None if known.loads and segment.stop > prefix else 0)
             for segment, keys in self._keys.items()
@@ -86,13 +89,13 @@ class SegmentRequest:
         self._lookups = lookups
 
     def answer_seconds(self) -> float | None:
-        """How long all the lookups have been seen to be answered. None if they are not."""
+        """How long ago all the lookups were first seen to be answered, or None if some are pending."""
         if self._answered_at is None and all(lookup.done() for lookup in self._lookups.values()):
             self._answered_at = time.monotonic()
         return None if self._answered_at is None else time.monotonic() - self._answered_at
 
     def plan(self, computed: int, prefix: int, recomputed: int) -> Load:
-        """Once the lookups are answered. What they did not find will be computed, and only that is saved."""
+        """Plans the load, once the lookups are answered. Only what they did not find will be saved."""
         assert self.known
         pieces, self._unsaved = [], deque()
         for segment, lookup in self._lookups.items():

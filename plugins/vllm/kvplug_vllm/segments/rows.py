@@ -11,7 +11,10 @@ class RowBudget:
         self.taken: list[Row] = []
 
     def take(self, waiting: deque[Row]) -> None:
-        """As much as fits from the front, since a row attends to the rows before it. It may cut a row in two."""
+        """Takes rows from the front of `waiting` while they fit, and may cut the last in two.
+
+        The order matters, since a row attends to the rows before it.
+        """
         while waiting and len(self.taken) < self._rows and self._tokens > 0:
             row = waiting.popleft()
             if (cut := row.start + self._tokens) < row.end:

@@ -29,14 +29,14 @@ from kvplug_vllm.segments.support import Settings
 
 log = logging.getLogger("kvplug")
 
-# So that a burst does not hold the whole pool.
+# The most requests that hold segments at once, so that a burst does not hold the whole pool.
 _MOST_HOLDING = 8
 # Each segment costs a lookup on the scheduler's thread.
 _MOST_SEGMENTS = 1024
 
 
 def given_segments(request: Request) -> Any:
-    """The ranges in the request's parameters, unchecked. None if it gave none."""
+    """Returns the ranges in the request's parameters, unchecked, or None if it gave none."""
     options = request.params.get("kvplug")
     return options.get("segments") if isinstance(options, dict) else None
 
@@ -46,7 +46,7 @@ def reply(approximate_tokens: int, not_used: str | None) -> dict[str, Any]:
 
 
 class SegmentScheduler:
-    """`layout` is a reason if this engine cannot use segments."""
+    """Follows the requests that ask for segments. If this engine cannot use segments, `layout` is the reason why."""
 
     def __init__(
         self,
@@ -66,14 +66,14 @@ class SegmentScheduler:
         self._probe = Probe(pool, settings, self._group.block_size, self._ranks)
         self._asking: dict[str, SegmentRequest] = {}
         self._holding: dict[str, SegmentRequest] = {}
-        self._loads: dict[str, Load] = {}  # of parked requests, also aborted ones
+        self._loads: dict[str, Load] = {}  # the loads of parked requests, including aborted ones
         self._load_of_piece: dict[int, Load | None] = {}  # None for a save
         self._reported_ends: dict[int, list[int]] = defaultdict(list)
         self._ids, self._plan = itertools.count(), SegmentPlan()
         self._logged: set[str] = set()
         self._wrong_requests = 0
         self.invalid: dict[str, str] = {}
-        """What is wrong with the ranges of requests, which the scheduler class turns into errors."""
+        """Maps a request with bad ranges to an error message. The scheduler class fails those requests."""
 
     @property
     def has_work(self) -> bool:
@@ -103,7 +103,7 @@ class SegmentScheduler:
         self._asking[request.id] = SegmentRequest(request, longest)
 
     def match(self, request_id: str, computed: int, exact_tokens: int) -> int | None:
-        """For a request that asks: the tokens of its exact hit, its gaps and its segments. None if not known yet."""
+        """Returns how many tokens the exact hit, the gaps and the segments cover together, or None if not known yet."""
         if request_id in self.invalid:
             return None
         asking, known = self._asking[request_id], self._half.tracked(request_id)
@@ -125,7 +125,7 @@ class SegmentScheduler:
         return asking.offer.end - computed
 
     def claim(self, request_id: str, table: Table, tokens: int) -> int:
-        """Gives how many of the `tokens` are the exact hit's."""
+        """Queues the loads of the request's segments. Returns how many of the `tokens` belong to the exact hit."""
         asking = self._asking[request_id]
         load, asking.offer = asking.offer, None
         if not (load and load.pieces and tokens):
@@ -178,7 +178,7 @@ class SegmentScheduler:
         return bool(self._asking or self._loads or self._probe.has_begun)
 
     def take_exact_loads(self, ended: set[str], failed: set[str]) -> None:
-        """Removes from both sets the requests that must stay parked."""
+        """Records the exact loads that have ended, and removes from both sets the requests that must stay parked."""
         for request_id in self._loads.keys() & (ended | failed):
             self._loads[request_id].prefix_is_over |= request_id in ended
             self._loads[request_id].prefix_failed |= request_id in failed
@@ -186,7 +186,10 @@ class SegmentScheduler:
             failed.discard(request_id)
 
     def take_rows(self, budget: RowBudget) -> set[str]:
-        """Before vLLM schedules a step. Gives the parked requests that have no gap left after these rows."""
+        """Adds gaps to the step that vLLM is about to schedule.
+
+        Returns the parked requests that then have no gap left.
+        """
         is_wanted = not self._probe.is_over and any(
             each.segments and not each.not_used for each in self._asking.values()
         )
@@ -206,7 +209,7 @@ class SegmentScheduler:
         return ready
 
     def _accept(self, asking: SegmentRequest, load: Load) -> deque[Row]:
-        """All the copies are over, so it is known which tokens are approximate. Gives the gaps."""
+        """Counts a load whose copies are all over, and returns the rows that compute its gaps."""
         request, loaded = asking.request, load.approximate()
         self._release(request.id)
         if loaded:
@@ -247,7 +250,7 @@ class SegmentScheduler:
 
 
 def _keep_out_of_exact_caches(half: SchedulerHalf, request: Request, first_approximate: int) -> None:
-    """All KV from that token on rests on approximate KV."""
+    """Keeps the KV from `first_approximate` on out of both caches, since it all depends on approximate KV."""
     request.end_hashes(first_approximate)
     if known := half.tracked(request.id):
         known.exact_tokens = min(known.exact_tokens, first_approximate)

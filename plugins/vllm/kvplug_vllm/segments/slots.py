@@ -20,7 +20,8 @@ class _Layer:
     def __init__(self, module: Any, pages: torch.Tensor, block_size: int) -> None:
         self._module, self._pages, self._block_size = module, pages, block_size
         self.shapes = [(module.num_kv_heads, size) for size in (module.head_size, module.head_size_v)]
-        self._places: list[torch.Tensor] = []  # in a page, of each number of its keys and of its values
+        # Where each number of the keys, and of the values, lies in a page.
+        self._places: list[torch.Tensor] = []
 
     def write(self, keys: torch.Tensor, values: torch.Tensor, slots: torch.Tensor) -> None:
         self._module.impl.do_kv_cache_update(self._module, keys, values, self._module.kv_cache, slots)
@@ -51,7 +52,8 @@ class _Layer:
 
 
 class Slots:
-    """A token's slot is its block's id times the block size, plus its place in the block.
+    """Reads and writes tokens' KV by slot. A token's slot is its block's id times the block size, plus its place in the
+    block.
 
     Raises LayoutError if the layers keep anything but plain keys and values.
     """
@@ -72,12 +74,12 @@ class Slots:
         self.layout = TokenLayout([shape for layer in self._layers for shape in layer.shapes], dtype)
 
     def learn_order(self, scratch_block: int) -> None:
-        """Once, before any read."""
+        """Finds out how each layer orders a block's bytes. Call it once, before any read."""
         for layer in self._layers:
             layer.learn_order(scratch_block)
 
     def of(self, blocks: list[int], tokens: range) -> torch.Tensor:
-        """`blocks` begins with the one in which the first of `tokens` lies."""
+        """Returns the slots of `tokens`. `blocks` begins with the block that contains the first token."""
         places = torch.arange(len(tokens), device="cpu") + tokens.start % self.block_size
         return (
             torch.tensor(blocks, device="cpu")[places // self.block_size] * self.block_size + places % self.block_size

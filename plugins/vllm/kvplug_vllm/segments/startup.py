@@ -45,7 +45,7 @@ def start_segment_scheduler(
     has_scheduler_class: bool,
 ) -> SegmentScheduler:
     layout = next((hello.segments for hello in hellos if isinstance(hello.segments, str)), hellos[0].segments)
-    # The class serves only the engine's one connector.
+    # The scheduler class works only if kvplug is the engine's sole connector.
     if not (has_scheduler_class or isinstance(layout, str)):
         layout = "segments do not work inside a MultiConnector, whose other members would save approximate KV"
     if half.spans_hosts:

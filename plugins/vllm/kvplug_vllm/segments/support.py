@@ -57,7 +57,10 @@ def _reasons(config: Any, engine: Engine) -> Iterator[str]:
 
 
 def frequencies(config: Any) -> list[torch.Tensor]:
-    """Of each RoPE in the model's config. A model that runs through transformers has no rotary module of vLLM's."""
+    """Computes the frequencies of each RoPE in the model's config.
+
+    They cannot be read from the model, which has no rotary module of vLLM's if it runs through transformers.
+    """
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     model, found = config.model_config, []
@@ -71,7 +74,7 @@ def frequencies(config: Any) -> list[torch.Tensor]:
 
 
 def _ropes(model: Any) -> dict[str | None, Any]:
-    """By the type of layer, if the config tells them apart."""
+    """Returns the RoPE parameters by type of layer, or under None if the config has only one set."""
     ropes = getattr(model.hf_text_config, "rope_parameters", None) or {}
     return {name: rope for name, rope in ropes.items() if isinstance(rope, Mapping)} or {None: ropes}
 
@@ -83,7 +86,7 @@ def _token_id(model: Any, marker: str) -> int:
         tokenizer = cached_tokenizer_from_config(model)
     if tokenizer is None:
         raise kvplug.ConfigError("vLLM runs without a tokenizer, so segment_marker must be a token's id, not its text")
-    # Any other token could merge with the text beside it.
+    # The marker must be a special token, since any other could merge with the text beside it.
     added = tokenizer.get_added_vocab()
     if marker not in added:
         examples = ", ".join(list(added)[-5:])

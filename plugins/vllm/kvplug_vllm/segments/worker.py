@@ -20,7 +20,7 @@ log = logging.getLogger("kvplug")
 
 
 class _Queue:
-    """Of loads or of saves. A long piece goes in several batches."""
+    """The waiting loads, or the waiting saves. A long piece is copied in several batches."""
 
     def __init__(self) -> None:
         self.waiting: deque[Piece] = deque()
@@ -34,7 +34,7 @@ class _Queue:
             self.copies[copy.piece.id], self._reached[copy.piece.id] = copy, copy.piece.start
 
     def record(self, parts: Sequence[Piece], ends: Sequence[int]) -> list[tuple[int, int]]:
-        """Gives the id of each piece that is now over, with the token up to which it has no hole."""
+        """Records a batch's outcome. Returns each finished piece's id, and the token up to which it has no hole."""
         over = []
         for part, end in zip(parts, ends, strict=True):
             if self._reached[part.id] == part.start:
@@ -66,7 +66,7 @@ class SegmentWorker:
         return results
 
     def drop_memory(self) -> None:
-        """vLLM is about to unmap the blocks."""
+        """Finishes all copies before vLLM unmaps the blocks."""
         with torch.inference_mode():
             while self._loads.copies or self._saves.copies:
                 self._advance(wait=True)
@@ -93,7 +93,7 @@ class SegmentWorker:
         batch, queue.batch = queue.batch, None
         assert batch
         try:
-            # What did not arrive is written too. It is computed afterwards, as a gap.
+            # Tokens that did not arrive are written too. They are computed afterwards, as a gap.
             if queue is self._loads:
                 self._slots.write(batch.layers(self._rotations), self._slots_of(queue, batch.pieces))
         except torch.OutOfMemoryError as error:
@@ -115,7 +115,7 @@ class SegmentWorker:
         return torch.cat(slots)
 
     def _check(self, check: Check) -> str | None:
-        """Why this model's KV cannot be moved, if it cannot."""
+        """Learns the model's rotations. Returns why its KV cannot be moved, or None if it can."""
         slots = [self._slots.of([block], run) for block, run in zip(check.blocks, check.runs, strict=True)]
         positions = [position for run in check.runs for position in run]
         try:
