@@ -1,6 +1,7 @@
 """A mock engine's scheduler. It serves the tenants' requests through `kvplug.connector`, as a real adapter does."""
 
 import itertools
+import math
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -15,8 +16,8 @@ from kvplug.connector import Job, Report, Scheduler
 
 MOST_REQUESTS = 4
 STEP_SECONDS = 0.025
-# Whatever the pacer says, it takes a request this often, so that its hits can come back.
-LONGEST_PAUSE_SECONDS = 3
+# Whatever the pacer says, it serves one short prompt again and again, so that its hits can come back.
+HEALTH_CHECK, HEALTH_CHECK_SECONDS = Prompt(tenant=TENANTS - 1, conversation=0, tokens=2 * SYSTEM_PROMPT_TOKENS + 1), 1
 
 
 @dataclass(eq=False)
@@ -42,7 +43,7 @@ class Engine:
         self._scheduler, self._traffic, self._orders = Scheduler(model), Traffic(rng), Orders()
         self._requests, self._ids = {}, itertools.count()  # also those that have ended and still have jobs
         self._free = rng.sample(range(count_blocks(kind)), count_blocks(kind))
-        self._bursts, self._took_request_at = soak_board.bursts, 0
+        self._bursts, self._health_checked_at = soak_board.bursts, 0
         self._last_served_at = Counter()  # by tenant
 
     def step(self):
@@ -70,10 +71,14 @@ class Engine:
             # Their users give up after some seconds, or a burst would last for minutes.
             for prompt in self._traffic.burst(BURST_REQUESTS if self._kind.pp_size > 1 else BURST_REQUESTS // 10):
                 self._submit(prompt, patience=rng.uniform(1, 4))
-        is_due = soak.wants_requests or time.time() > self._took_request_at + LONGEST_PAUSE_SECONDS
-        if soak.is_resting or not is_due or len(self._requests) >= MOST_REQUESTS or rng.random() < 0.8:
+        if soak.is_resting or len(self._requests) >= MOST_REQUESTS:
             return
-        prompt, self._took_request_at = self._traffic.next_prompt(), time.time()
+        if time.time() > self._health_checked_at + HEALTH_CHECK_SECONDS:
+            self._health_checked_at = time.time()
+            self._submit(HEALTH_CHECK, patience=math.inf)
+        if not soak.wants_requests or rng.random() < 0.8:
+            return
+        prompt = self._traffic.next_prompt()
         if rng.random() < 0.05:
             self._board.prefetched_tokens += self._model.prefetch(self._keys(prompt), seconds=1).tokens
         if rng.random() < 0.05:
@@ -82,7 +87,7 @@ class Engine:
             tenant = pick_tenant(rng)
             segment = salt_of(tenant), int(200 ** rng.random() ** 3), rng.randrange(100_000), self._cutoffs(tenant)
             self._board.checked_segment_tokens += self._on_ranks("use_segment", *segment)[0]
-        self._submit(prompt, patience=rng.uniform(0, 0.2) if rng.random() < 0.1 else float("inf"))
+        self._submit(prompt, patience=rng.uniform(0, 0.2) if rng.random() < 0.1 else math.inf)
 
     def _submit(self, prompt, patience):
         cutoffs, now, board = self._cutoffs(prompt.tenant), time.time(), self._board

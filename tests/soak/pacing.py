@@ -1,5 +1,7 @@
 """Keeps the soak to a share of the machine, and its ordinary load to what the tiers can write."""
 
+import math
+import os
 import threading
 import time
 from contextlib import suppress
@@ -13,6 +15,11 @@ MOST_SECONDS_OWED, MOST_SECONDS_SAVED = 20, 1
 TICK_SECONDS, LIST_PROCESSES_SECONDS = 0.25, 2
 
 
+def use_only(cores):
+    """For this process and its children. On a busy machine, threads on several cores wait long for each other's GIL."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-math.ceil(cores) :])
+
+
 class Pacer:
     """Bursts take no notice of it."""
 
@@ -21,7 +28,7 @@ class Pacer:
         self._cores, self._credit_seconds = cores, 0
         self._cpu_seconds, self._listed_at = {}, 0  # by process
         self._began_at = self._updated_at = time.monotonic()
-        self._total_seconds = 0
+        self._total_seconds, self.is_fault_on = 0, False
         threading.Thread(target=self._run, daemon=True).start()
 
     @property
@@ -34,9 +41,9 @@ class Pacer:
             time.sleep(TICK_SECONDS)
 
     def _tiers_keep_up(self):
-        """A tier that is down does not count, so that a fault meets the full load."""
+        """During a fault a tier that is down does not count, so that the fault meets the full load."""
         with suppress(kvplug.UnavailableError):
-            tiers = [tier for tier in self._cache.status().tiers[1:] if tier.healthy]
+            tiers = [tier for tier in self._cache.status().tiers[1:] if tier.healthy or not self.is_fault_on]
             return all(tier.details["waiting_writes"] <= self._most_waiting_writes for tier in tiers)
         return True
 

@@ -46,8 +46,7 @@ class Traffic:
             tokens = earlier.tokens + rng.choice([0, rng.randrange(2048)])
             prompt = replace(earlier, tokens=min(tokens, LONGEST_PROMPT_TOKENS))
         else:
-            # The first is the longest, so that even a short run has one.
-            is_longest = not self._latest or rng.random() < 0.01
+            is_longest = rng.random() < 0.02
             tokens = LONGEST_PROMPT_TOKENS if is_longest else int(4096 * 32 ** rng.random() ** 4)
             prompt = Prompt(pick_tenant(rng), rng.getrandbits(30), tokens)
         self._latest.appendleft(prompt)

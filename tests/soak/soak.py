@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from faults import EARLY_FAULTS, FAULTS
+from pacing import use_only
 from shape import FULL_SIZE, FULL_SIZE_MINUTES, SMALL
 from verdict import judge
 from world import World
@@ -42,7 +43,9 @@ def run(world, minutes, seed):
         rng, lengths = random.Random(f"{seed} {name} {counts[name]}"), world.shape.fault_seconds
         seconds = rng.choice(lengths) if counts[name] else lengths[0]
         with FAULTS[name](world, rng):
+            world.pacer.is_fault_on = True
             world.watch(seconds)
+            world.pacer.is_fault_on = False
         waited = world.await_hits()
         counts[name], slowest = counts[name] + 1, max(slowest, waited)
         world.watch(world.shape.seconds_between_faults)
@@ -68,6 +71,7 @@ def run(world, minutes, seed):
 def main(minutes, seed, cores, server_log):
     print("The soak runs", kvplug.__file__, flush=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))
+    use_only(cores)
     server_log.parent.mkdir(parents=True, exist_ok=True)
     server_log.write_text("")
     with ExitStack() as cleanup:
