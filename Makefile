@@ -9,7 +9,7 @@ CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba; command -v
 export PATH := $(abspath $(BIN)):$(PATH)
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-engines test-releases test-gpu test-cufile test-packages test-pythons test-sanitizers soak bench-peers servers dist bench bench-mooncake bench-engines lint install
+.PHONY: demo test test-engines test-releases test-gpu test-cufile test-packages test-pythons test-sanitizers soak bench-peers bench-serving servers dist bench bench-mooncake bench-engines lint install
 
 demo: install
 	$(BIN)/kvplug demo --segments $(ARGS)
@@ -36,9 +36,12 @@ bench-engines:
 bench-peers:
 	benchmarks/peers/run $(ARGS)
 
-# In a mount namespace of its own, for a disk that it can fill.
+bench-serving:
+	benchmarks/serving/run $(ARGS)
+
+# In namespaces of its own, since it mounts a disk that it can fill, and Mooncake listens on all interfaces.
 soak: install servers
-	PYTHONPATH=tests/support unshare --map-root-user --mount $(BIN)/python tests/soak/soak.py $(ARGS)
+	PYTHONPATH=tests/support engines/loopback.sh --private-shm $(BIN)/python tests/soak/soak.py $(ARGS)
 
 test-sanitizers: install
 	tests/sanitizers/run $(ARGS)

@@ -1,0 +1,1 @@
+"""kvplug beside its rivals in real vLLM. `make bench-serving` runs it."""
