@@ -12,9 +12,9 @@ from kvplug.core.threads import AnsweringThread
 T = TypeVar("T")
 
 # One transfer copies, and the next is ready to follow it.
-_MOST_IN_ORDER = 2
-STORE_THREADS = _MOST_IN_ORDER
-LOAD_THREADS = _MOST_IN_ORDER + 2
+_MAX_IN_ORDER = 2
+STORE_THREADS = _MAX_IN_ORDER
+LOAD_THREADS = _MAX_IN_ORDER + 2
 """The two extra threads let short loads overtake long ones."""
 
 
@@ -65,11 +65,11 @@ class CopyQueue:
     def __init__(self, name: str, threads: int) -> None:
         self.changed = threading.Condition()
         self._name = name
-        self._most_passing = threads - _MOST_IN_ORDER
+        self._max_overtaking = threads - _MAX_IN_ORDER
         self._waiting: dict[Task, tuple[Callable[[], Any], Future[Any]]] = {}
         self._running: list[Task] = []
         self._pending: dict[Any, object] = {}
-        self._slow: CopyQueue | None = None
+        self._continuations: CopyQueue | None = None
         self._urgent: CopyQueue | None = None
         self._is_closing = False
         self._threads = [
@@ -107,7 +107,7 @@ class CopyQueue:
             self.changed.notify_all()
         for thread in self._threads:
             thread.join()
-        for queue in filter(None, (self._urgent, self._slow)):
+        for queue in filter(None, (self._urgent, self._continuations)):
             queue.close()
 
     def wake_a_thread(self) -> None:
@@ -128,14 +128,14 @@ class CopyQueue:
             return None
         if self._has_room_in_order():
             return next(iter(self._waiting))
-        if sum(not task.is_in_order for task in self._running) >= self._most_passing:
+        if sum(not task.is_in_order for task in self._running) >= self._max_overtaking:
             return None
         shortest_running = min(task.size for task in self._running)
         return next((task for task in self._waiting if 2 * task.size <= shortest_running), None)
 
     def _has_room_in_order(self) -> bool:
         in_order = [task for task in self._running if task.is_in_order]
-        return len(in_order) < _MOST_IN_ORDER and not any(task.holds_up_next for task in in_order)
+        return len(in_order) < _MAX_IN_ORDER and not any(task.holds_up_next for task in in_order)
 
     def _serve(self) -> None:
         while taken := self._take():
@@ -170,7 +170,7 @@ class CopyQueue:
     def _conclude(self, future: "Future[Any]", result: object) -> None:
         if isinstance(result, Continuation):
             with self.changed:
-                self._slow = self._slow or CopyQueue(self._name, threads=1)
-            self._slow.add(Task(), result.work, future)
+                self._continuations = self._continuations or CopyQueue(self._name, threads=1)
+            self._continuations.add(Task(), result.work, future)
         else:
             future.set_result(result)

@@ -18,7 +18,7 @@ log = logging.getLogger("kvplug")
 # Each piece is hashed by itself, so that one large file keeps all threads busy. Its size is part of the keys.
 _PIECE_BYTES, _READ_BYTES = 64 * 2**20, 2**20
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 _SLOW_BYTES = 4 * 2**30  # reading this much is worth a line in the log
 # A file that has only just changed could change again without getting a new time.
 _SETTLED_SECONDS = 2.0
@@ -89,7 +89,7 @@ def _read(paths: Sequence[Path]) -> list[str]:
     sizes = [path.stat().st_size for path in paths]
     if sum(sizes) >= _SLOW_BYTES:
         log.warning("reading %s of weights in %s for their fingerprint", format_size(sum(sizes)), paths[0].parent)
-    threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+    threads = ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MAX_THREADS))
     try:
         files = [
             [threads.submit(_piece, path, start) for start in range(0, size, _PIECE_BYTES)]

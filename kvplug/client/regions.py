@@ -10,7 +10,7 @@ from kvplug.core.errors import LayoutError, checked_int
 if TYPE_CHECKING:
     import torch
 
-_MOST_RUNS = 2**20
+_MAX_RUNS = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,8 +69,8 @@ def runs_of_tensor(name: str, tensor: "torch.Tensor") -> tuple[list[Run], list[i
     length, outer = width, list(inner)
     while outer and outer[0][0] == length:
         length *= outer.pop(0)[1]
-    if math.prod(size for _, size, _ in outer) > _MOST_RUNS:
-        raise LayoutError(f"a block of {name} is scattered over more than {_MOST_RUNS} runs of {length} bytes")
+    if math.prod(size for _, size, _ in outer) > _MAX_RUNS:
+        raise LayoutError(f"a block of {name} is scattered over more than {_MAX_RUNS} runs of {length} bytes")
     offsets = [int(tensor.storage_offset()) * width]
     for stride, size, _ in reversed(outer):
         offsets = [offset + index * stride for offset in offsets for index in range(size)]

@@ -67,7 +67,7 @@ class Transfer(ABC, Generic[T]):
         self._fences = {group: sources[group].fence or sources[group].copier.fence() for group in tables}
 
     @abstractmethod
-    def result(self, through: Presence) -> T:
+    def result(self, present: Presence) -> T:
         """Returns the caller's result, given which chunks were copied or cached. `{}` means that none was."""
 
     @abstractmethod
@@ -148,8 +148,8 @@ class Transfer(ABC, Generic[T]):
 class Store(Transfer[Stored]):
     to_host = True
 
-    def result(self, through: Presence) -> Stored:
-        return Stored(self.start, self._restorable_end(through))
+    def result(self, present: Presence) -> Stored:
+        return Stored(self.start, self._restorable_end(present))
 
     def _select(self, table: BlockTable) -> ChunkBlocks:
         return table.to_store(self.start, self.end)
@@ -158,12 +158,12 @@ class Store(Transfer[Stored]):
 class Retrieve(Transfer[Loaded]):
     to_host = False
 
-    def result(self, through: Presence) -> Loaded:
-        if through and all(through[group][chunk - self._first] for group, own in self._blocks.items() for chunk in own):
+    def result(self, present: Presence) -> Loaded:
+        if present and all(present[group][chunk - self._first] for group, own in self._blocks.items() for chunk in own):
             return Loaded(self.start, self.end)
         # The blocks were chosen for the window or state at the load's end, so a part of such a load is useless.
         needs_end = any(layout.kind != "full" for layout in self._layouts.values())
-        return Loaded(self.start, self.start if needs_end else self._restorable_end(through))
+        return Loaded(self.start, self.start if needs_end else self._restorable_end(present))
 
     def _select(self, table: BlockTable) -> ChunkBlocks:
         return table.to_load(self.start, self.end)
@@ -176,9 +176,9 @@ class Retrieve(Transfer[Loaded]):
 class _PerKey(Transfer[list[bool]]):
     is_prompt = False
 
-    def result(self, through: Presence) -> list[bool]:
+    def result(self, present: Presence) -> list[bool]:
         (group,) = self._tables
-        flags = through.get(group, [])
+        flags = present.get(group, [])
         return flags + [False] * (len(self.digests) - len(flags))
 
     def _select(self, table: BlockTable) -> ChunkBlocks:

@@ -20,14 +20,14 @@ from collections.abc import Callable
 from kvplug.client.results import Hit, hold_of
 from kvplug.connector.lookups import RequestLookup
 from kvplug.connector.prefill import PrefillRate
-from kvplug.core.terms import MOST_SECONDS, Takes, Terms
+from kvplug.core.terms import MAX_SECONDS, Takes, Terms
 
-_MOST_FETCHING = 8
+_MAX_FETCHING = 8
 # Other engines free room too, without telling this one, so a blocked line tries again this often.
 _RETRY_SECONDS = 1.0
 # A load's leases end a moment after its report, so room that has just come free may not be seen yet.
 _RELEASE_SECONDS = 0.02
-_MOST_COUNTED_AHEAD = 64
+_MAX_COUNTED_AHEAD = 64
 
 
 class Line:
@@ -44,7 +44,7 @@ class Line:
         self._came_alone: set[RequestLookup] = set()  # told to take what fits on arrival, and not answered yet
         self._answered: deque[RequestLookup] = deque()  # any thread may append
         self._ticks = itertools.count(1)
-        self._most_fetching = _MOST_FETCHING
+        self._fetch_limit = _MAX_FETCHING
         self._blocked_at: float | None = None
         self._released_at = self._renewed_at = 0.0
 
@@ -125,7 +125,7 @@ class Line:
                 return None
             self._blocked_at = None
         # A lookup that takes what fits runs alone, or the next lookup could take its room and cut it short.
-        if len(self._fetching) >= self._most_fetching or any(not it.terms.can_wait for it in self._fetching):
+        if len(self._fetching) >= self._fetch_limit or any(not it.terms.can_wait for it in self._fetching):
             return None
         return next((lookup for lookup in self._put_off if not lookup.is_pending), None)
 
@@ -138,9 +138,9 @@ class Line:
         Free room goes to the line first. But a hit in the pool need not wait for the backing tiers, and a miss need not
         wait at all.
         """
-        if self._put_off and self._most_fetching < _MOST_FETCHING:
+        if self._put_off and self._fetch_limit < _MAX_FETCHING:
             return "already_pinned"
-        if self._put_off or len(self._fetching) >= self._most_fetching:
+        if self._put_off or len(self._fetching) >= self._fetch_limit:
             return "whole_from_pool"
         is_crowded = self._has_others(lookup) or time.monotonic() < self._released_at + _RELEASE_SECONDS
         return "whole" if is_crowded else "what_fits"
@@ -164,15 +164,15 @@ class Line:
         # its load may take twice as long as computing would.
         tokens = sum(
             max(other.end - max(other.computed, other.hit.end), 0) if other.hit else 2 * (other.end - other.computed)
-            for other in itertools.islice(ahead, _MOST_COUNTED_AHEAD)
+            for other in itertools.islice(ahead, _MAX_COUNTED_AHEAD)
         )
         return Terms(
-            takes, min(per_token, MOST_SECONDS), min(self._busy_seconds() + max(tokens, 0) * per_token, MOST_SECONDS)
+            takes, min(per_token, MAX_SECONDS), min(self._busy_seconds() + max(tokens, 0) * per_token, MAX_SECONDS)
         )
 
     def _has_become_urgent(self, lookup: RequestLookup) -> bool:
         """Whether the engine was saturated when the lookup began, and now has to wait for it."""
-        return lookup.terms.busy_seconds >= MOST_SECONDS > self._busy_seconds()
+        return lookup.terms.busy_seconds >= MAX_SECONDS > self._busy_seconds()
 
     def _collect(self, lookup: RequestLookup) -> None:
         if (answer := lookup.collect()) is None:
@@ -193,11 +193,11 @@ class Line:
             # head.
             was_first = next(iter(self._put_off), lookup) is lookup
             self._put_off.pop(lookup, None)
-            self._most_fetching = min(self._most_fetching + (had_its_turn and was_first), _MOST_FETCHING)
+            self._fetch_limit = min(self._fetch_limit + (had_its_turn and was_first), _MAX_FETCHING)
             return
         self._join_line(lookup)
         if had_its_turn:  # fetch one at a time from now on, since each try sends probes to the tier
-            self._blocked_at, self._most_fetching = time.monotonic(), 1
+            self._blocked_at, self._fetch_limit = time.monotonic(), 1
 
     def _join_line(self, lookup: RequestLookup) -> None:
         if lookup not in self._put_off:

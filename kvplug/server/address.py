@@ -12,8 +12,8 @@ from kvplug.core.errors import ConfigError
 from kvplug.core.keys import fingerprint
 
 _SCHEME = "ipc://"
-_MOST_SOCKET_PATH_BYTES = 107
-_MOST_FOLDER_BYTES = 64
+_MAX_SOCKET_PATH_BYTES = 107
+_MAX_FOLDER_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Address:
     """The path of the ZeroMQ socket that answers probes. The server's other files are named after it."""
 
     def __post_init__(self) -> None:
-        if (excess := len(os.fsencode(self.for_clients)) - _MOST_SOCKET_PATH_BYTES) > 0:
+        if (excess := len(os.fsencode(self.for_clients)) - _MAX_SOCKET_PATH_BYTES) > 0:
             raise ConfigError(f"server: {self.path} is {excess} bytes too long for the path of a Unix socket")
 
     @classmethod
@@ -75,7 +75,7 @@ def user_folder() -> Path:
     """Returns this user's private folder, for the default address, private servers' sockets and servers' records."""
     try:
         folder = Path(tempfile.gettempdir(), f"kvplug-{os.getuid()}")
-        if len(os.fsencode(folder)) > _MOST_FOLDER_BYTES:  # too long for a socket's path
+        if len(os.fsencode(folder)) > _MAX_FOLDER_BYTES:  # too long for a socket's path
             folder = Path("/tmp", folder.name)
         folder.mkdir(0o700, exist_ok=True)
         found = folder.lstat()

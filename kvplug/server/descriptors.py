@@ -6,15 +6,15 @@ import resource
 from kvplug.core.errors import ConfigError
 
 # Descriptors kept free for ZeroMQ's threads and probes, and for the tiers' files.
-_LEAST_SPARE = 12
+_MIN_SPARE = 12
 # The spare descriptors, plus those that a server opens before it can count them.
-_LEAST_LIMIT = 28
+_MIN_LIMIT = 28
 
 
 def raise_limit() -> None:
     _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
-    if limit < _LEAST_LIMIT:
+    if limit < _MIN_LIMIT:
         raise _too_low(limit)
 
 
@@ -30,9 +30,9 @@ def most_clients() -> int:
         free = limit // 2
     except OSError:
         free = 0
-    if free <= _LEAST_SPARE:
+    if free <= _MIN_SPARE:
         raise _too_low(limit)
-    return min(limit // 4, free - _LEAST_SPARE)
+    return min(limit // 4, free - _MIN_SPARE)
 
 
 def _too_low(limit: int) -> ConfigError:

@@ -26,8 +26,8 @@ from kvplug.server.listening import AddressInUseError
 
 _READY, _TAKEN = b"ready", b"taken"
 # An engine's ranks all start at once and keep the machine busy, so the server may be slow to start.
-_LEAST_START_SECONDS = 20.0
-_LEAST_POOL_BYTES = 1024**3
+_MIN_START_SECONDS = 20.0
+_MIN_POOL_BYTES = 1024**3
 
 
 def private_address(name: str, config: Config) -> Address:
@@ -37,7 +37,7 @@ def private_address(name: str, config: Config) -> Address:
 
 def default_pool_size(engine_kv_bytes: int) -> int:
     """Aims at twice the engine's own cache, since a pool is of use only for KV that the engine has lost."""
-    return max(min(2 * engine_kv_bytes, free_memory() // 4), _LEAST_POOL_BYTES)
+    return max(min(2 * engine_kv_bytes, free_memory() // 4), _MIN_POOL_BYTES)
 
 
 def start_private_server(config: Config, address: Address, default_pool_bytes: int) -> None:
@@ -57,7 +57,7 @@ def start_private_server(config: Config, address: Address, default_pool_bytes: i
     threading.Thread(target=process.wait, name="kvplug private server", daemon=True).start()
     assert process.stdout
     with process.stdout:
-        seconds = max(config.connect_seconds, _LEAST_START_SECONDS)
+        seconds = max(config.connect_seconds, _MIN_START_SECONDS)
         with selectors.DefaultSelector() as selector:
             selector.register(process.stdout, selectors.EVENT_READ)
             if not selector.select(seconds):
@@ -72,7 +72,7 @@ def _plain(config: Config) -> object:
     return msgspec.to_builtins(msgspec.structs.replace(config, given=()), enc_hook=str)
 
 
-def _leave_the_starters_node() -> None:
+def _drop_numa_binding() -> None:
     """Drops the CPU and memory binding of the rank that started this server.
 
     Engines bind each rank to its GPU's NUMA node, and this server is for all ranks.
@@ -116,7 +116,7 @@ def _main() -> None:
     if os.fork():
         os._exit(0)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until `serve` handles it
-    _leave_the_starters_node()
+    _drop_numa_binding()
 
     from kvplug.server.serve import serve
 

@@ -17,7 +17,7 @@ from kvplug.server.framing import check_size
 from kvplug.server.visitors import Refusals
 
 # ZeroMQ must hold a whole message before it can be answered. Beyond this it drops the connection instead.
-_MOST_BUFFERED_BYTES = 2**31
+_MAX_BUFFERED_BYTES = 2**31
 
 
 class Probes:
@@ -34,7 +34,7 @@ class Probes:
         self._status, self._faults, self._refusals = status, faults, refusals
         self._context = zmq.Context()
         self._router = self._context.socket(zmq.ROUTER)
-        self._router.setsockopt(zmq.MAXMSGSIZE, _MOST_BUFFERED_BYTES)
+        self._router.setsockopt(zmq.MAXMSGSIZE, _MAX_BUFFERED_BYTES)
         self._router.setsockopt(zmq.LINGER, 0)
         # ZeroMQ is given our socket. Its own would be open to other users for a moment, and would replace any file.
         self._router.setsockopt(zmq.USE_FD, os.dup(listener.fileno()))

@@ -26,9 +26,9 @@ from kvplug.server.hangups import Hangups
 from kvplug.server.listening import Listening
 from kvplug.server.logs import ServerLog
 from kvplug.server.loop import Loop
-from kvplug.server.presence import Presence
 from kvplug.server.running import Record
 from kvplug.server.summary import describe_tiers, log_start
+from kvplug.server.watcher import FileWatcher
 
 log = logging.getLogger("kvplug")
 
@@ -71,7 +71,7 @@ def serve(
         reloader = Reloader(config, plugins, service, cleanup)
         own_id = f"{secrets.token_hex(8)}@{address.place()}"
         loop = Loop(listening, service, _hello(config, plugins, service, own_id), cleanup)
-        presence = cleanup.enter_context(closing(Presence(address, listening, record, loop, faults)))
+        watcher = cleanup.enter_context(closing(FileWatcher(address, listening, record, loop, faults)))
         signals: list[int] = []
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda received, _: signals.append(received))
@@ -95,8 +95,8 @@ def serve(
         with closing(hangups):
             hangups.start(load_again, reloader, use_reloaded, faults)
             while not must_stop():
-                presence.restore()
-                loop.run_until(lambda: must_stop() or presence.is_due)
+                watcher.restore()
+                loop.run_until(lambda: must_stop() or watcher.is_due)
         log.info("finishing writes, for at most %g s", reloader.config.drain_seconds)
         _drain(loop, listening, service, reloader.config.drain_seconds)
     # Python's exit would restore SIGHUP's default action, which kills the process.

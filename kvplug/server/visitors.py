@@ -11,7 +11,7 @@ from kvplug.core.namespace import Registration
 log = logging.getLogger("kvplug")
 
 _REPEAT_SECONDS = 60.0
-_MOST_REMEMBERED = 1024
+_MAX_REMEMBERED = 1024
 
 
 class _Engine(NamedTuple):
@@ -65,7 +65,7 @@ class Refusals:
             self.count = count = self.count + 1
             if key in self._logged_at and now < self._logged_at[key] + _REPEAT_SECONDS:
                 return
-            if len(self._logged_at) >= _MOST_REMEMBERED:
+            if len(self._logged_at) >= _MAX_REMEMBERED:
                 self._logged_at.clear()
             self._logged_at[key] = now
         who, fields = f" in process {process}" if process else "", {"event": "client_refused", "process": process}

@@ -90,7 +90,7 @@ def test_its_errors_reach_the_engine():
 
 def test_a_start_that_hangs_is_given_up(install_plugin, monkeypatch):
     install_plugin("stuck", "import time; time.sleep(999)")
-    monkeypatch.setattr("kvplug.server.private._LEAST_START_SECONDS", 0.2)
+    monkeypatch.setattr("kvplug.server.private._MIN_START_SECONDS", 0.2)
     with pytest.raises(kvplug.UnavailableError, match="did not start"):
         kvplug.Cache({"tiers": ["stuck"], "connect_seconds": 0}, private_server="engine")
 

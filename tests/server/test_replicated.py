@@ -102,7 +102,7 @@ def test_a_rank_that_stores_by_itself_waits_for_the_writer_or_takes_its_place(st
     first = models[3].store(keys, BLOCKS)
     wait_until(lambda: copies)
     others = [model.store(keys, BLOCKS) for model in models if model is not models[3]]
-    wait_until(lambda: sum(model._runtime.stores._slow is not None for model in models) == 7)
+    wait_until(lambda: sum(model._runtime.stores._continuations is not None for model in models) == 7)
     may_write.set()
     assert [future.result().tokens for future in (first, *others)] == [0 if writer_fails else 64] + [64] * 7
     assert (len(copies), engines[7].load(REQUEST)) == (1 + writer_fails, 64)

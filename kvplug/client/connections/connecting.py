@@ -11,7 +11,7 @@ from kvplug.server.address import Address
 
 _RETRY_SECONDS = 0.02
 _HANDSHAKE_SECONDS = 2.0
-_MOST_LATE_STARTS = 2
+_MAX_LATE_STARTS = 2
 _OUT_OF_DESCRIPTORS = (errno.EMFILE, errno.ENFILE)
 
 
@@ -39,7 +39,7 @@ def connect(
             if error.errno in _OUT_OF_DESCRIPTORS:
                 raise UnavailableError(f"cannot connect to {address}: {error.strerror}; see `ulimit -n`") from None
             # A private server is tried after it has started, even if its start has used up the time.
-            if time.monotonic() >= deadline and (start_server is None or starts >= _MOST_LATE_STARTS):
+            if time.monotonic() >= deadline and (start_server is None or starts >= _MAX_LATE_STARTS):
                 if isinstance(error, FileNotFoundError | ConnectionRefusedError):
                     raise NoServerError(f"no server is running at {address}; run `kvplug serve`") from None
                 raise UnavailableError(f"the server at {address} does not answer: {error}") from None

@@ -75,9 +75,9 @@ class RemoteService(ServiceAccess):
         self._devices: set[str] = set()
         self._changed = threading.Condition()
         self._closing = threading.Event()
-        self._has_met_a_server = False
+        self._has_had_a_server = False
         self._waiting_for_status: list[Callable[[Status], None]] = []
-        self._why_away = ""
+        self._why_unreachable = ""
         self.id, self.hits_are_all_pooled = f"@{self._address.place()}", True
 
         self._server = server = self._attach_at_the_start()
@@ -85,19 +85,23 @@ class RemoteService(ServiceAccess):
             if server:
                 on_failure.callback(self._detach, server)
                 # An engine's processes must agree on their keys, even if only some of them start before the server.
-                self._meet(server.connection.hello, adopts_keys=config.require_server or private_name is None)
-            self._thread = threading.Thread(target=self._follow, args=[server], name="kvplug connection", daemon=True)
+                self._adopt_first_server(
+                    server.connection.hello, adopts_keys=config.require_server or private_name is None
+                )
+            self._thread = threading.Thread(
+                target=self._reconnect_until_closed, args=[server], name="kvplug connection", daemon=True
+            )
             self._thread.start()
             on_failure.pop_all()
         cleanup.callback(self._close)
 
     def connection(self) -> Connection:
-        return self._present_server().connection
+        return self._current_server().connection
 
     @contextmanager
     def data_path(self) -> Iterator[DataPath]:
         with self._changed:
-            server = self._present_server()
+            server = self._current_server()
             server.copies += 1
         try:
             yield server.path
@@ -143,7 +147,7 @@ class RemoteService(ServiceAccess):
                 return self._waiting_for_status.append(use)
         super().with_status(use)
 
-    def _present_server(self) -> _Server:
+    def _current_server(self) -> _Server:
         if (server := self._server) is None:
             raise UnavailableError(f"the server at {self._address} is away")
         return server
@@ -157,7 +161,7 @@ class RemoteService(ServiceAccess):
         except KVPlugError as error:
             if is_private and not isinstance(error, UnavailableError):
                 raise  # the engine's own config is wrong, and waiting would not mend it
-            self._why_away = str(error)
+            self._why_unreachable = str(error)
             log.warning("starting without the server, so every request misses until it can be reached: %s", error)
             return None
 
@@ -179,12 +183,12 @@ class RemoteService(ServiceAccess):
         self._pool_bytes = hello.pool_bytes or self._pool_bytes
         return _Server(connection, pool, path, worker_io)
 
-    def _meet(self, hello: protocol.Hello, *, adopts_keys: bool) -> None:
+    def _adopt_first_server(self, hello: protocol.Hello, *, adopts_keys: bool) -> None:
         """Adopts the first server's settings.
 
         Without `adopts_keys`, this config keeps its `hasher` and `chunk_tokens`.
         """
-        self._has_met_a_server = True
+        self._has_had_a_server = True
         overruled = [key for key in protocol.overruled(self.config, hello) if adopts_keys or key not in _IN_THE_KEYS]
         if overruled:
             log.warning(
@@ -195,7 +199,7 @@ class RemoteService(ServiceAccess):
         self._adopt(hello, _ADOPTED_AGAIN + _IN_THE_KEYS if adopts_keys else _ADOPTED_AGAIN)
         for key in _IN_THE_KEYS:
             own = getattr(self.config, key)
-            if _is_the_servers(key, hello, self.config) and own != hello.settings[key]:
+            if _comes_from_server(key, hello, self.config) and own != hello.settings[key]:
                 log.warning(
                     "this client keeps %s = %r, since it may make keys without its server, and so shares no KV with "
                     "clients that take the server's %r. Set the same `%s` in both configs",
@@ -207,10 +211,10 @@ class RemoteService(ServiceAccess):
 
     def _adopt(self, hello: protocol.Hello, keys: tuple[str, ...]) -> None:
         """Copies into the config those of `keys` that the server decides, or that this config does not set."""
-        adopted = {key: hello.settings[key] for key in keys if _is_the_servers(key, hello, self.config)}
+        adopted = {key: hello.settings[key] for key in keys if _comes_from_server(key, hello, self.config)}
         self.config = msgspec.structs.replace(self.config, **adopted)
 
-    def _follow(self, server: _Server | None) -> None:
+    def _reconnect_until_closed(self, server: _Server | None) -> None:
         """Runs on the connection's thread until the cache closes: waits for the server to go, and joins the next."""
         server = server or self._wait_for_the_next_server()
         while server:
@@ -253,8 +257,8 @@ class RemoteService(ServiceAccess):
                     pause = _RETRY_SECONDS
                     continue
                 except UnavailableError as error:
-                    if str(error) != self._why_away:
-                        self._why_away = str(error)
+                    if str(error) != self._why_unreachable:
+                        self._why_unreachable = str(error)
                         log.warning("still without the server: %s", error)
                     continue
                 self._resume(server)
@@ -262,10 +266,10 @@ class RemoteService(ServiceAccess):
         return None
 
     def _resume(self, server: _Server) -> None:
-        news, self._why_away = "is back" if self._has_met_a_server else "has come, and caching begins", ""
+        news, self._why_unreachable = "is back" if self._has_had_a_server else "has come, and caching begins", ""
         with self._changed:
-            if not self._has_met_a_server:
-                self._meet(server.connection.hello, adopts_keys=False)
+            if not self._has_had_a_server:
+                self._adopt_first_server(server.connection.hello, adopts_keys=False)
             self._adopt(server.connection.hello, _ADOPTED_AGAIN)
             # Calls start in order, so requests may follow at once.
             self._register_again(server, set(self._registrations))
@@ -303,5 +307,5 @@ class RemoteService(ServiceAccess):
             thread.join()
 
 
-def _is_the_servers(key: str, hello: protocol.Hello, config: Config) -> bool:
+def _comes_from_server(key: str, hello: protocol.Hello, config: Config) -> bool:
     return key in hello.settings and (key in hello.fingerprints or key not in config.given)

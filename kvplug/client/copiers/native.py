@@ -19,15 +19,15 @@ if TYPE_CHECKING:
 log = logging.getLogger("kvplug")
 
 # An engine on a CPU needs its cores too.
-_MOST_DEFAULT_THREADS = 4
+_MAX_DEFAULT_THREADS = 4
 _DEVICE_PAGE_BYTES = 64 * 1024
 # Each strided copy is a separate driver call, which takes about as long as copying this many bytes.
-_LEAST_STRIDED_BYTES = 256 * 1024
+_MIN_STRIDED_BYTES = 256 * 1024
 
 
 class CpuCopier(Copier):
     def __init__(self, threads: int | None) -> None:
-        self._threads = threads or min(len(os.sched_getaffinity(0)), _MOST_DEFAULT_THREADS)
+        self._threads = threads or min(len(os.sched_getaffinity(0)), _MAX_DEFAULT_THREADS)
         self._instruction_set = _native.instruction_sets()[0]
         self._schedulers = {to_host: _native.SliceScheduler() for to_host in (False, True)}
 
@@ -50,14 +50,14 @@ class CudaCopier(Copier):
 
     def __init__(self, device: "torch.device", config: CopyConfig) -> None:
         self.kernel_below: float = config.kernel_below
-        self.strided_from: float = _LEAST_STRIDED_BYTES if config.strided_dma else math.inf
+        self.strided_from: float = _MIN_STRIDED_BYTES if config.strided_dma else math.inf
         self.can_checksum = True
         self._kernel_blocks = config.kernel_blocks
         self._device = device
         # A stream each way, so that loads and stores overlap.
         self._executors = {
-            to_host: _native.GpuExecutor(device.index, most_runs, config.batched_dma)
-            for to_host, most_runs in ((False, LOAD_THREADS), (True, STORE_THREADS))
+            to_host: _native.GpuExecutor(device.index, max_runs, config.batched_dma)
+            for to_host, max_runs in ((False, LOAD_THREADS), (True, STORE_THREADS))
         }
         self._layer_executor = _native.GpuExecutor(device.index, 1, config.batched_dma)
 

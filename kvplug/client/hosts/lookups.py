@@ -21,7 +21,7 @@ from kvplug.core.errors import InputError, UnavailableError
 from kvplug.core.layout import Rank
 
 # Hosts store and evict alike, so they agree in the first or second round. Each round takes a step of the engine.
-_MOST_ROUNDS = 16
+_MAX_ROUNDS = 16
 # A worker's answer counts as lost when it is this many seconds past its deadline and this many steps old.
 _LOST_SECONDS, _LOST_STEPS = 5, 32
 
@@ -119,9 +119,9 @@ class Hosts(Connection):
                 continue
             lookup.ends[host], lookup.round_seconds = answer.end, max(lookup.round_seconds, answer.seconds)
             if len(lookup.ends) == len(self._hosts):
-                self._agree(lookup)
+                self._end_round(lookup)
 
-    def _agree(self, lookup: _Lookup) -> None:
+    def _end_round(self, lookup: _Lookup) -> None:
         """Ends a round in which all hosts have answered, with an answer or with another round.
 
         No end beyond the shortest hit suits all hosts. So asking again up to the shortest hit leads to the largest end
@@ -132,7 +132,7 @@ class Hosts(Connection):
         if self._can_shorten or not longer:
             self._held[lookup.ticket] = lookup
             self._answer(lookup, calls.Found(end, lookup.ticket))
-        elif lookup.rounds == _MOST_ROUNDS:
+        elif lookup.rounds == _MAX_ROUNDS:
             self._miss(lookup)
         else:
             seconds = max(call.seconds - lookup.round_seconds, 0)

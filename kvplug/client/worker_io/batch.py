@@ -13,9 +13,9 @@ class AbandonedError(Exception):
 
 
 class Batch:
-    def __init__(self, count: int, when_quiet: Callable[[], None]) -> None:
-        """`when_quiet` is called once all the threads have ended, however late that is."""
-        self._left, self._when_quiet = iter(range(count)), when_quiet
+    def __init__(self, count: int, when_ended: Callable[[], None]) -> None:
+        """`when_ended` is called once all the threads have ended, however late that is."""
+        self._left, self._when_ended = iter(range(count)), when_ended
         self._changed = threading.Condition()
         self._running = self._touching = 0
         self._progress_at = time.monotonic()
@@ -33,7 +33,7 @@ class Batch:
                     self._running += 1
             except RuntimeError:  # the process may start no more threads
                 if not self._running:
-                    self._when_quiet()
+                    self._when_ended()
                     raise
             while self._running and (self._touching or time.monotonic() < self._progress_at + seconds):
                 self._changed.wait(seconds if self._touching else self._progress_at + seconds - time.monotonic())
@@ -64,7 +64,7 @@ class Batch:
                 if self._is_over or (position := next(self._left, None)) is None:
                     self._running -= 1
                     if not self._running:
-                        self._when_quiet()
+                        self._when_ended()
                     self._changed.notify_all()
                     return
             work(position)

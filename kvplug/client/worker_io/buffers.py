@@ -12,7 +12,7 @@ from kvplug.client.copiers.staging import Buffer
 _RETRY_SECONDS = 60
 
 
-class Buffers:
+class StagingBuffers:
     def __init__(self, before_freeing: Callable[[Buffer], None]) -> None:
         self._before_freeing = before_freeing
         self._idle: dict[tuple[Copier, bool], list[Buffer]] = defaultdict(list)

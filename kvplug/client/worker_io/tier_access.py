@@ -13,7 +13,7 @@ from kvplug.client.connections.base import Connection
 from kvplug.client.copiers import Copy
 from kvplug.client.paths import Selection
 from kvplug.client.worker_io.batch import AbandonedError, Batch
-from kvplug.client.worker_io.buffers import Buffers
+from kvplug.client.worker_io.buffers import StagingBuffers
 from kvplug.config import Choice
 from kvplug.core import calls
 from kvplug.core.backing.names import Names
@@ -39,7 +39,7 @@ from kvplug.core.tiers import BackingLimits, WorkerIOReport, WorkerReadTier
 from kvplug.plugins import Kind, Plugins
 
 # Each stuck transfer keeps its threads and their buffers, so only this many are allowed.
-_MOST_STUCK_TRANSFERS = 2
+_MAX_STUCK_TRANSFERS = 2
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class TierAccess:
         self._tier: WorkerReadTier = plugins.create(Kind.TIER, own, "in_worker")
         self._limits, self._faults, self._decoder = limits, faults, decoders(plugins)
         self._threads, self._buffers = (
-            Threads(f"kvplug {choice.name}", most_idle=3 * limits.threads),
-            Buffers(self._tier.forget),
+            Threads(f"kvplug {choice.name}", max_idle=3 * limits.threads),
+            StagingBuffers(self._tier.forget),
         )
         self._names, self._max_age = Names(self._tier, find_unlabelled=True), choice.max_age_seconds
         if choice.tenant_share:
@@ -148,26 +148,26 @@ class TierAccess:
         doing: str,
         move: Callable[[Batch, StagedChunk], None],
         chunks: Sequence[StagedChunk],
-        when_quiet: Callable[[], object] = lambda: None,
+        when_ended: Callable[[], object] = lambda: None,
     ) -> bool:
         """Calls `move` for each chunk. Returns False if the tier hangs."""
-        source, quiet, seconds = f"{doing} tier {self._name!r}", threading.Event(), self._limits.call_seconds
+        source, ended, seconds = f"{doing} tier {self._name!r}", threading.Event(), self._limits.call_seconds
 
         def work(position: int) -> None:
             with self._faults.contained(source), suppress(AbandonedError):
                 move(batch, chunks[position])
 
-        def on_quiet() -> None:
-            quiet.set()
-            when_quiet()
+        def on_ended() -> None:
+            ended.set()
+            when_ended()
 
-        batch, self._stuck = Batch(len(chunks), on_quiet), [other for other in self._stuck if not other.is_set()]
+        batch, self._stuck = Batch(len(chunks), on_ended), [other for other in self._stuck if not other.is_set()]
         with self._faults.contained(source):
-            if len(self._stuck) >= _MOST_STUCK_TRANSFERS:
-                when_quiet()
+            if len(self._stuck) >= _MAX_STUCK_TRANSFERS:
+                when_ended()
                 raise UnavailableError("earlier calls still hang")
             if not batch.run(work, self._threads, max(min(self._limits.threads, len(chunks)), 1), seconds):
-                self._stuck.append(quiet)
+                self._stuck.append(ended)
                 self._tier.on_hang()
                 raise TimeoutError(f"no answer within {seconds} s")
             return True

@@ -46,7 +46,7 @@ class LayerChooser:
         is_whole_chunks = (computed + tokens) % self._half.model.chunk_tokens == 0
         if self.unproven or not (known and is_whole_chunks and self._half.hits_are_pooled):
             return False
-        if not self._is_quicker(tokens, min(known.request.tokens - computed - tokens, self._engine.most_step_tokens)):
+        if not self._is_quicker(tokens, min(known.request.tokens - computed - tokens, self._engine.max_step_tokens)):
             return False
         known.request.hide_hashes(computed)
         self.unproven = LayerLoad(known.request, known.request.preemptions)
@@ -90,7 +90,7 @@ class LayerChooser:
         if not (self._load_seconds_per_token and pace.has_free_slot):
             return False
         # Both times include waits, so the least of each is the nearest to the truth.
-        return loaded * min(self._load_seconds_per_token) <= computed * pace.least_seconds_per_token
+        return loaded * min(self._load_seconds_per_token) <= computed * pace.min_seconds_per_token
 
 
 class LayerWorker:

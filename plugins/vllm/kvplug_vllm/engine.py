@@ -43,8 +43,8 @@ def read_engine(config: Any, kv_config: Any) -> Engine:
             is_first_replica=not config.parallel_config.data_parallel_rank_local,
             hosts=config.parallel_config.nnodes_within_dp,
             may_span_hosts=may_span_hosts(config),
-            most_running=config.scheduler_config.max_num_seqs,
-            most_step_tokens=config.scheduler_config.max_num_batched_tokens,
+            max_running=config.scheduler_config.max_num_seqs,
+            max_step_tokens=config.scheduler_config.max_num_batched_tokens,
             # The first of the served names, which vLLM's metrics also use.
             served_name=str(config.model_config.served_model_name or ""),
         )

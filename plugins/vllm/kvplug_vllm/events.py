@@ -12,12 +12,12 @@ from typing import Any
 import kvplug
 from kvplug_vllm.internals import BlockEvents, Request
 
-_MOST_CHUNKS = 2**16
+_MAX_CHUNKS = 2**16
 _POLL_SECONDS = 0.02
 # vLLM publishes only while it steps. It is kept stepping this long, to announce the writes to backing tiers.
 _LINGER_SECONDS = 1.0
 _IDLE_SECONDS = 0.5
-_MOST_REPEATED_IN_A_STEP = 256
+_MAX_REPEATED_IN_A_STEP = 256
 
 
 @dataclass(slots=True)
@@ -129,7 +129,7 @@ class Announcer:
             self._asked = None
         if self._asked is None and (now := time.monotonic()) >= self._ask_at:
             self._asked, self._ask_at = self._model.changes(), now + _POLL_SECONDS
-        for _ in range(min(len(self._to_repeat), _MOST_REPEATED_IN_A_STEP)):
+        for _ in range(min(len(self._to_repeat), _MAX_REPEATED_IN_A_STEP)):
             chunk = self._to_repeat.popleft()
             for medium in set(chunk.tiers.values()):
                 # A router may count how often a block was stored, and then wait for as many removals.
@@ -165,7 +165,7 @@ class Announcer:
             self.linger()
 
     def _keep_to_limit(self) -> None:
-        while len(self._chunks) > _MOST_CHUNKS:
+        while len(self._chunks) > _MAX_CHUNKS:
             _, chunk = self._chunks.popitem(last=False)
             self._remove([chunk])
 

@@ -70,8 +70,8 @@ class Engine:
     """How many hosts one replica is spread over, as far as vLLM's config tells."""
     may_span_hosts: bool = False
     """Ray places the ranks itself, so this may be true with one host."""
-    most_running: int = 256
-    most_step_tokens: int = 8192
+    max_running: int = 256
+    max_step_tokens: int = 8192
     served_name: str = ""
 
     @property

@@ -4,10 +4,10 @@ import math
 from dataclasses import replace
 from typing import Any, Literal
 
-import kvplug
 from kvplug_vllm import releases
 from kvplug_vllm.facts import Group
 from kvplug_vllm.internals import interface
+from kvplug_vllm.support import refusal
 
 _IN_HOST_MEMORY = "its KV lies in host memory, outside vLLM's blocks"
 
@@ -39,13 +39,13 @@ def check_groups(config: Any, kv_config: Any) -> None:
             name = group.manager_cls.__name__
             if name not in SERVED:
                 reason = REFUSED.get(name, "it is new, and kvplug does not know what a hit needs of it")
-                raise _refusal(f"layers that vLLM manages with {name}: {reason}")
+                raise refusal(f"layers that vLLM manages with {name}: {reason}")
             if SERVED[name] == "recurrent" and not config.cache_config.enable_prefix_caching:
-                raise _refusal("recurrent layers without --enable-prefix-caching: vLLM then keeps no state to save")
+                raise refusal("recurrent layers without --enable-prefix-caching: vLLM then keeps no state to save")
             if group.prefix_cacheable and (group.host_resident or not group.enable_kv_transfer):
-                raise _refusal("layers whose KV vLLM keeps in host memory, or gives to no connector")
+                raise refusal("layers whose KV vLLM keeps in host memory, or gives to no connector")
         if not any(group.prefix_cacheable for group in releases.groups(kv_config)):
-            raise _refusal("a model of which vLLM's own prefix cache keeps nothing")
+            raise refusal("a model of which vLLM's own prefix cache keeps nothing")
 
 
 def read_groups(config: Any, kv_config: Any) -> list[Group]:
@@ -85,7 +85,3 @@ def _group(index: int, group: Any, context_shares: int) -> Group:
 
 def _is_shorter(group: Group, unit: int) -> bool:
     return group.window is not None and not group.chunked and group.window <= unit - group.block_size
-
-
-def _refusal(what: str) -> kvplug.ConfigError:
-    return kvplug.ConfigError(f"kvplug cannot serve {what}")

@@ -12,7 +12,7 @@ from kvplug_vllm.internals import Request
 _SLOT_WAIT_SECONDS = 1.0
 _KEPT_PREFILLS = 32
 # Fewer tokens take a whole step, and so say nothing about the rate.
-_FEWEST_TIMED_TOKENS = 256
+_MIN_TIMED_TOKENS = 256
 
 
 class Pace:
@@ -31,10 +31,10 @@ class Pace:
 
     @property
     def has_free_slot(self) -> bool:
-        return len(self._running) < self._engine.most_running
+        return len(self._running) < self._engine.max_running
 
     @property
-    def least_seconds_per_token(self) -> float:
+    def min_seconds_per_token(self) -> float:
         """The best rate among recent prefills, or 0 if there were none."""
         return min(self._seconds_per_token, default=0)
 
@@ -60,13 +60,13 @@ class Pace:
             if self._requests[request_id].tokens > end:
                 del self._prefills[request_id]
                 tokens, seconds = end - start, time.monotonic() - began
-                if tokens >= _FEWEST_TIMED_TOKENS:
+                if tokens >= _MIN_TIMED_TOKENS:
                     self._seconds_per_token.append(seconds / tokens)
                 yield tokens, seconds
 
     def busy_seconds(self) -> float:
         """How long a request would have to wait even if its KV were there. Infinite if vLLM is saturated."""
         unscheduled = sum(max(end - self._requests[name].computed, 0) for name, (_, _, end) in self._prefills.items())
-        if not self.has_free_slot or unscheduled >= self._engine.most_step_tokens:
+        if not self.has_free_slot or unscheduled >= self._engine.max_step_tokens:
             return math.inf
-        return _SLOT_WAIT_SECONDS if len(self._requests) > self._engine.most_running else 0
+        return _SLOT_WAIT_SECONDS if len(self._requests) > self._engine.max_running else 0

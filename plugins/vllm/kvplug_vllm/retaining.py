@@ -15,7 +15,7 @@ log = logging.getLogger("kvplug")
 
 # These names and limits are those of vLLM's own offloading.
 _RETAIN, _RELEASE = "cpu.retain", "cpu.release"
-_DEFAULT_SECONDS, _MOST_SECONDS = 300, 3600
+_DEFAULT_SECONDS, _MAX_SECONDS = 300, 3600
 
 
 class _Payload(msgspec.Struct):
@@ -24,7 +24,7 @@ class _Payload(msgspec.Struct):
 
 
 @dataclass
-class _Wish:
+class _PendingRetention:
     """What one request wants retained, once it has ended and its saves have finished."""
 
     message: str
@@ -37,8 +37,8 @@ class _Wish:
 class Retainer:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._of_running: dict[str, _Wish] = {}
-        self._of_finished: list[_Wish] = []
+        self._of_running: dict[str, _PendingRetention] = {}
+        self._of_finished: list[_PendingRetention] = []
         self._ignored = 0
 
     def arrive(self, request_id: str, salt: str | None, hints: Sequence[Hint]) -> None:
@@ -47,7 +47,7 @@ class Retainer:
         Releases take effect now, and retentions once the request has ended. A retention belongs to its tenant, so no
         other tenant can release it.
         """
-        wish = _Wish(hints[0].message, "" if salt is None else kvplug.tenant_label(salt))
+        pending = _PendingRetention(hints[0].message, "" if salt is None else kvplug.tenant_label(salt))
         for hint in hints:
             if hint.action not in (_RETAIN, _RELEASE):
                 continue
@@ -59,12 +59,14 @@ class Retainer:
                     log.warning("a %s hint is ignored (%d so far): %s", hint.action, self._ignored, error)
                 continue
             if hint.action == _RELEASE:
-                self._release(wish, payload.lease_id)
+                self._release(pending, payload.lease_id)
             else:
-                seconds = min(payload.ttl_s or _DEFAULT_SECONDS, _MOST_SECONDS)
-                wish.seconds_by_name[payload.lease_id] = max(seconds, wish.seconds_by_name.get(payload.lease_id, 0))
-        if wish.seconds_by_name:
-            self._of_running[request_id] = wish
+                seconds = min(payload.ttl_s or _DEFAULT_SECONDS, _MAX_SECONDS)
+                pending.seconds_by_name[payload.lease_id] = max(
+                    seconds, pending.seconds_by_name.get(payload.lease_id, 0)
+                )
+        if pending.seconds_by_name:
+            self._of_running[request_id] = pending
 
     def ask(self, request_id: str, keys: kvplug.Keys, seconds: float) -> None:
         """Applies `retain_seconds`.
@@ -73,33 +75,34 @@ class Retainer:
         """
         if not keys.digests:
             return
-        name, wish = f"prompt {keys.digests[-1].hex()}", self._of_running.get(request_id) or _Wish("", keys.tenant)
+        name = f"prompt {keys.digests[-1].hex()}"
+        pending = self._of_running.get(request_id) or _PendingRetention("", keys.tenant)
         if seconds:
-            wish.seconds_by_name[name], self._of_running[request_id] = seconds, wish
+            pending.seconds_by_name[name], self._of_running[request_id] = seconds, pending
         else:
-            self._release(_Wish(f"request {request_id}", keys.tenant), name)
+            self._release(_PendingRetention(f"request {request_id}", keys.tenant), name)
 
     def finish(self, request_id: str, keys: kvplug.Keys | None, open_jobs: Iterable[Job]) -> None:
-        if (wish := self._of_running.pop(request_id, None)) and keys:
-            wish.keys, wish.open_jobs = keys, {job.id for job in open_jobs}
-            self._of_finished.append(wish)
+        if (pending := self._of_running.pop(request_id, None)) and keys:
+            pending.keys, pending.open_jobs = keys, {job.id for job in open_jobs}
+            self._of_finished.append(pending)
             self.jobs_finished(())
 
     def jobs_finished(self, jobs: Iterable[int]) -> None:
         if not self._of_finished:
             return
         finished = set(jobs)
-        for wish in self._of_finished:
-            wish.open_jobs -= finished
-            if wish.keys and not wish.open_jobs:
-                for name, seconds in wish.seconds_by_name.items():
-                    self._scheduler.retain(wish.keys, name, seconds)
-        self._of_finished = [wish for wish in self._of_finished if wish.open_jobs]
+        for pending in self._of_finished:
+            pending.open_jobs -= finished
+            if pending.keys and not pending.open_jobs:
+                for name, seconds in pending.seconds_by_name.items():
+                    self._scheduler.retain(pending.keys, name, seconds)
+        self._of_finished = [pending for pending in self._of_finished if pending.open_jobs]
 
-    def _release(self, releasing: _Wish, name: str) -> None:
+    def _release(self, releasing: _PendingRetention, name: str) -> None:
         releasing.seconds_by_name.pop(name, None)
-        for wish in (*self._of_running.values(), *self._of_finished):
+        for pending in (*self._of_running.values(), *self._of_finished):
             # Each sample of one request brings the same hints, and must not undo the other samples' retentions.
-            if wish.tenant == releasing.tenant and wish.message != releasing.message:
-                wish.seconds_by_name.pop(name, None)
+            if pending.tenant == releasing.tenant and pending.message != releasing.message:
+                pending.seconds_by_name.pop(name, None)
         self._scheduler.stop_retaining(releasing.tenant, name)

@@ -34,7 +34,7 @@ def make_scheduler(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
         kind = diffusion.DiffusionAsyncScheduler if overlaps else diffusion.DiffusionScheduler
     created = kind(vllm_config, *args, **kwargs)
     if releases.has("scheduler_cls") and isinstance(created.connector, KVPlugConnector):
-        Steps(created)
+        SchedulerWrapper(created)
     # A MultiConnector keeps its children in `_connectors`.
     for connector in getattr(created.connector, "_connectors", [created.connector]):
         if isinstance(connector, KVPlugConnector):
@@ -46,7 +46,7 @@ def _publish(created: Any, events: list[Any]) -> None:
     created.kv_event_publisher.publish(KVEventBatch(time.time(), events))
 
 
-class Steps:
+class SchedulerWrapper:
     """Wraps `schedule` and `update_from_output` of one vLLM scheduler."""
 
     def __init__(self, created: Any) -> None:
@@ -57,23 +57,23 @@ class Steps:
         self._connector._has_scheduler_class = True
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
-        own, segments = self._scheduler, self._connector._segments
+        inner, segments = self._scheduler, self._connector._segments
         if not (segments and segments.is_active):
             return self._schedule(*args, **kwargs)
         # Each running request keeps room for its next token.
-        free_rows = own.max_num_running_reqs - len(own.running) - own.num_waiting_for_streaming_input
-        is_paused = own.pause_state == PauseState.PAUSED_ALL
-        budget = RowBudget(0 if is_paused else free_rows, own.max_num_scheduled_tokens - len(own.running))
+        free_rows = inner.max_num_running_reqs - len(inner.running) - inner.num_waiting_for_streaming_input
+        is_paused = inner.pause_state == PauseState.PAUSED_ALL
+        budget = RowBudget(0 if is_paused else free_rows, inner.max_num_scheduled_tokens - len(inner.running))
         # A request may run in the step of its last gap, since each layer writes all rows' KV before it attends.
         if ready := segments.take_rows(budget):
-            own._update_from_kv_xfer_finished(KVConnectorOutput(finished_recving=ready))
-        limits = own.max_num_scheduled_tokens, own.max_num_active_reqs
-        own.max_num_scheduled_tokens -= sum(row.end - row.start for row in budget.taken)
-        own.max_num_active_reqs = min(own.max_num_active_reqs, own.max_num_running_reqs - len(budget.taken))
+            inner._update_from_kv_xfer_finished(KVConnectorOutput(finished_recving=ready))
+        limits = inner.max_num_scheduled_tokens, inner.max_num_active_reqs
+        inner.max_num_scheduled_tokens -= sum(row.end - row.start for row in budget.taken)
+        inner.max_num_active_reqs = min(inner.max_num_active_reqs, inner.max_num_running_reqs - len(budget.taken))
         try:
             output = self._schedule(*args, **kwargs)
         finally:
-            own.max_num_scheduled_tokens, own.max_num_active_reqs = limits
+            inner.max_num_scheduled_tokens, inner.max_num_active_reqs = limits
         for row in budget.taken:
             self._add_row(output, row)
         return output
@@ -96,12 +96,12 @@ class Steps:
 
         Workers see a new request in the middle of its prompt, which ends in the next step.
         """
-        own, row_id = self._scheduler, f"kvplug-row-{next(self._row_ids)}"
+        inner, row_id = self._scheduler, f"kvplug-row-{next(self._row_ids)}"
         # vLLM counts the steps that compute, and frees a block only when the last step that used it is over.
-        if own.defer_block_free and not output.total_num_scheduled_tokens:
-            own.sched_step_seq += 1
-        if own.defer_block_free and row.request:
-            own.requests[row.request].last_sched_seq = own.sched_step_seq
+        if inner.defer_block_free and not output.total_num_scheduled_tokens:
+            inner.sched_step_seq += 1
+        if inner.defer_block_free and row.request:
+            inner.requests[row.request].last_sched_seq = inner.sched_step_seq
         output.scheduled_new_reqs.append(
             NewRequestData(
                 req_id=row_id,
@@ -117,26 +117,26 @@ class Steps:
         )
         output.num_scheduled_tokens[row_id] = row.end - row.start
         output.total_num_scheduled_tokens += row.end - row.start
-        own.finished_req_ids.add(row_id)
+        inner.finished_req_ids.add(row_id)
 
     def _finish_layer_load(self, reported: Any) -> None:
         """Caches the blocks of a complete load by layer, or preempts the request after a failed one.
 
         This must happen before vLLM reads the step's token.
         """
-        own = self._scheduler
+        inner = self._scheduler
         if reported:
             self._connector.update_connector_output(reported)
             reported.kv_connector_worker_meta = None
         load = self._connector._layer_chooser.take()
-        request = own.requests.get(load.request.id)
+        request = inner.requests.get(load.request.id)
         if request is None or request.is_finished():
             return
         if request.num_preemptions != load.preemptions:
             request.drop_stale_output |= not load.is_whole
         elif load.is_whole:
-            own.kv_cache_manager.cache_blocks(request, min(request.num_computed_tokens, request.num_tokens))
+            inner.kv_cache_manager.cache_blocks(request, min(request.num_computed_tokens, request.num_tokens))
         else:
             load.request.count_as_cached(own=load.job.start, external=0)
-            own.running.remove(request)
-            own._preempt_request(request, time.monotonic(), drop_stale_output=True)
+            inner.running.remove(request)
+            inner._preempt_request(request, time.monotonic(), drop_stale_output=True)

@@ -94,10 +94,10 @@ def check_setup(config: Any) -> None:
         if shards := inline_config(config.kv_transfer_config.kv_connector_extra_config).tp_shards:
             slices.check_setup(config, shards)
         if parallel.prefill_context_parallel_size > 1:
-            raise _refusal("prefill context parallelism")
+            raise refusal("prefill context parallelism")
         if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
-            raise _refusal("external_launcher: each rank has a scheduler, and their lookups could disagree")
+            raise refusal("external_launcher: each rank has a scheduler, and their lookups could disagree")
 
 
-def _refusal(what: str) -> kvplug.ConfigError:
+def refusal(what: str) -> kvplug.ConfigError:
     return kvplug.ConfigError(f"kvplug cannot serve {what}")

@@ -30,9 +30,9 @@ from kvplug_vllm.segments.support import Settings
 log = logging.getLogger("kvplug")
 
 # The most requests that hold segments at once, so that a burst does not hold the whole pool.
-_MOST_HOLDING = 8
+_MAX_HOLDING = 8
 # Each segment costs a lookup on the scheduler's thread.
-_MOST_SEGMENTS = 1024
+_MAX_SEGMENTS = 1024
 
 
 def given_segments(request: Request) -> Any:
@@ -99,7 +99,7 @@ class SegmentScheduler:
         elif marker is None or not (segments := marked_segments(request.tokens_from(0), marker)):
             return
         useful = [segment for segment in segments if len(segment) > self._settings.recomputed]
-        longest = sorted(heapq.nlargest(_MOST_SEGMENTS, useful, key=len), key=lambda segment: segment.start)
+        longest = sorted(heapq.nlargest(_MAX_SEGMENTS, useful, key=len), key=lambda segment: segment.start)
         self._asking[request.id] = SegmentRequest(request, longest)
 
     def match(self, request_id: str, computed: int, exact_tokens: int) -> int | None:
@@ -113,7 +113,7 @@ class SegmentScheduler:
             return exact_tokens
         if not (asking.segments and known and self._store):
             return exact_tokens
-        if not self._probe.is_over or (request_id not in self._holding and len(self._holding) >= _MOST_HOLDING):
+        if not self._probe.is_over or (request_id not in self._holding and len(self._holding) >= _MAX_HOLDING):
             return None
         is_current = request_id in self._holding and known is asking.known
         if not is_current or (asking.answer_seconds() or 0) > self._hold_seconds / 2:

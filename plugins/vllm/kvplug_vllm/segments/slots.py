@@ -52,10 +52,10 @@ class _Layer:
 
 
 class Slots:
-    """Reads and writes tokens' KV by slot. A token's slot is its block's id times the block size, plus its place in the
-    block.
+    """Reads and writes tokens' KV by slot.
 
-    Raises LayoutError if the layers keep anything but plain keys and values.
+    A token's slot is its block's id times the block size, plus its place in the block. Raises LayoutError if the layers
+    keep anything but plain keys and values.
     """
 
     def __init__(

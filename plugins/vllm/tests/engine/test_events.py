@@ -158,7 +158,7 @@ def test_past_its_limit_a_restarted_engine_keeps_the_heads_of_prompts(watched, s
     first, _ = watched(server)
     for seed in range(4):
         first.ask(prompt(330, seed))
-    monkeypatch.setattr("kvplug_vllm.events._MOST_CHUNKS", 20)
+    monkeypatch.setattr("kvplug_vllm.events._MAX_CHUNKS", 20)
     second, router = watched(server)
     step_until(second, lambda: router.counts() == (40, 0))
     chunks = second.scheduler.connector._scheduler._announcer._chunks.values()
@@ -197,7 +197,7 @@ def test_a_router_that_subscribes_amid_the_announcements_gets_every_parent_first
     blocks = 6 * 206
     step_until(first, lambda: before.counts() == (blocks, 0))
 
-    monkeypatch.setattr("kvplug_vllm.events._MOST_REPEATED_IN_A_STEP", 1)
+    monkeypatch.setattr("kvplug_vllm.events._MAX_REPEATED_IN_A_STEP", 1)
     second, early = watched(server)
     step_until(second, lambda: early.counts()[0])
     assert early.counts()[0] < blocks

@@ -16,7 +16,7 @@ log = logging.getLogger("kvplug")
 _CHECK_SECONDS = 1.0
 
 
-class Presence:
+class FileWatcher:
     """Checks the files once a second, on the loop's thread.
 
     It owns the probes, since their socket is one of the files.
