@@ -103,6 +103,18 @@ def test_every_module_of_every_package_compiles():
         compile(path.read_bytes(), path, "exec")
 
 
+def test_keys_are_the_same_on_every_python():
+    """The vector is that of tests/core/test_keys.py."""
+    with kvplug.Cache({"tiers": [POOL]}) as cache:
+        kv = kvplug.Layout(block_size=16, block_bytes=64, dtype="bfloat16", arrangement="a")
+        model = cache.register("模型", revision="r", kv=kv, settings={"b": [1, 0.5], "a": None})
+        keys = model.keys(range(512), salt="s", tags={"z": "Z", "lora": "LORA", "a": "A"})
+        assert str(model.chunk_keys(keys)[1]) == (
+            "20478f60269006b74adc6195586b389edce9b9923b925532-"
+            "0941f8b02c1ed3f674d5ba325c30318371ec5dc97e266571a7ff14df3ec6f5fe"
+        )
+
+
 @pytest.mark.parametrize("hasher", ["sha256", "blake3"])
 def test_a_cache_in_this_process(hasher):
     with kvplug.Cache({"tiers": [POOL], "hasher": hasher}) as cache:
