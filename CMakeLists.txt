@@ -25,7 +25,7 @@ endif()
 
 nanobind_add_module(_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/bindings.cpp csrc/checksum.cpp csrc/cpu_executor.cpp csrc/float_filter.cpp csrc/host_memory.cpp csrc/numa.cpp
-  csrc/plan.cpp csrc/sha256_chain.cpp csrc/stream_copy.cpp csrc/slice_scheduler.cpp)
+  csrc/key_bindings.cpp csrc/plan.cpp csrc/sha256_chain.cpp csrc/stream_copy.cpp csrc/slice_scheduler.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 set_target_properties(_native PROPERTIES COMPILE_WARNING_AS_ERROR ${KVPLUG_WERROR})

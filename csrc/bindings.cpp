@@ -12,8 +12,8 @@
 #include "float_filter.h"
 #include "host_memory.h"
 #include "kernel_body.h"
+#include "key_bindings.h"
 #include "numa.h"
-#include "sha256_chain.h"
 
 #ifdef KVPLUG_WITH_CUDA
 #include "gpu_executor.h"
@@ -52,42 +52,6 @@ uint64_t checksum_of(const std::vector<ConstBytes>& buffers) {
     for (const auto& buffer : buffers) pieces.emplace_back(reinterpret_cast<const char*>(buffer.data()), buffer.size());
     const nb::gil_scoped_release released;
     return checksum(pieces);
-}
-
-// Negative for what is no plain int. Where Python's layout may be used, most need no call.
-inline long long token_value(PyObject* token) {
-    if (!PyLong_CheckExact(token)) return -1;
-#if PY_VERSION_HEX < 0x030C0000
-    if (Py_SIZE(token) == 1) return reinterpret_cast<PyLongObject*>(token)->ob_digit[0];
-#endif
-    int overflowed = 0;
-    return PyLong_AsLongLongAndOverflow(token, &overflowed);
-}
-
-// array("I", tokens) takes about as long as hashing the result does.
-nb::bytes pack_tokens(const nb::list& tokens) {
-    const size_t count = tokens.size();
-    auto packed = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, count * sizeof(uint32_t)));
-    if (!packed) throw nb::python_error();
-    auto* values = reinterpret_cast<uint32_t*>(PyBytes_AsString(packed.ptr()));
-    for (size_t i = 0; i < count; ++i) {
-        const long long value = token_value(NB_LIST_GET_ITEM(tokens.ptr(), i));
-        if (value < 0 || value > UINT32_MAX) throw std::invalid_argument("a token is no int of 32 bits");
-        values[i] = value;
-    }
-    return packed;
-}
-
-// With the GIL, since getting it back would take longer.
-nb::list chained_digests(const nb::bytes& marker, const nb::bytes& previous, const nb::bytes& data, size_t piece) {
-    Digest first;
-    if (previous.size() != first.size()) throw std::invalid_argument("a digest has 32 bytes");
-    std::copy(previous.c_str(), previous.c_str() + first.size(), first.begin());
-    nb::list digests;
-    for (const Digest& digest : sha256_chain({marker.c_str(), marker.size()}, first, data.c_str(), data.size(), piece)) {
-        digests.append(nb::bytes(digest.data(), digest.size()));
-    }
-    return digests;
 }
 
 std::pair<uint64_t, uint64_t> filtered_sizes(uint64_t length, unsigned width) {
@@ -246,9 +210,7 @@ NB_MODULE(_native, module) {
     module.attr("SKIP_BLOCK") = kSkipBlock;
     module.def("instruction_sets", &instruction_sets);
     module.def("checksum", &checksum_of, "buffers"_a.noconvert());
-    module.def("pack_tokens", &pack_tokens, "tokens"_a);
-    module.def("has_sha256", &has_sha256);
-    module.def("sha256_chain", &chained_digests, "marker"_a, "previous"_a, "data"_a, "piece"_a);
+    bind_keys(module);
     bind_filter(module);
     bind_memory(module);
     bind_numa(module);

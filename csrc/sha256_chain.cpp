@@ -1,5 +1,6 @@
 #include "sha256_chain.h"
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 
@@ -28,7 +29,9 @@ alignas(16) constexpr uint32_t kRounds[64] = {
 };
 
 // `message` is padded to whole blocks. The instructions keep the words a to h as ABEF and CDGH.
-__attribute__((target("sha,sse4.1"))) Digest hash_blocks(const std::vector<char>& message) {
+// Each instruction waits for the one before it, so the CPU has time to run `meanwhile` beside every block.
+template <typename Work>
+__attribute__((target("sha,sse4.1"))) Digest hash_blocks(const std::vector<char>& message, Work meanwhile) {
     const __m128i big_endian = _mm_set_epi64x(0x0c0d0e0f08090a0b, 0x0405060700010203);
     __m128i abef = _mm_set_epi32(0x6a09e667, 0xbb67ae85, 0x510e527f, 0x9b05688c);
     __m128i cdgh = _mm_set_epi32(0x3c6ef372, 0xa54ff53a, 0x1f83d9ab, 0x5be0cd19);
@@ -51,6 +54,7 @@ __attribute__((target("sha,sse4.1"))) Digest hash_blocks(const std::vector<char>
         }
         abef = _mm_add_epi32(abef, abef_before);
         cdgh = _mm_add_epi32(cdgh, cdgh_before);
+        meanwhile();
     }
     const __m128i reversed = _mm_set_epi64x(0x0001020304050607, 0x08090a0b0c0d0e0f);
     Digest digest;
@@ -70,9 +74,9 @@ bool has_sha256() {
     return has;
 }
 
-std::vector<Digest> sha256_chain(const std::string& marker, Digest digest, const char* data, size_t length, size_t piece) {
-    if (!has_sha256() || piece == 0) throw std::invalid_argument("no SHA instructions, or empty pieces");
-    std::vector<Digest> digests(length / piece);
+std::vector<Digest> sha256_chain(const std::string& marker, Digest digest, size_t count, size_t piece, const ReadData& read) {
+    if (!has_sha256()) throw std::invalid_argument("no SHA instructions");
+    std::vector<Digest> digests(count);
     if (digests.empty()) return digests;
 
     // All the messages are equally long, so the padding is written once.
@@ -82,10 +86,19 @@ std::vector<Digest> sha256_chain(const std::string& marker, Digest digest, const
     std::memcpy(message.data(), marker.data(), marker.size());
     message[bytes] = '\x80';
     std::memcpy(message.data() + message.size() - sizeof bits, &bits, sizeof bits);
-    for (size_t i = 0; i < digests.size(); ++i) {
+
+    // The next piece is read while this one is hashed. A message has more blocks than its piece, so that ends in time.
+    std::vector<char> next = message;
+    read(message.data() + bytes - piece, piece);
+    for (size_t i = 0; i < count; ++i) {
         std::memcpy(message.data() + marker.size(), digest.data(), digest.size());
-        std::memcpy(message.data() + bytes - piece, data + i * piece, piece);
-        digests[i] = digest = hash_blocks(message);
+        size_t unread = i + 1 < count ? piece : 0;
+        digests[i] = digest = hash_blocks(message, [&] {
+            const size_t part = std::min(unread, kBlockBytes);
+            if (part) read(next.data() + bytes - unread, part);
+            unread -= part;
+        });
+        message.swap(next);
     }
     return digests;
 }
@@ -94,7 +107,7 @@ std::vector<Digest> sha256_chain(const std::string& marker, Digest digest, const
 
 bool has_sha256() { return false; }
 
-std::vector<Digest> sha256_chain(const std::string&, Digest, const char*, size_t, size_t) {
+std::vector<Digest> sha256_chain(const std::string&, Digest, size_t, size_t, const ReadData&) {
     throw std::invalid_argument("no SHA instructions");
 }
 

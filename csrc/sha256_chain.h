@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,10 @@ using Digest = std::array<char, 32>;
 // Whether the CPU has the instructions that `sha256_chain` needs.
 bool has_sha256();
 
-// For each whole piece of `data`, the digest of: `marker`, the digest before it, and the piece.
-std::vector<Digest> sha256_chain(const std::string& marker, Digest digest, const char* data, size_t length, size_t piece);
+// Writes the next `bytes` of the data to `destination`. `bytes` is a multiple of 64, except at the end of a piece.
+using ReadData = std::function<void(char* destination, size_t bytes)>;
+
+// For each of `count` pieces of the data, the digest of: `marker`, the digest before it, and the piece.
+std::vector<Digest> sha256_chain(const std::string& marker, Digest digest, size_t count, size_t piece, const ReadData& read);
 
 }  // namespace kvplug

@@ -21,6 +21,9 @@ def unfilter_floats(
 ) -> None: ...
 def has_sha256() -> bool: ...
 def sha256_chain(marker: bytes, previous: bytes, data: bytes, piece: int) -> list[bytes]: ...
+def sha256_chain_of_tokens(marker: bytes, previous: bytes, tokens: list[int], chunk_tokens: int) -> list[bytes]:
+    """As `sha256_chain` of the packed tokens. Raises ValueError if a whole chunk has a token that cannot be packed."""
+
 def pack_tokens(tokens: list[int]) -> bytes:
     """As unsigned 32-bit little-endian integers."""
 

@@ -19,7 +19,7 @@ from kvplug.core.errors import InputError, LayoutError, checked_int, checked_sec
 from kvplug.core.events import Changes, ChunkNote
 from kvplug.core.keys import Key, Keys, Media, Tokens, empty_keys
 from kvplug.core.layout import Layout, Rank, groups_difference
-from kvplug.core.ranges import MOST_BLOCKS
+from kvplug.core.ranges import MAX_BLOCKS
 from kvplug.core.threads import refuse_in_callback
 
 OpaqueKeys = Keys | Iterable[bytes | str]
@@ -81,7 +81,7 @@ class Model:
     ) -> Keys:
         """A prompt's keys. `salt` keeps tenants apart; `tags` name whatever else changes its KV, such as a LoRA."""
         self._session.check_open()
-        return empty_keys(self._runtime.hasher, self.chunk_tokens, salt, tags).extend(tokens, media=media)
+        return self._session.empty_keys(salt, tags).extend(tokens, media=media)
 
     def opaque_keys(
         self, keys: Iterable[bytes | str], *, salt: str | None = None, tags: Mapping[str, str] | None = None
@@ -104,15 +104,14 @@ class Model:
         With `pooled` that includes a tier which workers could read themselves, so all of the hit is verified and held.
         """
         refuse_in_callback()
-        return self.lookup_async(keys, start=start, end=end, seconds=seconds, pooled=pooled).result()
+        start, end, seconds = self._checked_lookup(keys, start, end, seconds)
+        return self._session.lookup_and_wait(keys, start, end, seconds=seconds, pooled=bool(pooled))
 
     def lookup_async(
         self, keys: Keys, *, start: int = 0, end: int | None = None, seconds: float | None = None, pooled: bool = False
     ) -> "Future[Hit]":
         """`lookup` without blocking. To give up, `cancel` the future, or if that is too late release its hit."""
-        start, _ = self._range(keys, start, end)
-        end = None if end is None else checked_int("end", end, 0)
-        seconds = None if seconds is None else checked_seconds("seconds", seconds)
+        start, end, seconds = self._checked_lookup(keys, start, end, seconds)
         return self._session.lookup(keys, start, end, seconds=seconds, pooled=bool(pooled))
 
     def store(self, keys: Keys, blocks: Blocks, *, start: int = 0, end: int | None = None) -> "Future[Stored]":
@@ -206,7 +205,7 @@ class Model:
             raise InputError(
                 "to export, register with an `instance` that no other engine, or later run of this one, has"
             )
-        listed = {group: table.listed() for group, table in self._binding.tables(blocks, MOST_BLOCKS).items()}
+        listed = {group: table.listed() for group, table in self._binding.tables(blocks, MAX_BLOCKS).items()}
         fenced, chunk_tokens = self._binding.fenced(), self.chunk_tokens
 
         def store(digests: Sequence[bytes], tenant: str, asked: BlockLists) -> "Future[Stored]":
@@ -235,14 +234,20 @@ class Model:
         keys = self._session.checked_keys(keys)
         return self._session.lookup(keys, 0, None, seconds=seconds, pooled=True, is_counted=False).result()
 
+    def _checked_lookup(
+        self, keys: Keys, start: int, end: int | None, seconds: float | None
+    ) -> tuple[int, int | None, float | None]:
+        self._session.checked_keys(keys)
+        start = checked_int("start", start, 0)
+        self._session.check_start(start)
+        end = None if end is None else checked_int("end", end, 0)
+        return start, end, None if seconds is None else checked_seconds("seconds", seconds)
+
     def _range(
         self, keys: Keys, start: int, end: int | None, limit: int | None = None, unit: int | None = None
     ) -> tuple[int, int]:
-        limit = (
-            self._session.checked_keys(keys).tokens
-            if limit is None
-            else min(limit, self._session.checked_keys(keys).tokens)
-        )
+        tokens = self._session.checked_keys(keys).tokens
+        limit = tokens if limit is None else min(limit, tokens)
         start = checked_int("start", start, 0)
         self._session.check_start(start)
         end = limit if end is None else min(checked_int("end", end, 0), limit)

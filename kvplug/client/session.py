@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from kvplug.client.connections.base import Connection
 from kvplug.client.holds import Hold
 from kvplug.client.hooks import HookedRequest
@@ -23,7 +25,7 @@ from kvplug.client.transfers import Owner
 from kvplug.core import calls
 from kvplug.core.errors import ClosedError, InputError, KVPlugError, UnavailableError
 from kvplug.core.events import Changes, ChunkNote
-from kvplug.core.keys import Keys
+from kvplug.core.keys import Keys, empty_keys
 from kvplug.core.namespace import Registration
 from kvplug.core.terms import Terms
 
@@ -54,6 +56,7 @@ class Session:
         """A load ends at a multiple of it: at a block's end, or at a chunk's with a state or a trimmed window."""
         self._lookup_connection: Callable[[], Connection] = runtime.service.connection
         self._children: list[Session] = []
+        self._plain_empty_keys: Keys | None = None
         runtime.register(self.owner.number, registration)
         if parent:
             parent._children.append(self)  # noqa: SLF001
@@ -66,6 +69,14 @@ class Session:
 
     def check_open(self) -> None:
         self.runtime.check_open(self.owner.number, self.name)
+
+    def empty_keys(self, salt: str | None, tags: Mapping[str, str] | None) -> Keys:
+        """The keys of a prompt with no tokens yet. Those without a salt or tags are made only once."""
+        if salt is not None or not (tags is None or (type(tags) is dict and not tags)):
+            return empty_keys(self.runtime.hasher, self.chunk_tokens, salt, tags)
+        if self._plain_empty_keys is None:
+            self._plain_empty_keys = empty_keys(self.runtime.hasher, self.chunk_tokens, None, None)
+        return self._plain_empty_keys
 
     def checked_keys(self, keys: Keys) -> Keys:
         self.check_open()
@@ -100,24 +111,32 @@ class Session:
         thread, perhaps before this returns.
         """
         self.check_open()
-        size, asked_end = self.chunk_tokens, min(keys.tokens + keys.tail_tokens, math.inf if end is None else end)
-        whole_end = max(start, int(asked_end) // size * size)
-        patience, starts = self.service.config.lookup_seconds if seconds is None else seconds, dict(group_starts or {})
+        call = self._lookup_call(keys, start, end, seconds, pooled, request, terms, group_starts, is_counted)
+        if (hook := self.runtime.lookup_hook) is None:
+            return self.start_lookup(keys, call, when_done)
+        whole_end = max(start, len(call.digests) * self.chunk_tokens)
 
         def begin(allowed_end: int) -> SafeFuture[Hit]:
-            tail = max(int(asked_end) - whole_end, 0) if allowed_end == whole_end else 0
-            digests, context = keys.digests[: allowed_end // size], calls.Context(keys.tenant)
-            call = calls.Lookup(
-                self.owner.number, digests, start, patience, pooled, tail, request, context, terms, starts, is_counted
-            )
-            return self.start_lookup(keys, call, when_done)
+            shorter = replace(call, digests=call.digests[: allowed_end // self.chunk_tokens], tail=0)
+            return self.start_lookup(keys, call if allowed_end == whole_end else shorter, when_done)
 
-        if (hook := self.runtime.lookup_hook) is None:
-            return begin(whole_end)
         future = HookedRequest(self.name, keys, start, whole_end, begin).pass_through(hook, self.faults)
         if future is None:
             when_done()
         return future or resolved(Hit(keys, start, start, Hold(self.scope)))
+
+    def lookup_and_wait(self, keys: Keys, start: int, end: int | None, *, seconds: float | None, pooled: bool) -> Hit:
+        """As `lookup(...).result()`, but quicker, since it makes no future unless a plugin is to see one."""
+        if self.runtime.lookup_hook:
+            return self.lookup(keys, start, end, seconds=seconds, pooled=pooled).result()
+        call, end_range, connection = self._lookup_call(keys, start, end, seconds, pooled), begin_range("lookup"), None
+        try:
+            connection = self._lookup_connection()
+            answer = connection.call(call)
+        except KVPlugError as error:
+            answer = error
+        end_range()
+        return self._hit_from(answer, keys, call, connection)
 
     def count_request(self, request: int, tail_tokens: int) -> None:
         self.send(calls.CountRequest(self.owner.number, request, tail_tokens))
@@ -181,17 +200,11 @@ class Session:
 
         def answered(answer: calls.Found | KVPlugError) -> None:
             end_range()
-            if isinstance(answer, KVPlugError):
-                if not isinstance(answer, ClosedError):
-                    self.faults.record("lookup", answer)
-                answer = calls.Found(call.start)
-            hold = Hold(self.scope, connection, call.owner, answer.ticket)
-            hold.was_put_off, hold.was_cut_short = answer.is_put_off, answer.is_cut_short
-            hold.sources = Sources(answer.pool, answer.sources)
+            hit = self._hit_from(answer, keys, call, connection)
             try:
-                result.set_result(Hit(keys, call.start, answer.end, hold))
+                result.set_result(hit)
             except InvalidStateError:  # it was cancelled
-                hold.release()
+                hit.release()
             when_done()
 
         try:
@@ -203,3 +216,45 @@ class Session:
         result.when_done(lambda future: stop_waiting() if future.cancelled() else None)
         stop_waiting = connection.start(call, answered)
         return result
+
+    def _lookup_call(
+        self,
+        keys: Keys,
+        start: int,
+        end: int | None,
+        seconds: float | None,
+        pooled: bool,
+        request: int | None = None,
+        terms: Terms = _NO_TERMS,
+        group_starts: Mapping[str, int] | None = None,
+        is_counted: bool = True,
+    ) -> calls.Lookup:
+        size, tokens = self.chunk_tokens, keys.tokens + keys.tail_tokens
+        asked_end = tokens if end is None else min(tokens, end)
+        whole_end = max(start, asked_end // size * size)
+        return calls.Lookup(
+            owner=self.owner.number,
+            digests=keys.digests[: whole_end // size],
+            start=start,
+            seconds=self.service.config.lookup_seconds if seconds is None else seconds,
+            pooled=pooled,
+            tail=max(asked_end - whole_end, 0),
+            request=request,
+            context=calls.Context(keys.tenant),
+            terms=terms,
+            group_starts=dict(group_starts or {}),
+            is_counted=is_counted,
+        )
+
+    def _hit_from(
+        self, answer: calls.Found | KVPlugError, keys: Keys, call: calls.Lookup, connection: Connection | None
+    ) -> Hit:
+        """An error gives an empty hit, and is counted as a fault."""
+        if isinstance(answer, KVPlugError):
+            if not isinstance(answer, ClosedError):
+                self.faults.record("lookup", answer)
+            answer = calls.Found(call.start)
+        hold = Hold(self.scope, connection, call.owner, answer.ticket)
+        hold.was_put_off, hold.was_cut_short = answer.is_put_off, answer.is_cut_short
+        hold.sources = Sources(answer.pool, answer.sources)
+        return Hit(keys, call.start, answer.end, hold)

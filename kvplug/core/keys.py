@@ -27,7 +27,8 @@ Hasher: TypeAlias = Callable[[bytes], bytes]
 """A cryptographic hash with 32 bytes of output. It is called from several threads.
 
 For speed it may have `chain(marker, digest, data, size)`, which gives for each whole piece of that size the hash of the
-marker, the digest before it and the piece.
+marker, the digest before it and the piece. The built-in `sha256` also has `chain_of_tokens`, which packs the tokens
+while it hashes them.
 """
 
 Tokens: TypeAlias = Iterable[Any]
@@ -134,13 +135,18 @@ class Keys:
         Only what is new is hashed. Media positions count from the start of the whole prompt.
         """
         if not self.opaque:
-            return self._chain(self._tail + _packed(more), self._media + self._checked_media(media))
+            tokens, items = as_list("tokens", more), self._media + self._checked_media(media)
+            if not (self._tail or items) and (keys := self._chain_in_one_pass(tokens)) is not None:
+                return keys
+            return self._chain(self._tail + _packed(tokens), items)
         if media:
             raise InputError("opaque keys take no media: the engine's keys must cover them")
         digests = (self.hasher(_OPAQUE + self._seed + key) for key in _opaque_bytes(more))
         return replace(self, digests=(*self.digests, *digests))
 
     def _checked_media(self, media: Iterable[Media]) -> tuple[Media, ...]:
+        if type(media) is tuple and not media:
+            return ()
         items = tuple(as_list("media", media))
         known = self.tokens + self.tail_tokens
         for item in items:
@@ -149,6 +155,17 @@ class Keys:
             if item.start < known:
                 raise InputError(f"media {item.id!r} starts at token {item.start}, but {known} already have keys")
         return items
+
+    def _chain_in_one_pass(self, tokens: list[Any]) -> "Keys | None":
+        """The quick way for plain text. None if the hasher lacks it, or if a token must be converted or refused."""
+        if (chain := getattr(self.hasher, "chain_of_tokens", None)) is None:
+            return None
+        try:
+            digests = chain(_TEXT_CHUNK, self.digests[-1] if self.digests else self._seed, tokens, self.chunk_tokens)
+            tail = pack_tokens(tokens[len(digests) * self.chunk_tokens :])
+        except ValueError:
+            return None
+        return Keys(self.chunk_tokens, self.hasher, (*self.digests, *digests), False, self._seed, tail, (), self.tenant)
 
     def _chain(self, packed: bytes, media: tuple[Media, ...]) -> "Keys":
         size = self.chunk_tokens * _TOKEN_BYTES
@@ -206,8 +223,7 @@ def as_list(name: str, values: Any, most: int | None = None) -> list[Any]:
     return list(elements if most is None else islice(elements, most))
 
 
-def _packed(tokens: Tokens) -> bytes:
-    ids = as_list("tokens", tokens)
+def _packed(ids: list[Any]) -> bytes:
     try:
         return pack_tokens(ids)
     except ValueError:

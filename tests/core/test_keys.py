@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import random
 import struct
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 
 import kvplug
 from kvplug import Key, Media, Rank
+from kvplug.builtin.sha256 import Sha256
 from kvplug.core.keys import empty_keys
 from kvplug.testing import MockEngine, MockGroup, MockRequest
 
@@ -214,3 +216,15 @@ def test_fixed_vectors_in_fresh_processes(hasher, hash_seed):
 def test_fixed_vector_of_a_layout():
     tensors = torch.zeros(5, 2, 3, 4, dtype=torch.float16).transpose(2, 3).unbind(1)
     assert kvplug.PagedKV(tensors, 4).layout.arrangement == "d537d32dea8b881e6388ad30f2255974"
+
+
+@pytest.mark.parametrize("chunk_tokens", [1, 3, 5, 6, 15, 16, 17, 22, 256, 2**40])
+def test_the_built_in_hasher_gives_the_keys_of_plain_sha256(chunk_tokens):
+    tokens = [0, 2**32 - 1, 2**30, *random.Random(chunk_tokens).choices(range(200_000), k=800)]
+    empty = empty_keys(Sha256(), chunk_tokens, None, None)
+    for cut in (0, 1, chunk_tokens, 2 * chunk_tokens + 1, len(tokens)):
+        assert empty.extend(tokens[:cut]).extend(tokens[cut:]) == chain(tokens, chunk_tokens)
+    assert empty.extend([*tokens[:400], numpy.int64(tokens[400]), *tokens[401:]]) == chain(tokens, chunk_tokens)
+    for position in (0, 400, len(tokens)):
+        with pytest.raises(kvplug.InputError, match=f"token -1 at position {position} is negative"):
+            empty.extend([*tokens[:position], -1, *tokens[position:]])

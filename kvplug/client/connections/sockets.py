@@ -34,6 +34,8 @@ _TICK_SECONDS = 0.05
 _PING_SECONDS = 1.0
 _MOST_DESCRIPTORS = 16
 _WITHOUT_WAITING = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_AWAITED_BY_AN_ENGINE = (calls.Lookup, calls.Exists)
+_WITHOUT_A_DEADLINE = (calls.Flush, calls.Clear, calls.ListChunks)
 
 OnPush = Callable[[Connection, protocol.OffloadPush], None]
 
@@ -106,7 +108,7 @@ class SocketConnection(Connection):
 
     def _would_wait_in_vain(self, call: calls.Call, silent_since: float) -> bool:
         """An engine waits for lookups, so they miss at the first sign. A transfer is not given up for a hiccup."""
-        return isinstance(call, calls.Lookup | calls.Exists) or time.monotonic() - silent_since >= _ANSWER_SECONDS
+        return isinstance(call, _AWAITED_BY_AN_ENGINE) or time.monotonic() - silent_since >= _ANSWER_SECONDS
 
     def _send(self, number: int, data: bytes, pending: _Pending | None) -> None:
         """An interrupt may come at any line. The sending thread then finishes the message, at the next tick."""
@@ -232,9 +234,8 @@ def _receive_hello(connection: socket.socket, cleanup: ExitStack) -> tuple[proto
 
 
 def _seconds_for(call: calls.Call) -> float:
-    if isinstance(call, calls.Flush | calls.Clear | calls.ListChunks):
+    if isinstance(call, _AWAITED_BY_AN_ENGINE):
+        return call.seconds + _GRACE_SECONDS
+    if isinstance(call, _WITHOUT_A_DEADLINE):
         return math.inf
-    own = getattr(call, "seconds", None)
-    if own is None or not isinstance(call, calls.Lookup | calls.Exists):
-        return _ANSWER_SECONDS + (own or 0)
-    return float(own) + _GRACE_SECONDS
+    return _ANSWER_SECONDS + (getattr(call, "seconds", None) or 0)

@@ -73,7 +73,9 @@ class KeyRecipe(NamedTuple):
         return cls(prompt.salt, tags, _media_from(lookahead, prompt.media), lookahead)
 
     def keys(self, model: kvplug.Model, tokens: Sequence[int]) -> kvplug.Keys:
-        return model.keys(tokens[self.lookahead :], salt=self.salt, tags=self.tags, media=self.media)
+        # A slice copies the whole list, which takes longer than hashing it.
+        tokens = tokens[self.lookahead :] if self.lookahead else tokens
+        return model.keys(tokens, salt=self.salt, tags=self.tags, media=self.media)
 
     def tail_keys(self, model: kvplug.Model, whole: kvplug.Keys, start: int, tokens: Sequence[int]) -> kvplug.Keys:
         """Of the `tokens` from `start` on, which is the end of a chunk of `whole`, or 0."""
