@@ -102,24 +102,26 @@ def create_service(
 ) -> Service:
     """What must be closed goes on `cleanup`, also when this fails half-way. That waits `drain_seconds` for writes."""
     policy = plugins.create(Kind.EVICTION_POLICY, choice_of(config, "eviction"))
-    chosen, below = choose_tiers(config, plugins)
-    if default_pool_bytes and chosen.name == _DEFAULT_TIER.name:
-        chosen = replace(chosen, table={"size": default_pool_bytes, **chosen.table})
-    first = _create_tier(chosen, plugins, faults, cleanup)
-    backing = {name: create_backing_tier(config, choice, plugins, faults, cleanup) for name, choice in below.items()}
-    recorder = Recorder(chosen.name, EventDelivery(plugins.observers(), faults))
+    pool_choice, backing_choices = choose_tiers(config, plugins)
+    if default_pool_bytes and pool_choice.name == _DEFAULT_TIER.name:
+        pool_choice = replace(pool_choice, table={"size": default_pool_bytes, **pool_choice.table})
+    pool_tier = _create_tier(pool_choice, plugins, faults, cleanup)
+    backing = {
+        name: create_backing_tier(config, choice, plugins, faults, cleanup) for name, choice in backing_choices.items()
+    }
+    recorder = Recorder(pool_choice.name, EventDelivery(plugins.observers(), faults))
     cleanup.callback(recorder.events.flush)
     limits = {"max_age_seconds": config.max_age_seconds, "tenant_share": config.tenant_share}
-    index = Index(chosen.name, first, EvictionOrder(policy, faults), recorder, **limits)
+    index = Index(pool_choice.name, pool_tier, EvictionOrder(policy, faults), recorder, **limits)
     pool = Pool(index, Tickets(config.hold_seconds, clock), recorder, faults, config.retain_share)
     tiers = None
     if backing:
         from kvplug.core.backing.tiers import BackingTiers  # only now, since asyncio is slow to import
 
         for name, sealed in backing.items():
-            introduce_pool(name, sealed.tier, first)
+            share_pool_with_tier(name, sealed.tier, pool_tier)
         tiers = cleanup.enter_context(closing(BackingTiers(backing, pool, recorder, config.backing)))
-    service = Service(State(pool, Registry(first.footprint), recorder, tiers))
+    service = Service(State(pool, Registry(pool_tier.footprint), recorder, tiers))
     if config.max_age_seconds:
         cleanup.enter_context(closing(ExpiryThread(service.state)))
     if tiers:
@@ -127,7 +129,7 @@ def create_service(
     return service
 
 
-def introduce_pool(name: str, tier: BackingTier, pool: PoolTier) -> None:
+def share_pool_with_tier(name: str, tier: BackingTier, pool: PoolTier) -> None:
     # A tier that is only registered with its abstract class inherits no optional method.
     descriptor = pool.memory_descriptor() if hasattr(pool, "memory_descriptor") else None
     with starting(f"giving tier {name!r} the pool"):

@@ -9,8 +9,8 @@ from kvplug.assembly import (
     check_plugins,
     choose_tiers,
     create_backing_tier,
-    introduce_pool,
     set_tenant_share,
+    share_pool_with_tier,
     worker_tier_choice,
 )
 from kvplug.config import Choice, Config
@@ -50,10 +50,14 @@ class Reloader:
     def apply(self, new: Config) -> Reloaded:
         """Raises KVPlugError, and changes nothing, if the config is wrong or one of its tiers does not start."""
         check_plugins(new)
-        old, (pool, below) = self.config, choose_tiers(new, self._plugins)
+        old, (pool, backing_choices) = self.config, choose_tiers(new, self._plugins)
         # The pool's entry, if there is one, comes first.
         new = replace(
-            new, tiers=[*old.tiers[: len(old.tiers) - len(self._choices)], *new.tiers[len(new.tiers) - len(below) :]]
+            new,
+            tiers=[
+                *old.tiers[: len(old.tiers) - len(self._choices)],
+                *new.tiers[len(new.tiers) - len(backing_choices) :],
+            ],
         )
         differing = [key for key in Settings.__struct_fields__ if getattr(new, key) != getattr(old, key)]
         fixed = self._fixed_by_workers(new)
@@ -80,7 +84,7 @@ class Reloader:
     def _start_tiers(self, choices: dict[str, Choice], config: Config) -> dict[str, SealedTier]:
         """A tier that is given less room evicts at once. So those in use come last, when no other can fail any more."""
 
-        def turn(name: str) -> tuple[bool, bool]:
+        def start_order(name: str) -> tuple[bool, bool]:
             if (old := self._choices.get(name)) is None:
                 return False, False
             return True, {**choices[name].table, "size": 0} == {**old.table, "size": 0}
@@ -89,7 +93,8 @@ class Reloader:
             read_keys(choice)
         with ExitStack() as on_failure:
             tiers = {
-                name: self._tier_for(name, choices[name], config, on_failure) for name in sorted(choices, key=turn)
+                name: self._tier_for(name, choices[name], config, on_failure)
+                for name in sorted(choices, key=start_order)
             }
             on_failure.pop_all()
         return {name: tiers[name] for name in choices}
@@ -98,7 +103,7 @@ class Reloader:
         if name in self._choices and _described({name: choice}) == _described({name: self._choices[name]}):
             return self._tiers[name]
         sealed = create_backing_tier(config, choice, self._plugins, self._state.pool.faults, on_failure)
-        introduce_pool(name, sealed.tier, self._state.pool.index.tier)
+        share_pool_with_tier(name, sealed.tier, self._state.pool.index.tier)
         return sealed
 
     def _use(self, config: Config, tiers: dict[str, SealedTier]) -> None:

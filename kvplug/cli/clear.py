@@ -20,7 +20,7 @@ from kvplug.cli.connecting import (
     reporting,
 )
 from kvplug.cli.options import AsJson, ConfigFile, ModelName, TierName, print_json
-from kvplug.cli.reach import ConfigReach
+from kvplug.cli.reach import ConfigTargets
 from kvplug.config import load_config
 from kvplug.core import calls
 from kvplug.core.contents import Cleared, ClearError, TierCleared
@@ -60,7 +60,7 @@ def clear(
         tenant, settings = tenants.chosen_tenant(salt, label, unlabelled), load_config(config)
         call = calls.Clear(model and portable(model), tier and portable(tier), tenant, dry_run)
         if has_only_tiers(settings, address):
-            run, statuses = (reach := ConfigReach(settings, wait)).clear, reach.statuses
+            run, statuses = (reach := ConfigTargets(settings, wait)).clear, reach.statuses
         else:
             server = find_one_server(settings, address, wait)
             is_guessed = given_address(settings, address) is None

@@ -50,11 +50,11 @@ def _print_table(settings: dict[str, Setting], file: str | None) -> None:
             variables if setting.source == "environment" else setting.source + f", with {variables}" * bool(variables)
         )
         value = setting.readable or ("none" if setting.value is None else _literal(setting.value))
-        table.add_row(_printable(key), value, origin, style="dim" if setting.source == "default" else None)
+        table.add_row(_escaped(key), value, origin, style="dim" if setting.source == "default" else None)
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = 1000  # one line for each setting, for grep
-    console.print(f"File: {_printable(file)}" if file else "No file: neither --config nor KVPLUG_CONFIG names one.")
+    console.print(f"File: {_escaped(file)}" if file else "No file: neither --config nor KVPLUG_CONFIG names one.")
     console.print(table)
 
 
@@ -62,7 +62,7 @@ def _print_translation(translation: Translation, as_json: bool) -> None:
     if as_json:
         return print_json(translation)
     notes = [f"Not translated: {key}: {advice}" for key, advice in translation.not_translated.items()]
-    notes = [_printable(note) for note in notes + translation.notes]
+    notes = [_escaped(note) for note in notes + translation.notes]
     lines = ["# Translated from LMCache's config. Save it as kvplug.toml.", *(f"# {note}" for note in notes), ""]
     lists = {key: value for key, value in translation.config.items() if isinstance(value, list)}
     lines += [f"{key} = {_literal(value)}" for key, value in translation.config.items() if key not in lists]
@@ -77,9 +77,9 @@ def _print_translation(translation: Translation, as_json: bool) -> None:
 def _literal(value: Any) -> str:
     """As TOML has it, which writes strings, numbers and lists as JSON does."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_printable(key)} = {_literal(item)}" for key, item in value.items()) + "}"
-    return _printable(json.dumps(value, ensure_ascii=False))
+        return "{" + ", ".join(f"{_escaped(key)} = {_literal(item)}" for key, item in value.items()) + "}"
+    return _escaped(json.dumps(value, ensure_ascii=False))
 
 
-def _printable(text: str) -> str:
+def _escaped(text: str) -> str:
     return "".join(letter if letter.isprintable() else f"\\U{ord(letter):08x}" for letter in text)

@@ -14,7 +14,7 @@ from kvplug.core.errors import InputError, PluginError
 from kvplug.hookspecs import Demo
 from kvplug.plugins import Kind, Plugins
 
-_MOST_DOCUMENT_BYTES = 256 * 1024**2
+_MAX_DOCUMENT_BYTES = 256 * 1024**2
 
 
 def demo(
@@ -34,7 +34,7 @@ def demo(
     """
     if document and not question:
         raise InputError("--document needs questions about it: give --question twice or more")
-    text = read_text(document, _MOST_DOCUMENT_BYTES) if document else None
+    text = read_text(document, _MAX_DOCUMENT_BYTES) if document else None
     request = Demo(load_config(config), model, text, question or None, document_tokens, answer_tokens, segments)
     run = Plugins().create(Kind.ENGINE, Choice(engine, {}, place="--engine")).demo
     if run is None:

@@ -9,7 +9,7 @@ import typer
 from kvplug.cli import tenants
 from kvplug.cli.connecting import AddressText, Wait, connected, find_one_server, has_only_tiers, reporting
 from kvplug.cli.options import AsJson, ConfigFile, ModelName, TierName, print_json
-from kvplug.cli.reach import ConfigReach
+from kvplug.cli.reach import ConfigTargets
 from kvplug.config import load_config
 from kvplug.core import calls
 from kvplug.core.contents import ChunkCount, Listing
@@ -18,7 +18,7 @@ from kvplug.core.keys import portable
 from kvplug.core.sizes import format_size
 
 _COLUMNS = ("model", "revision", "tenant", "tier")
-_MOST_ROWS = 100
+_MAX_ROWS = 100
 _AGE_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 Row = dict[str, Any]
@@ -47,7 +47,7 @@ def ls(
         call = calls.ListChunks(model and portable(model), tier and portable(tier), tenant)
         with Console(stderr=True).status("Reading the chunks' headers"):
             if has_only_tiers(settings := load_config(config), address):
-                listing = ConfigReach(settings, wait).list_chunks(call)
+                listing = ConfigTargets(settings, wait).list_chunks(call)
             else:
                 with connected(find_one_server(settings, address, wait), wait) as connection:
                     listing = connection.call(call)
@@ -91,15 +91,15 @@ def _rows(counts: list[ChunkCount], columns: list[str]) -> list[Row]:
 def _show(rows: list[Row], columns: list[str], listing: Listing) -> None:
     """With nothing cut off or wrapped, since names and labels are there to be copied."""
     lines = [[*(column.upper() for column in columns), "CHUNKS", "SIZE", "OLDEST", "NEWEST"]]
-    for row in rows[:_MOST_ROWS]:
+    for row in rows[:_MAX_ROWS]:
         names = [_as_text(row[column]) or "-" for column in columns]
         ages = [_age(row["oldest_age_seconds"]), _age(row["newest_age_seconds"])]
         lines.append([*names, f"{row['chunks']:,}", format_size(row["bytes"]), *ages])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines if rows else ():
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
-    if len(rows) > _MOST_ROWS:
-        print(f"... and {len(rows) - _MOST_ROWS:,} smaller rows; --json has all, and --by adds them up.")
+    if len(rows) > _MAX_ROWS:
+        print(f"... and {len(rows) - _MAX_ROWS:,} smaller rows; --json has all, and --by adds them up.")
     chunks, size = sum(row["chunks"] for row in rows), sum(row["bytes"] for row in rows)
     print(f"{chunks:,} chunks, {format_size(size)}." if rows else "No chunks.")
     for tier, error in listing.errors.items():

@@ -16,7 +16,7 @@ from kvplug.core.status import Status
 from kvplug.plugins import Plugins
 
 
-class ConfigReach:
+class ConfigTargets:
     def __init__(self, config: Config, seconds: float) -> None:
         self.statuses: list[Status] = []
         """Of the servers that answered the latest call."""
@@ -28,7 +28,7 @@ class ConfigReach:
         results += self._directly(call.tier, covered, errors, lambda tier: self._clear_tier(call, tier, results))
         pools, tiers = {status.tiers[0].name for status in self.statuses}, dict[str, TierCleared]()
         for tier in (tier for result in results for tier in result.tiers):
-            tiers[tier.tier] = _added(tiers.get(tier.tier), tier, tier.tier in pools, call.dry_run)
+            tiers[tier.tier] = _merged(tiers.get(tier.tier), tier, tier.tier in pools, call.dry_run)
         unreached = [TierCleared(name, None, error=error) for name, error in errors.items()]
         return Cleared([*tiers.values(), *unreached], sorted({name for each in results for name in each.models}))
 
@@ -39,7 +39,9 @@ class ConfigReach:
             return replace(call, tier=status.tiers[0].name) if call.tier in (None, status.tiers[0].name) else None
 
         def list_tier(tier: str | None) -> list[Listing]:
-            return [list_directly(self._config, replace(call, tier=tier, model=it)) for it in self._stored(call.model)]
+            return [
+                list_directly(self._config, replace(call, tier=tier, model=it)) for it in self._stored_names(call.model)
+            ]
 
         results, errors, covered = self._ask_servers(call, of_the_pool)
         results += self._directly(call.tier, covered, errors, list_tier)
@@ -76,16 +78,16 @@ class ConfigReach:
         return [result for name in names if name not in covered for result in run(name)]
 
     def _clear_tier(self, call: calls.Clear, tier: str | None, by_servers: list[Cleared]) -> list[Cleared]:
-        names = {*self._stored(call.model), *(name for result in by_servers for name in result.models)}
+        names = {*self._stored_names(call.model), *(name for result in by_servers for name in result.models)}
         return [clear_directly(self._config, replace(call, tier=tier, model=name)) for name in names]
 
-    def _stored(self, model: str | None) -> set[str | None]:
+    def _stored_names(self, model: str | None) -> set[str | None]:
         """The names under which the tiers have a model that may be given by its served name."""
         known = (each for status in self.statuses for each in status.models)
         return {model, *(each.name for each in known if model and each.served_name == model)}
 
 
-def _added(known: TierCleared | None, new: TierCleared, is_pool: bool, dry_run: bool) -> TierCleared:
+def _merged(known: TierCleared | None, new: TierCleared, is_pool: bool, dry_run: bool) -> TierCleared:
     """Each server has a pool of its own. A backing tier is the same for all, so each counts the same chunks in it."""
     if known is None:
         return new

@@ -57,7 +57,7 @@ def clear_directly(config: Config, call: calls.Clear) -> Cleared:
             try:
                 with starting(f"clearing tier {name!r}"):
                     results.append(
-                        inventory.clear(name, sealed, prefix, call.tenant, call.dry_run, inventory.Watcher())
+                        inventory.clear(name, sealed, prefix, call.tenant, call.dry_run, inventory.JobProgress())
                     )
             except KVPlugError as error:
                 results.append(TierCleared(name, None, error=str(error)))
@@ -70,7 +70,9 @@ def list_directly(config: Config, call: calls.ListChunks) -> Listing:
         for name, sealed in tiers.items():
             try:
                 with starting(f"listing tier {name!r}"):
-                    listing.counts.extend(inventory.list_chunks(name, sealed, prefix, call.tenant, inventory.Watcher()))
+                    listing.counts.extend(
+                        inventory.list_chunks(name, sealed, prefix, call.tenant, inventory.JobProgress())
+                    )
             except KVPlugError as error:
                 listing.errors[name] = str(error)
     return listing

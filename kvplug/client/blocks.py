@@ -10,7 +10,7 @@ from kvplug._native import SKIP_BLOCK
 from kvplug.client.paged import PagedKV
 from kvplug.core.errors import InputError, as_int, checked_int, checked_str
 from kvplug.core.keys import as_list
-from kvplug.core.ranges import MOST_BLOCKS, Ranges, to_ranges
+from kvplug.core.ranges import MAX_BLOCKS, Ranges, to_ranges
 
 Blocks: TypeAlias = Iterable[Any] | Mapping[str, Iterable[Any]]
 """A prompt's block ids from its first token on, with None for an absent block.
@@ -142,9 +142,9 @@ def as_ranges(blocks: Blocks) -> Ranges | dict[str, Ranges]:
     """Packs block lists for another process, which will check them against its own memory."""
 
     def ranges(ids: Iterable[Any]) -> Ranges:
-        is_huge = isinstance(ids, range) and bool(ids[MOST_BLOCKS:])
-        if is_huge or len(listed := as_list("blocks", ids, MOST_BLOCKS + 1)) > MOST_BLOCKS:
-            raise InputError(f"a block list may have at most {MOST_BLOCKS} blocks")
+        is_huge = isinstance(ids, range) and bool(ids[MAX_BLOCKS:])
+        if is_huge or len(listed := as_list("blocks", ids, MAX_BLOCKS + 1)) > MAX_BLOCKS:
+            raise InputError(f"a block list may have at most {MAX_BLOCKS} blocks")
         return to_ranges(block if block is None else checked_int("a block id", block, 0) for block in listed)
 
     if isinstance(blocks, Mapping):

@@ -18,16 +18,16 @@ else:
     import tomli as tomllib
 
 _KEY_PART = r"""[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*"""
-_DEEP_TOML_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{limits.MOST_LEVELS}}}", re.MULTILINE)
+_DEEP_TOML_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{limits.MAX_LEVELS}}}", re.MULTILINE)
 
 
-def read_text(path: Path, most_bytes: int = limits.MOST_BYTES) -> str:
+def read_text(path: Path, max_bytes: int = limits.MAX_BYTES) -> str:
     """UTF-8 with or without a BOM, or the UTF-16 that PowerShell writes; any line endings."""
     try:
         with path.open("rb") as file:
-            data = file.read(most_bytes + 1)
-        if len(data) > most_bytes:
-            raise ValueError(f"it is larger than the limit of {format_size(most_bytes)}")
+            data = file.read(max_bytes + 1)
+        if len(data) > max_bytes:
+            raise ValueError(f"it is larger than the limit of {format_size(max_bytes)}")
         return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
@@ -103,13 +103,13 @@ def _check_yaml_limits(text: str) -> None:
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before = open_collections.pop()
             values_by_anchor[anchor] = values - before
-        elif isinstance(event, yaml.ScalarEvent) and len(event.value) > limits.MOST_VALUE_CHARACTERS:
+        elif isinstance(event, yaml.ScalarEvent) and len(event.value) > limits.MAX_VALUE_CHARACTERS:
             raise ValueError(limits.TOO_LONG)
         if isinstance(event, yaml.NodeEvent):
             values += values_by_anchor.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if values > limits.MOST_VALUES:
+        if values > limits.MAX_VALUES:
             raise ValueError(limits.TOO_MANY)
-        if len(open_collections) > limits.MOST_LEVELS:
+        if len(open_collections) > limits.MAX_LEVELS:
             raise ValueError(limits.TOO_DEEP)
 
 

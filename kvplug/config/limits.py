@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 
-MOST_BYTES = 1024**2
-MOST_VALUES = 10_000
-MOST_LEVELS = 32
-MOST_VALUE_CHARACTERS = 65_536
+MAX_BYTES = 1024**2
+MAX_VALUES = 10_000
+MAX_LEVELS = 32
+MAX_VALUE_CHARACTERS = 65_536
 
-TOO_MANY = f"it has more than {MOST_VALUES:,} keys and values, with each YAML alias counted in full"
-TOO_DEEP = f"it is nested more than {MOST_LEVELS} levels deep"
-TOO_LONG = f"it has a value of more than {MOST_VALUE_CHARACTERS:,} characters"
+TOO_MANY = f"it has more than {MAX_VALUES:,} keys and values, with each YAML alias counted in full"
+TOO_DEEP = f"it is nested more than {MAX_LEVELS} levels deep"
+TOO_LONG = f"it has a value of more than {MAX_VALUE_CHARACTERS:,} characters"
 
 
 def check_limits(settings: object) -> None:
@@ -19,15 +19,15 @@ def check_limits(settings: object) -> None:
         value, level = waiting.pop()
         if isinstance(value, Mapping | list | tuple):
             values += len(value) * (2 if isinstance(value, Mapping) else 1)
-            if level >= MOST_LEVELS or values > MOST_VALUES:
-                raise ValueError(TOO_DEEP if level >= MOST_LEVELS else TOO_MANY)
+            if level >= MAX_LEVELS or values > MAX_VALUES:
+                raise ValueError(TOO_DEEP if level >= MAX_LEVELS else TOO_MANY)
             items = [*value, *value.values()] if isinstance(value, Mapping) else value
             waiting += [(item, level + 1) for item in items]
         elif isinstance(value, str | bytes):
             characters += len(value)
-            if len(value) > MOST_VALUE_CHARACTERS:
+            if len(value) > MAX_VALUE_CHARACTERS:
                 raise ValueError(TOO_LONG)
-            if characters > MOST_BYTES:
-                raise ValueError(f"its values have more than {MOST_BYTES:,} characters in all")
+            if characters > MAX_BYTES:
+                raise ValueError(f"its values have more than {MAX_BYTES:,} characters in all")
         elif isinstance(value, int) and abs(value) >= 10**100:
             raise ValueError("it has a number of more than 100 digits")

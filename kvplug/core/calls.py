@@ -26,7 +26,7 @@ Tenant: TypeAlias = Annotated[str, Meta(pattern=rf"^([0-9a-f]{{{2 * LABEL_BYTES}
 Presence: TypeAlias = dict[str, list[bool]]
 """By group, a flag for each chunk of a span."""
 
-MOST_STORED_CHUNKS = 512
+MAX_STORED_CHUNKS = 512
 """In the span of one `Reserve`. A client cuts a longer store into several."""
 
 

@@ -9,12 +9,12 @@ from kvplug.core.steps import Steps
 
 
 def clear(state: State, call: calls.Clear) -> Steps[Cleared]:
-    served, tiers = _served_as(state, call.model), _tiers_in_use(state)
+    served, tiers = _served_as(state, call.model), _reload_count(state)
     results: dict[str, TierCleared] = {}
     for prefix in _prefixes(call.model, served):
         for tier in (yield from _clear_prefix(state, call, prefix)).tiers:
-            results[tier.tier] = _added(results[tier.tier], tier) if tier.tier in results else tier
-    if _tiers_in_use(state) != tiers:
+            results[tier.tier] = _summed(results[tier.tier], tier) if tier.tier in results else tier
+    if _reload_count(state) != tiers:
         raise UnavailableError("the tiers were reloaded meanwhile, and may not be clear; clear them again")
     return Cleared(list(results.values()), served)
 
@@ -28,7 +28,7 @@ def list_chunks(state: State, call: calls.ListChunks) -> Steps[Listing]:
     return listing
 
 
-def _tiers_in_use(state: State) -> int | None:
+def _reload_count(state: State) -> int | None:
     """Changes with every reload."""
     return state.backing.in_use.reloads if state.backing else None
 
@@ -36,7 +36,7 @@ def _tiers_in_use(state: State) -> int | None:
 def _clear_prefix(state: State, call: calls.Clear, prefix: bytes) -> Steps[Cleared]:
     index, backing, names = state.pool.index, state.backing, _chosen_tiers(state, call.tier)
     if call.dry_run or call.tenant is not None:
-        return (yield from _go_through_tiers(state, call, names, prefix))
+        return (yield from _erase_or_count(state, call, names, prefix))
     if backing is None:
         results = [TierCleared(index.name, state.pool.clears.clear(prefix))]
     else:
@@ -66,12 +66,12 @@ def _list_prefix(state: State, call: calls.ListChunks, prefix: bytes) -> Steps[L
     return Listing([*tally.counts.values(), *listed.result().counts], listed.result().errors)
 
 
-def _go_through_tiers(state: State, call: calls.Clear, names: list[str], prefix: bytes) -> Steps[Cleared]:
+def _erase_or_count(state: State, call: calls.Clear, names: list[str], prefix: bytes) -> Steps[Cleared]:
     """Unlike a whole clear, this holds up nobody but the tenant that is being erased."""
     index = state.pool.index
 
     def steps() -> Steps[Cleared]:
-        results = [(yield from _go_through_pool(state, call, prefix))] if index.name in names else []
+        results = [(yield from _erase_or_count_in_pool(state, call, prefix))] if index.name in names else []
         if state.backing:
             yield (erased := state.backing.admin.erase(names, prefix, call.tenant, call.dry_run))
             results += erased.result()
@@ -86,7 +86,7 @@ def _go_through_tiers(state: State, call: calls.Clear, names: list[str], prefix:
         return (yield from steps())
 
 
-def _go_through_pool(state: State, call: calls.Clear, prefix: bytes) -> Steps[TierCleared]:
+def _erase_or_count_in_pool(state: State, call: calls.Clear, prefix: bytes) -> Steps[TierCleared]:
     index, removed, unlabelled = state.pool.index, 0, 0
     for namespace, chunks in index.in_slices(prefix):
         tenants = list(map(index.origins.tenant_at, chunks.values()))
@@ -115,7 +115,7 @@ def _prefixes(model: str | None, served: list[str]) -> list[bytes]:
     return [b""] if model is None else [model_prefix(name) for name in (*served, model)]
 
 
-def _added(first: TierCleared, second: TierCleared) -> TierCleared:
+def _summed(first: TierCleared, second: TierCleared) -> TierCleared:
     def total(one: int | None, other: int | None) -> int | None:
         return None if one is None or other is None else one + other
 

@@ -71,12 +71,12 @@ def as_int(value: Any) -> int | None:
         return None
 
 
-def checked_int(name: str, value: Any, least: int, error: type[InputError] = InputError) -> int:
+def checked_int(name: str, value: Any, minimum: int, error: type[InputError] = InputError) -> int:
     number = as_int(value)
     if number is not None and number >= 2**63:
-        raise error(f"{name} must be an integer of at least {least}, and below 2**63")
-    if number is None or number < least:
-        raise error(f"{name} must be an integer of at least {least}, not {value!r}")
+        raise error(f"{name} must be an integer of at least {minimum}, and below 2**63")
+    if number is None or number < minimum:
+        raise error(f"{name} must be an integer of at least {minimum}, not {value!r}")
     return number
 
 

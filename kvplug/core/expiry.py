@@ -8,7 +8,7 @@ from kvplug.core.state import State
 from kvplug.core.steps import without_pauses
 
 _TICK_SECONDS = 0.25
-_SWEEPS_OF_NOTES_IN_A_LIFETIME = 100
+_NOTE_SWEEPS_PER_LIFETIME = 100
 
 
 class ExpiryThread:
@@ -31,6 +31,6 @@ class ExpiryThread:
                     without_pauses(pool.finish_unpinning())
                 pause = 0.001 if pool.index.remove_some_expired() else _TICK_SECONDS
                 max_age, now = pool.index.ages.max_age_seconds if pool.index.ages else math.inf, time.monotonic()
-                if now >= notes_swept_at + max(max_age / _SWEEPS_OF_NOTES_IN_A_LIFETIME, 1):
-                    self._state.recorder.journal.forget_notes(left_before=now - max_age)
+                if now >= notes_swept_at + max(max_age / _NOTE_SWEEPS_PER_LIFETIME, 1):
+                    self._state.recorder.journal.forget_notes(added_before=now - max_age)
                     notes_swept_at = now

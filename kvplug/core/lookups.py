@@ -17,7 +17,7 @@ from kvplug.core.steps import AnswerNow, Steps, slices, without_pauses
 from kvplug.core.tiers import Location
 
 # A prompt of at most this many keys is found and pinned in one step, so its answer need not wait for the pinning.
-MOST_KEYS_IN_ONE_STEP = 8192
+MAX_KEYS_IN_ONE_STEP = 8192
 
 
 def lookup(state: State, call: calls.Lookup) -> Steps[calls.Found]:
@@ -120,7 +120,7 @@ def _hold_the_hit(
     state: State, call: calls.Lookup, prompt: Prompt, search: Search | None, sources: dict[int, str]
 ) -> Steps[calls.Found]:
     pool = state.pool
-    is_short = prompt.key_count <= MOST_KEYS_IN_ONE_STEP
+    is_short = prompt.key_count <= MAX_KEYS_IN_ONE_STEP
     while True:
         finding = prompt.find_in(pool.index, elsewhere=search.left_in_tier if search else (), takes_room=False)
         without_pauses(finding) if is_short else (yield from finding)

@@ -19,8 +19,8 @@ _PASSING_SHARE = 1 / 8
 
 def is_too_long(state: State, registered: Registered, span: calls.Span) -> bool:
     size = (span.first + len(span.digests)) * registered.deployment.chunk_size
-    most = min(state.pool.index.tier.capacity * HOLD_SHARE, state.pool.most_bytes_of(span.context.tenant))
-    return bool(state.backing) and span.is_prompt and size > most
+    limit = min(state.pool.index.tier.capacity * HOLD_SHARE, state.pool.max_bytes_of(span.context.tenant))
+    return bool(state.backing) and span.is_prompt and size > limit
 
 
 def reserve_passage(state: State, call: calls.ReservePassage) -> Steps[calls.Passage | None]:
@@ -41,12 +41,12 @@ def reserve_passage(state: State, call: calls.ReservePassage) -> Steps[calls.Pas
     # Also those that the pool has: another rank's passage may have evicted a part of their row before it was written.
     places = sorted((chunk, group) for group, chunks in span.chunks.items() for chunk in chunks)
     by_key = {registered.shards[group].namespace + span.digests[chunk]: (chunk, group) for chunk, group in places}
-    most = int(pool.index.tier.capacity * _PASSING_SHARE) // registered.registration.rank.world_size
+    limit = int(pool.index.tier.capacity * _PASSING_SHARE) // registered.registration.rank.world_size
     ticket, to_copy, count = pool.reserve_passage(
         call.owner,
         {key: registered.shards[group] for key, (_, group) in by_key.items()},
         tenant,
-        max(most, sum(shard.size for shard in registered.shards.values())),
+        max(limit, sum(shard.size for shard in registered.shards.values())),
     )
     granted: dict[str, dict[int, Location]] = {group: {} for group in span.chunks}
     for key, location in to_copy.items():

@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 from kvplug.core.errors import InputError
 
-MOST_BLOCKS = 2**24
+MAX_BLOCKS = 2**24
 
 Ranges: TypeAlias = list[tuple[int | None, int]]
 """Runs of consecutive block ids, each a first id and a count. A first id of None is a run of absent blocks."""
@@ -23,8 +23,8 @@ def to_ranges(blocks: Iterable[int | None]) -> Ranges:
 
 
 def from_ranges(ranges: Ranges) -> list[int | None]:
-    if any(count < 1 for _, count in ranges) or sum(count for _, count in ranges) > MOST_BLOCKS:
-        raise InputError(f"block ranges must have positive counts, and at most {MOST_BLOCKS} blocks in all")
+    if any(count < 1 for _, count in ranges) or sum(count for _, count in ranges) > MAX_BLOCKS:
+        raise InputError(f"block ranges must have positive counts, and at most {MAX_BLOCKS} blocks in all")
     blocks: list[int | None] = []
     for first, count in ranges:
         blocks += [None] * count if first is None else range(first, first + count)

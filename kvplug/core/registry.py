@@ -10,8 +10,8 @@ from kvplug.core.errors import ClosedError, InputError, LayoutError
 from kvplug.core.layout import Layout, Rank, groups_difference
 from kvplug.core.namespace import Identity, Registration
 
-_MOST_DEPARTED = 64
-_MOST_SERVED_NAMES = 4096
+_MAX_DEPARTED = 64
+_MAX_SERVED_NAMES = 4096
 
 
 class Untrimmed(NamedTuple):
@@ -153,7 +153,7 @@ class Registry:
             del self.deployments[deployment.key]
         if remember and not (rank.tp or rank.pp or rank.cp or registration.purpose):
             self.departed[registration.identity.name, frozenset(registration.groups)] = registration
-            if len(self.departed) > _MOST_DEPARTED:
+            if len(self.departed) > _MAX_DEPARTED:
                 del self.departed[next(iter(self.departed))]
 
     def _remember_served_name(self, registration: Registration) -> None:
@@ -161,7 +161,7 @@ class Registry:
             names = (registration.served_name, registration.identity.name)
             self._served.pop(names, None)
             self._served[names] = None
-            if len(self._served) > _MOST_SERVED_NAMES:
+            if len(self._served) > _MAX_SERVED_NAMES:
                 del self._served[next(iter(self._served))]
 
     def _shard(self, deployment: Deployment, registration: Registration, group: str, namespace: bytes) -> Shard:

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from kvplug.core.errors import shown
 
-_MOST_DIGITS = 30
+_MAX_DIGITS = 30
 _PREFIXES = "KMGTP"
 _SIZE = re.compile(r"(\d+(?:_\d+)*(?:\.\d*)?|\.\d+)\s*(?:([kmgtp])(i)?)?(?:b|bytes?)?", re.IGNORECASE)
 
@@ -17,14 +17,14 @@ class Size(int):
     def parse(cls, value: object) -> "Size":
         if isinstance(value, float) and value.is_integer():
             value = int(value)
-        if isinstance(value, int) and abs(value) >= 10**_MOST_DIGITS:
-            raise ValueError(f"a size may have at most {_MOST_DIGITS} digits")
+        if isinstance(value, int) and abs(value) >= 10**_MAX_DIGITS:
+            raise ValueError(f"a size may have at most {_MAX_DIGITS} digits")
         match = _SIZE.fullmatch(str(value).strip()) if isinstance(value, str | int) else None
         if match is None or ("." in match[1] and not match[2]):
             raise ValueError(f"{shown(value)} is not a size; write it like '512MiB', '1.5GiB' or '5GB'")
         number, prefix, binary = match.groups()
-        if len(number.partition(".")[0].replace("_", "")) > _MOST_DIGITS:
-            raise ValueError(f"a size may have at most {_MOST_DIGITS} digits")
+        if len(number.partition(".")[0].replace("_", "")) > _MAX_DIGITS:
+            raise ValueError(f"a size may have at most {_MAX_DIGITS} digits")
         power = _PREFIXES.index(prefix.upper()) + 1 if prefix else 0
         return cls(Fraction(number.replace("_", "")) * (1024 if binary else 1000) ** power)
 

@@ -70,8 +70,8 @@ def reserve(state: State, call: calls.Reserve) -> Steps[Lease | None]:
     yield from pool.catch_up()
     registered = state.registry.get(call.owner)
     registered.check(span)
-    if len(span.digests) > calls.MOST_STORED_CHUNKS:
-        raise InputError(f"a span to store has at most {calls.MOST_STORED_CHUNKS} chunks")
+    if len(span.digests) > calls.MAX_STORED_CHUNKS:
+        raise InputError(f"a span to store has at most {calls.MAX_STORED_CHUNKS} chunks")
     shards = registered.deployment.shards
     fitting, previous = len(span.digests), span.previous
     has_gap = previous is not None and span.is_prompt and not _is_stored_or_on_its_way(pool, shards, previous)

@@ -4,8 +4,8 @@ from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 
-MOST_SECONDS = 86400
-Seconds: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=MOST_SECONDS)]
+MAX_SECONDS = 86400
+Seconds: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=MAX_SECONDS)]
 
 Takes: TypeAlias = Literal["what_fits", "whole", "whole_from_pool", "already_pinned"]
 """What a lookup may take of the pool.

@@ -20,8 +20,8 @@ def refuse_in_callback() -> None:
 class Threads:
     """Every task starts at once, on an idle thread or a new one. Unlike an executor's, they never block an exit."""
 
-    def __init__(self, name: str, most_idle: int) -> None:
-        self._name, self._most_idle = name, most_idle
+    def __init__(self, name: str, max_idle: int) -> None:
+        self._name, self._max_idle = name, max_idle
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._idle, self._lock = 0, threading.Lock()
 
@@ -41,7 +41,7 @@ class Threads:
             task()
             del task  # it holds views of the pool
             with self._lock:
-                if self._idle >= self._most_idle:  # after a spell of calls that hung
+                if self._idle >= self._max_idle:  # after a spell of calls that hung
                     return
                 self._idle += 1
         self._tasks.put(None)

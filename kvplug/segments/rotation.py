@@ -12,7 +12,7 @@ import torch
 from kvplug.core.errors import LayoutError
 
 # Rounding in 16 bits stays well below this, and a wrong rotation gives errors of about 1.
-_MOST_ERROR = 0.1
+_MAX_ERROR = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,11 +65,11 @@ def find_rotations(
     for index, (keys, values) in enumerate(layers):
         keys, values = keys.float().cpu(), values.float().cpu()
         # Written so that NaN fails, as keys that are all zero do.
-        if not (values - values[:1]).norm() / values.norm() <= _MOST_ERROR:
+        if not (values - values[:1]).norm() / values.norm() <= _MAX_ERROR:
             raise LayoutError(f"the values of layer {index} depend on their position")
         fitting = [each for each in candidates if 2 * len(each.frequencies) <= keys.shape[-1]]
         error, best = min(((_error(each, keys, shifts), each) for each in fitting), key=lambda pair: pair[0])
-        if not error <= _MOST_ERROR:
+        if not error <= _MAX_ERROR:
             raise LayoutError(f"no rotation that kvplug knows moves the keys of layer {index} to another position")
         found.append(best)
     return found

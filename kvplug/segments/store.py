@@ -20,7 +20,7 @@ from kvplug.segments.rotation import Rotation
 # Part of the stored format. A segment's last chunk is filled up with zeros.
 _CHUNK_TOKENS = 64
 _GROUP = "segments"
-_MOST_BATCH_BYTES = 128 * 1024**2
+_MAX_BATCH_BYTES = 128 * 1024**2
 
 
 class Piece(NamedTuple):
@@ -55,7 +55,7 @@ class SegmentStore:
         )
         self.model = Model(Binding(Session(session.runtime, registration), {}))
         """For lookups with `keys`. A hit may reach past the segment's end."""
-        self._most_chunks = max(_MOST_BATCH_BYTES // layout.block_bytes, 1)
+        self._max_chunks = max(_MAX_BATCH_BYTES // layout.block_bytes, 1)
 
     def keys(self, tokens: Tokens, *, salt: str | None = None, tags: Mapping[str, str] | None = None) -> Keys:
         """Each key covers the whole segment, so that two segments which begin alike share nothing."""
@@ -67,7 +67,7 @@ class SegmentStore:
 
     def take_batch(self, waiting: deque[Piece]) -> list[Piece]:
         """Removes as much from the front of `waiting` as one batch should hold. It may cut a piece in two."""
-        taken, room = [], self._most_chunks
+        taken, room = [], self._max_chunks
         while waiting and room:
             piece = waiting.popleft()
             if len(chunks := _chunks(piece)) > room:

@@ -122,7 +122,9 @@ class MockCluster:
         orders, self._orders = replace(self._orders, step=self.scheduler.step(), wait=self._synchronous), Orders()
         reports: list[Report] = self.on_workers("run", orders)
         for finished in (
-            self._vouch(orders, reports) if self._synchronous else self.scheduler.update(sum(reports, Report()))
+            self._assume_finished(orders, reports)
+            if self._synchronous
+            else self.scheduler.update(sum(reports, Report()))
         ):
             self._finish_job(finished)
         for served in list(self.requests):
@@ -159,11 +161,11 @@ class MockCluster:
         taken = self._random.sample(sorted(self._free), max(counts.values()))
         self._free -= set(taken)
         served.blocks = {group: taken[:count] for group, count in counts.items()}
-        self._keep(served.blocks, 1)
+        self._count_references(served.blocks, 1)
         served.state, served.reused = "running", 0
         if job := self.scheduler.claim(served.id, served.blocks, tokens):
             served.state, served.load = "loading", job
-            self._keep(job.blocks, 1)
+            self._count_references(job.blocks, 1)
 
     def _advance(self, served: Served) -> None:
         if served.computed == len(served.request.tokens):
@@ -175,9 +177,9 @@ class MockCluster:
         self._orders.compute.append(Span(served.request, served.blocks, served.computed, end))
         served.computed = end
         if job := self.scheduler.save(served.id, served.blocks, end):
-            self._keep(job.blocks, 1)
+            self._count_references(job.blocks, 1)
 
-    def _vouch(self, orders: Orders, reports: list[Report]) -> list[Finished]:
+    def _assume_finished(self, orders: Orders, reports: list[Report]) -> list[Finished]:
         """Such an engine takes every load for granted; its workers would have raised."""
         ends = [end for report in reports for end in report.ends]
         for job in orders.step.loads:
@@ -193,13 +195,13 @@ class MockCluster:
                 served.state, served.computed, served.reused = "running", finished.end, finished.end
                 served.failed_loads += not finished.complete
                 self._orders.check.append(Span(served.request, served.blocks, 0, finished.end, job.end))
-        self._keep(job.blocks, -1)
+        self._count_references(job.blocks, -1)
 
     def _free_blocks(self, served: Served) -> None:
-        self._keep(served.blocks, -1)
+        self._count_references(served.blocks, -1)
         served.blocks = {}
 
-    def _keep(self, blocks: Mapping[str, Iterable[int | None]], change: int) -> None:
+    def _count_references(self, blocks: Mapping[str, Iterable[int | None]], change: int) -> None:
         for block in {block for ids in blocks.values() for block in ids if block is not None}:
             self._references[block] += change
             if not self._references[block]:

@@ -156,14 +156,14 @@ def test_reuse_lets_go_of_an_old_revision_whose_prompts_live_on(open_cache):
 
 
 def test_reuse_remembers_a_bounded_past(monkeypatch):
-    monkeypatch.setattr("kvplug.builtin.reuse.history._LEAST_REMEMBERED", 500)
+    monkeypatch.setattr("kvplug.builtin.reuse.history._MIN_REMEMBERED", 500)
     policy = Reuse()
     for ids in workloads.generate("conversations", 1500):
         policy.expect([keys := [block.to_bytes(32, "big") for block in ids]])
         policy.touch(keys)
         for key in [key for key, _ in zip(policy.victims(), range(len(policy._chunks) - 100), strict=False)]:
             policy.discard(key)
-    parts = policy, policy._history, policy._rival
+    parts = policy, policy._history, policy._shadow_lru
     assert max(len(value) for part in parts for value in vars(part).values() if hasattr(value, "__len__")) <= 550
 
 

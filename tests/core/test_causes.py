@@ -227,7 +227,7 @@ def test_an_engine_follows_its_own_chunks_through_the_tiers(start_server, tier, 
 
 
 def test_a_follower_that_does_not_ask_is_dropped(cache, monkeypatch):
-    monkeypatch.setattr("kvplug.core.observe.changes._MOST_UNTAKEN_KEYS", 6)
+    monkeypatch.setattr("kvplug.core.observe.changes._MAX_UNTAKEN_KEYS", 6)
     engine = MockEngine(cache)
     engine.models[0].changes()
     engine.save(REQUEST)

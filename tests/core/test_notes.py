@@ -63,7 +63,7 @@ def test_a_note_goes_with_its_chunk(open_cache):
 
 
 def test_a_long_backlog_comes_in_pages_and_the_oldest_notes_are_dropped(open_cache, monkeypatch):
-    monkeypatch.setattr(notes, "_MOST_BYTES", 300 * 1400)
+    monkeypatch.setattr(notes, "_MAX_BYTES", 300 * 1400)
     cache = open_cache()
     engine = MockEngine(cache)
     for first in range(100):
@@ -79,6 +79,6 @@ def test_news_comes_in_pages_too_and_again_for_a_follower_that_fell_behind(cache
         leave_notes(engine, request := MockRequest([first, *range(31)]))
         engine.save(request)
     assert [len(news(model)) for _ in range(3)] == [256, 144, 0]
-    monkeypatch.setattr("kvplug.core.observe.changes._MOST_UNTAKEN_KEYS", 2)
+    monkeypatch.setattr("kvplug.core.observe.changes._MAX_UNTAKEN_KEYS", 2)
     engine.save(MockRequest(range(500, 532)))
     assert [len(news(model)) for _ in range(4)] == [0, 256, 144, 0]

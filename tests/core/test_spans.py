@@ -40,7 +40,7 @@ def hit_tokens(models, keys):
 
 
 def test_a_store_and_a_load_of_several_spans_move_the_right_bytes(open_cache):
-    chunks = 2 * calls.MOST_STORED_CHUNKS + 7
+    chunks = 2 * calls.MAX_STORED_CHUNKS + 7
     memories, models = engine(open_cache(size=chunks * RANKS * PAGE, chunk_tokens=1), chunks)
     save(models, keys := models[0].keys(range(chunks)), chunks)
     with models[0].lookup(keys, start=5) as hit:

@@ -172,7 +172,7 @@ def test_observers_see_events_in_order_whatever_the_others_do(open_cache, instal
 
 
 def test_a_stuck_observer_delays_no_request(open_cache, install_plugin, monkeypatch):
-    monkeypatch.setattr("kvplug.core.observe.delivery._MOST_WAITING", 5)
+    monkeypatch.setattr("kvplug.core.observe.delivery._MAX_WAITING", 5)
     module = install_plugin("stuck", "@kvplug.hookimpl\ndef kvplug_events(events): resume.wait()")
     cache = open_cache(plugins=["stuck"])
     resume = sys.modules[module].resume = threading.Event()

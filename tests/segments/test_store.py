@@ -103,7 +103,7 @@ def test_tokens_salts_and_tags_keep_segments_apart(cache):
 
 
 def test_long_pieces_are_cut_into_batches_at_chunks(cache, monkeypatch):
-    monkeypatch.setattr("kvplug.segments.store._MOST_BATCH_BYTES", 2 * 64 * 48 * 4)
+    monkeypatch.setattr("kvplug.segments.store._MAX_BATCH_BYTES", 2 * 64 * 48 * 4)
     waiting = deque([Piece((), 10, 26, 160, id=1), Piece((), 200, 216, 350, id=2)])
     with open_store(cache) as store:
         batches = [[(piece.id, piece.start, piece.end) for piece in store.take_batch(waiting)] for _ in range(4)]

@@ -130,7 +130,7 @@ def test_retentions_at_the_same_time_each_get_whole_rows(start, monkeypatch):
 
 
 def test_a_tenant_with_too_many_retentions_leaves_others_theirs(start, monkeypatch):
-    monkeypatch.setattr("kvplug.core.pool.retentions._MOST_ENTRIES_OF_A_TENANT", 3 * 72)
+    monkeypatch.setattr("kvplug.core.pool.retentions._MAX_ENTRIES_PER_TENANT", 3 * 72)
     engine, other = MockEngine(cache := start()), MockRequest(range(64), "bob")
     engine.save(PROMPT), engine.save(other)
     with engine.models[0] as model:

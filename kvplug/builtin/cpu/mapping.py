@@ -14,10 +14,10 @@ PIECE_BYTES = 32 * 1024**2
 """What one call pins. No copy crosses from one piece into the next."""
 
 _STEP_BYTES = 8 * 1024**2
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 # The server's threads finish their steps out of order, so its allocated bytes are not all at the front.
-_CLIENT_DISTANCE_BYTES = 2 * _MOST_THREADS * _STEP_BYTES
-_CHECK_MEMORY_BYTES, _MOST_RESERVE_BYTES = 16 * _STEP_BYTES, 8 * 1024**3
+_CLIENT_DISTANCE_BYTES = 2 * _MAX_THREADS * _STEP_BYTES
+_CHECK_MEMORY_BYTES, _MAX_RESERVE_BYTES = 16 * _STEP_BYTES, 8 * 1024**3
 _POLL_SECONDS = 0.02
 
 
@@ -48,7 +48,7 @@ class PoolMapping:
 
         Whoever touches a page first is charged for it, so a client, which must not `allocate`, follows the server.
         """
-        count = threads or (min(len(os.sched_getaffinity(0)), _MOST_THREADS) if allocate else 1)
+        count = threads or (min(len(os.sched_getaffinity(0)), _MAX_THREADS) if allocate else 1)
         with self._lock:
             for _ in range(0 if self._threads or self._stopping.is_set() else count):
                 thread = threading.Thread(target=self._run, args=[allocate], name="kvplug faulting in", daemon=True)
@@ -85,7 +85,7 @@ class PoolMapping:
 
     def _wait_for_free_memory(self, offset: int) -> None:
         """Workers may still have a dead server's pool, and running the host out of memory would kill an engine."""
-        reserve = min(self.memory.size // 20, _MOST_RESERVE_BYTES)
+        reserve = min(self.memory.size // 20, _MAX_RESERVE_BYTES)
         with self._checking_memory:  # which holds back the other threads too
             while offset % _CHECK_MEMORY_BYTES == 0 and (free := free_memory()) < reserve:
                 if not self._has_warned:

@@ -16,7 +16,7 @@ _LOCKED_SHARE = 1 / 3
 # A call that was slow for once, as behind a long kernel, says little about the next.
 _LONGEST_PAUSE_SECONDS = 1.0
 # A dead server's pool takes its memory until the last worker has unpinned it, and the next server needs that memory.
-_MOST_PACED_UNPINNING_SECONDS = 30.0
+_MAX_PACED_UNPINNING_SECONDS = 30.0
 _POLL_SECONDS = 0.02
 _REPORT_SECONDS = 0.5
 _RETRY_SECONDS = 10.0
@@ -38,7 +38,7 @@ class Pinner:
         """Stops, and unpins. No copy may be running."""
         self._stopping.set()
         self._thread.join()
-        memory, hurry_at = self._mapping.memory, time.monotonic() + _MOST_PACED_UNPINNING_SECONDS
+        memory, hurry_at = self._mapping.memory, time.monotonic() + _MAX_PACED_UNPINNING_SECONDS
         while memory.pinned_bytes:
             pause = _paced(memory.unpin_last_piece, self._context.count_workers())
             if self._context.is_serving() and time.monotonic() < hurry_at:
@@ -51,7 +51,7 @@ class Pinner:
             try:
                 pause = self._pin_next_piece()
             except RuntimeError as error:
-                pause = self._put_off("failed", str(error))
+                pause = self._retry_later("failed", str(error))
         if memory.pinned_bytes == memory.size:
             self._report("pinned")
 
@@ -63,7 +63,7 @@ class Pinner:
             return _POLL_SECONDS
         # The GPU's page tables for the pool lie in its own memory, of which the engine has left little.
         if (free := _native.free_gpu_memory(self._device)) < floor:
-            return self._put_off(
+            return self._retry_later(
                 "low_gpu_memory",
                 f"the GPU has {kvplug.format_size(free)} free, and copy.min_free_gpu_memory is "
                 f"{kvplug.format_size(floor)}. Leave it more, as with vLLM's --gpu-memory-utilization",
@@ -72,7 +72,7 @@ class Pinner:
         self._report("pinning")
         return pause
 
-    def _put_off(self, state: kvplug.PinningState, reason: str) -> float:
+    def _retry_later(self, state: kvplug.PinningState, reason: str) -> float:
         if state not in self._warned_of:
             self._warned_of.add(state)
             memory = self._mapping.memory

@@ -13,8 +13,8 @@ from prometheus_client.registry import Collector
 
 import kvplug
 
-_MOST_MODELS = 32
-_LEAST_TENANT_SHARE = 0.01
+_MAX_MODELS = 32
+_MIN_TENANT_SHARE = 0.01
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)
 _BYTES = tuple(4**power for power in range(7, 18))
 
@@ -55,7 +55,7 @@ class Figures(Collector):
 
     def looked_up(self, event: kvplug.LookedUp) -> None:
         with self._lock:
-            model = event.model if (event.model,) in self._asked or len(self._asked) < _MOST_MODELS else "other"
+            model = event.model if (event.model,) in self._asked or len(self._asked) < _MAX_MODELS else "other"
             self._asked[model,] += sum(event.hit_tokens.values()) + sum(event.missed_tokens.values())
             for tier, tokens in event.hit_tokens.items():
                 self._hit[model, tier] += tokens
@@ -130,7 +130,7 @@ def _large_tenants(status: kvplug.Status) -> dict[Labels, int]:
         (tier.name, tenant or "none"): size
         for tier in status.tiers
         for tenant, size in tier.largest_tenants.items()
-        if size >= _LEAST_TENANT_SHARE * (tier.capacity_bytes or tier.used_bytes or 0)
+        if size >= _MIN_TENANT_SHARE * (tier.capacity_bytes or tier.used_bytes or 0)
     }
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from kvplug.builtin.reuse.hazards import Hazards, Kind
 
-_LEAST_REMEMBERED, _REMEMBERED_FOR_EACH_CACHED = 2**16, 4
+_MIN_REMEMBERED, _REMEMBERED_FOR_EACH_CACHED = 2**16, 4
 # A fit goes through all visits, so this keeps its cost for each request level.
-_VISITS_FOR_EACH_REQUEST, _LEAST_REQUESTS_A_FIT = 64, 8
-_MOST_TURNS, _MOST_SIZE = 7, 7
+_VISITS_FOR_EACH_REQUEST, _MIN_REQUESTS_A_FIT = 64, 8
+_MAX_TURNS, _MAX_SIZE = 7, 7
 _NONE = -1
 _NEW, _OLD, _SHARED = range(3)
 
@@ -53,8 +53,8 @@ class History:
             self._leave(visit, count)
             self.hazards.reused(visit.kind, count, self.now - visit.time)
         shared = next((end for end in range(known, 0, -1) if digests[end - 1] in self._forks), 0)
-        stage = turn if turn < 2 else min(turn, _MOST_TURNS).bit_length() + (turn > 2)
-        traits, turn = (stage, min((len(digests) - known).bit_length(), _MOST_SIZE), gap), max(turn, 0)
+        stage = turn if turn < 2 else min(turn, _MAX_TURNS).bit_length() + (turn > 2)
+        traits, turn = (stage, min((len(digests) - known).bit_length(), _MAX_SIZE), gap), max(turn, 0)
         self._add(digests[known:], (*traits, _NEW), turn, digests[-1])
         self._add(digests[shared:known], (*traits, _OLD), turn, digests[-1])
         self._add(digests[:shared], (_NONE - 1, _NONE, _NONE - 1, _SHARED), 0, None)
@@ -67,13 +67,13 @@ class History:
             self.see(digests)
 
     def trim(self, cached: int) -> None:
-        while len(self.visits) > max(_LEAST_REMEMBERED, _REMEMBERED_FOR_EACH_CACHED * cached):
+        while len(self.visits) > max(_MIN_REMEMBERED, _REMEMBERED_FOR_EACH_CACHED * cached):
             digest, visit = self.visits.popitem(last=False)
             self._forks.discard(digest)
             self._leave(visit, 1)
 
     def is_fit_due(self) -> bool:
-        requests = max(len(self._waiting) // _VISITS_FOR_EACH_REQUEST, _LEAST_REQUESTS_A_FIT)
+        requests = max(len(self._waiting) // _VISITS_FOR_EACH_REQUEST, _MIN_REQUESTS_A_FIT)
         return self.now - self._fitted_at >= requests
 
     def fit(self, kept: float = 1.0) -> None:

@@ -8,10 +8,10 @@ from typing import TypeAlias
 
 import kvplug
 from kvplug.builtin.reuse.history import History, leading
-from kvplug.builtin.reuse.rival import Rival
+from kvplug.builtin.reuse.shadow_lru import ShadowLru
 
 _DIGEST_BYTES = 32
-_CLEARLY = 2  # a smaller ratio of two worths may be chance
+_MIN_WORTH_RATIO = 2  # a smaller ratio of two worths may be chance
 _KEPT_WHEN_BEATEN = 0.25  # of what was learned
 
 
@@ -25,7 +25,7 @@ class Reuse(kvplug.EvictionPolicy):
     """
 
     def __init__(self) -> None:
-        self._history, self._rival = History(), Rival()
+        self._history, self._shadow_lru = History(), ShadowLru()
         self._chunks: dict[bytes, int] = {}  # by name, a bit for each of its groups and ranks that is cached
         self._parents: dict[bytes, bytes] = {}
         self._child_counts: dict[bytes, int] = {}
@@ -42,9 +42,9 @@ class Reuse(kvplug.EvictionPolicy):
     def expect(self, parts: Sequence[Sequence[bytes]]) -> None:
         if not parts[0]:
             return
-        scope = self._join([keys[0] for keys in parts])
+        scope = self._scope_of([keys[0] for keys in parts])
         history, names = self._history, [scope + key[-_DIGEST_BYTES:] for key in parts[0]]
-        if self._rival.score(names, leading(names, self._chunks), len(self._chunks), history.mean_chunks):
+        if self._shadow_lru.score(names, leading(names, self._chunks), len(self._chunks), history.mean_chunks):
             history.fit(kept=_KEPT_WHEN_BEATEN)
         history.see(names)
         history.trim(len(self._chunks))
@@ -53,7 +53,7 @@ class Reuse(kvplug.EvictionPolicy):
     def touch(self, keys: Sequence[bytes]) -> None:
         if not keys:
             return
-        self._join(keys)
+        self._scope_of(keys)
         chunks, previous, names = self._chunks, None, []
         for key in keys:
             scope, bit = self._places[key[:-_DIGEST_BYTES]]
@@ -107,9 +107,9 @@ class Reuse(kvplug.EvictionPolicy):
         if not self._by_age:
             return None
         (least, *_, cheapest), (_, worth, _, oldest) = self._by_worth[0], self._by_age[0]
-        return oldest if self._rival.is_in_charge or worth <= _CLEARLY * least else cheapest
+        return oldest if self._shadow_lru.is_in_charge or worth <= _MIN_WORTH_RATIO * least else cheapest
 
-    def _join(self, keys: Iterable[bytes]) -> bytes:
+    def _scope_of(self, keys: Iterable[bytes]) -> bytes:
         """Keys that come in one call are of one model, whose scope this returns.
 
         Two models' chunks of one prompt have the same digest, and nothing else in common.

@@ -12,7 +12,7 @@ from kvplug.core.errors import InputError, PluginError, suggestion
 from kvplug.core.sizes import format_size
 from kvplug.memory import free_memory
 
-_LEAST_POOL_BYTES = 32 * 1024**2
+_MIN_POOL_BYTES = 32 * 1024**2
 
 
 def bench(
@@ -36,7 +36,7 @@ def bench(
     nbytes = size_of("--size", size)
     pool_bytes = min(4 * nbytes, free_memory() // 4) if pool_size is None else size_of("--pool-size", pool_size)
     # Whole pages, and room for a chunk.
-    pool_bytes = max(pool_bytes + -pool_bytes % 4096, _LEAST_POOL_BYTES)
+    pool_bytes = max(pool_bytes + -pool_bytes % 4096, _MIN_POOL_BYTES)
     if pool_bytes > free_memory():
         raise InputError(
             f"--pool-size: {format_size(pool_bytes)} is more than the {format_size(free_memory())} that is free"

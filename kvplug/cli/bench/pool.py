@@ -20,7 +20,7 @@ from kvplug.client.copiers import Copier, Copy, choose_copier
 from kvplug.core.faults import Faults
 
 _SHAPE = SHAPES["llama-3.1-70b-tp8"]
-_CHUNK_BLOCKS, _MOST_CHUNKS = 16, 16
+_CHUNK_BLOCKS, _MAX_CHUNKS = 16, 16
 _STALL_SECONDS = 0.0005
 # About 0.2 s.
 _STEP_CYCLES = 400_000_000
@@ -78,9 +78,9 @@ class _Copies:
     def __init__(self, copier: Copier, device: torch.device, pool: PoolMapping) -> None:
         self._copier, self._device, self._pool = copier, device, pool
         chunk_bytes = _CHUNK_BLOCKS * _SHAPE.tensors * _SHAPE.fragment_bytes
-        count = min(pool.memory.size // chunk_bytes, _MOST_CHUNKS)
+        count = min(pool.memory.size // chunk_bytes, _MAX_CHUNKS)
         self._size, self._chunks = count * chunk_bytes, [[(n * chunk_bytes, chunk_bytes)] for n in range(count)]
-        blocks = 2 * _MOST_CHUNKS * _CHUNK_BLOCKS
+        blocks = 2 * _MAX_CHUNKS * _CHUNK_BLOCKS
         layers = torch.ones(_SHAPE.tensors, blocks, _SHAPE.fragment_bytes, dtype=torch.uint8, device=device)
         self._kv = kvplug.PagedKV(layers.unbind(), BLOCK_TOKENS)
         self._blocks = random.Random(0).sample(range(blocks), count * _CHUNK_BLOCKS)

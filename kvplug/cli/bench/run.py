@@ -125,7 +125,7 @@ class _Work:
 
     def _settings(self, copy: kvplug.CopyConfig, tier: Choice | None) -> Config:
         tiers = [{"type": "cpu", "size": 2 * self._size}, *([{**tier.table, "type": tier.name}] if tier else [])]
-        if (direct := worker_tier_choice(self._config, Plugins())) and direct.is_first and tier:
+        if (worker_tier := worker_tier_choice(self._config, Plugins())) and worker_tier.is_first and tier:
             del tiers[0]
         return msgspec.structs.replace(
             self._config, server=None, plugins=[], tiers=tiers, copy=copy, lookup_seconds=600

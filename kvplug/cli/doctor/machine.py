@@ -12,7 +12,7 @@ from kvplug.core.faults import Faults
 from kvplug.core.sizes import format_size
 from kvplug.memory import free_memory, memory_limit
 
-_MOST_SHARE_OF_MEMORY = 0.9
+_MAX_SHARE_OF_MEMORY = 0.9
 
 
 def extension() -> str:
@@ -61,7 +61,7 @@ def has_driver() -> bool:
 def memory(pool_bytes: int, is_taken: bool) -> str:
     """`is_taken`: a running server has the pool already."""
     limit, pool = memory_limit(), f"a pool of {format_size(pool_bytes)}"
-    if pool_bytes > _MOST_SHARE_OF_MEMORY * limit:
+    if pool_bytes > _MAX_SHARE_OF_MEMORY * limit:
         remedy = "Lower the first tier's size, or raise the container's memory limit."
         raise CheckError(f"{pool} leaves the process too little of its {format_size(limit)}", remedy)
     if not is_taken and pool_bytes > (free := free_memory()):

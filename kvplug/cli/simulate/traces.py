@@ -15,8 +15,8 @@ from kvplug.core.errors import InputError
 from kvplug.core.sizes import format_size
 
 _MOONCAKES_BLOCK_TOKENS = 512
-_MOST_BYTES = 4 * 1024**3
-_MOST_LINE_CHARACTERS = 32 * 1024**2
+_MAX_BYTES = 4 * 1024**3
+_MAX_LINE_CHARACTERS = 32 * 1024**2
 
 
 class _Line(msgspec.Struct):
@@ -60,19 +60,19 @@ def read_trace(path: Path, block_tokens: int | None) -> Trace:
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     """Those that are not blank, with their numbers."""
-    too_large = InputError(f"{path} is larger than the limit of {format_size(_MOST_BYTES)}; replay a part of it")
+    too_large = InputError(f"{path} is larger than the limit of {format_size(_MAX_BYTES)}; replay a part of it")
     try:
         with path.open("rb") as raw:
-            if os.fstat(raw.fileno()).st_size > _MOST_BYTES:
+            if os.fstat(raw.fileno()).st_size > _MAX_BYTES:
                 raise too_large
             # Fields that are not read may be in any encoding.
             file = io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4)), "replace")
             characters = 0  # for a pipe, which has no size
-            for number, text in enumerate(iter(partial(file.readline, _MOST_LINE_CHARACTERS + 1), ""), 1):
-                if len(text) > _MOST_LINE_CHARACTERS:
-                    limit = f"{_MOST_LINE_CHARACTERS:,} characters"
+            for number, text in enumerate(iter(partial(file.readline, _MAX_LINE_CHARACTERS + 1), ""), 1):
+                if len(text) > _MAX_LINE_CHARACTERS:
+                    limit = f"{_MAX_LINE_CHARACTERS:,} characters"
                     raise InputError(f"{path}, line {number}: it is longer than the limit of {limit}")
-                if (characters := characters + len(text)) > _MOST_BYTES:
+                if (characters := characters + len(text)) > _MAX_BYTES:
                     raise too_large
                 # Files that were joined have a byte-order mark where each began.
                 if text := text.lstrip("\ufeff").strip():

@@ -18,7 +18,7 @@ _Reply = TypeVar("_Reply")
 
 # A line may be a recorded request. These fields would make the answer longer, or change the reply's form.
 _ANSWER_FIELDS = {"best_of", "max_completion_tokens", "min_tokens", "n", "stream", "stream_options", "use_beam_search"}
-_MOST_MESSAGE_CHARACTERS = 300
+_MAX_MESSAGE_CHARACTERS = 300
 _SECRET_PIECE_CHARACTERS = 6
 
 
@@ -81,7 +81,7 @@ class Endpoint:
         self.url = f"{parts.scheme}://{parts.netloc}{self._root}"
 
     def models(self) -> list[str]:
-        return [printable(model.id) for model in self._request("/models", None, _Models).data]
+        return [_without_control_characters(model.id) for model in self._request("/models", None, _Models).data]
 
     def prefill(self, fields: Mapping[str, Any]) -> Tokens:
         """Has the engine compute the prompt, and answer with one token."""
@@ -121,7 +121,7 @@ class Endpoint:
                 return response.status, response.read()
 
 
-def printable(text: str) -> str:
+def _without_control_characters(text: str) -> str:
     """What a server sends must not steer the terminal."""
     return "".join(character if character.isprintable() else " " for character in text)
 
@@ -141,12 +141,12 @@ def _message_in(reply: bytes) -> str:
 
 def _safe_to_show(message: str, secrets: Sequence[str]) -> str:
     """Engines quote a request that they refuse, perhaps escaped or cut short, so pieces of a secret are hidden too."""
-    message = message[: 2 * _MOST_MESSAGE_CHARACTERS]
-    shown = list(printable(message))
+    message = message[: 2 * _MAX_MESSAGE_CHARACTERS]
+    shown = list(_without_control_characters(message))
     for secret in secrets:
         for spelling in {secret, json.dumps(secret)[1:-1], repr(secret)[1:-1]}:
             length = min(len(spelling), _SECRET_PIECE_CHARACTERS)
             for start in range(len(message) - length + 1):
                 if message[start : start + length] in spelling:
                     shown[start : start + length] = "*" * length
-    return re.sub(r"\*+", "***", "".join(shown[:_MOST_MESSAGE_CHARACTERS])).strip()
+    return re.sub(r"\*+", "***", "".join(shown[:_MAX_MESSAGE_CHARACTERS])).strip()

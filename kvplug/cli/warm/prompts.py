@@ -10,7 +10,7 @@ from typing import Any
 
 from kvplug.core.errors import InputError
 
-_MOST_ERRORS_SHOWN = 10
+_MAX_ERRORS_SHOWN = 10
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _LOOKS_LIKE_JSON = re.compile(r"\s*(\[\s*)?\{")
 _LINE_END = re.compile(r"\r\n|\r|\n")
@@ -50,8 +50,8 @@ def read_prompts(path: Path, file_format: Format) -> list[Prompt]:
         except InputError as error:
             errors.append(f"\n  line {number}: {error}")
     if errors:
-        more = f"\n  and {len(errors) - _MOST_ERRORS_SHOWN:,} more" if len(errors) > _MOST_ERRORS_SHOWN else ""
-        raise InputError(f"{name} has errors, so nothing was sent:{''.join(errors[:_MOST_ERRORS_SHOWN])}{more}{advice}")
+        more = f"\n  and {len(errors) - _MAX_ERRORS_SHOWN:,} more" if len(errors) > _MAX_ERRORS_SHOWN else ""
+        raise InputError(f"{name} has errors, so nothing was sent:{''.join(errors[:_MAX_ERRORS_SHOWN])}{more}{advice}")
     return prompts
 
 

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from kvplug.cli.warm.sending import MOST_ENGINE_FAILURES_IN_A_ROW, Summary
+from kvplug.cli.warm.sending import MAX_ENGINE_FAILURES_IN_A_ROW, Summary
 
-_MOST_FAILURES_SHOWN = 10
+_MAX_FAILURES_SHOWN = 10
 _WHY_STOPPED = {
     "interrupted": "Interrupted",
-    "engine_failing": f"Stopped, since the engine failed {MOST_ENGINE_FAILURES_IN_A_ROW} requests in a row",
+    "engine_failing": f"Stopped, since the engine failed {MAX_ENGINE_FAILURES_IN_A_ROW} requests in a row",
 }
 
 
@@ -32,10 +32,10 @@ def progress_bar(prompts: int) -> Iterator[Callable[[Summary], None]]:
 
 
 def print_summary(summary: Summary) -> None:
-    for failure in summary.failures[:_MOST_FAILURES_SHOWN]:
+    for failure in summary.failures[:_MAX_FAILURES_SHOWN]:
         print(f"line {failure.line}: {failure.error}", file=sys.stderr)
-    if summary.failed > _MOST_FAILURES_SHOWN:
-        print(f"and {summary.failed - _MOST_FAILURES_SHOWN:,} more; --json lists them all", file=sys.stderr)
+    if summary.failed > _MAX_FAILURES_SHOWN:
+        print(f"and {summary.failed - _MAX_FAILURES_SHOWN:,} more; --json lists them all", file=sys.stderr)
 
     failed = f"; {summary.failed:,} failed" if summary.failed else ""
     print(f"Warmed {summary.warmed:,} of {summary.prompts:,} prompts in {summary.seconds:.1f} s{failed}.")

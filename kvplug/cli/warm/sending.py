@@ -11,7 +11,7 @@ import msgspec
 from kvplug.cli.warm.endpoint import Endpoint, RequestError, Tokens
 from kvplug.cli.warm.prompts import Prompt
 
-MOST_ENGINE_FAILURES_IN_A_ROW = 10
+MAX_ENGINE_FAILURES_IN_A_ROW = 10
 # These blame one prompt, so the next may well succeed.
 _PROMPT_REFUSED = (400, 413, 422)
 
@@ -65,7 +65,7 @@ def send_all(
             show_progress(summary)
             is_engine_failure = isinstance(result, RequestError) and result.status not in _PROMPT_REFUSED
             failures_in_a_row = failures_in_a_row + 1 if is_engine_failure else 0
-            if failures_in_a_row == MOST_ENGINE_FAILURES_IN_A_ROW:
+            if failures_in_a_row == MAX_ENGINE_FAILURES_IN_A_ROW:
                 summary.stopped = "engine_failing"
                 break
     except KeyboardInterrupt:

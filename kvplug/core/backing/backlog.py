@@ -16,7 +16,7 @@ RANK_WAIT_SECONDS = 1.0
 """After this long, an idle tier takes a row for which some ranks have not come."""
 # The later steps of a store follow its dropped head within this time. What comes after that is another request.
 _OFFER_AGAIN_SECONDS = 10.0
-_MOST_DROPPED_ROWS = 2**16
+_MAX_DROPPED_ROWS = 2**16
 
 RowName: TypeAlias = tuple[Deployment, bytes]
 
@@ -50,8 +50,8 @@ class Row:
 class Backlog:
     """It pins nothing, so a slow tier costs the pool no room. A row that is evicted is dropped, and its tail too."""
 
-    def __init__(self, index: Index, most_keys: int, count_dropped: Callable[[int], None]) -> None:
-        self._index, self._most_keys, self._count_dropped = index, most_keys, count_dropped
+    def __init__(self, index: Index, max_keys: int, count_dropped: Callable[[int], None]) -> None:
+        self._index, self._max_keys, self._count_dropped = index, max_keys, count_dropped
         self.keys = 0
         self._gathering: OrderedDict[RowName, Row] = OrderedDict()  # some ranks have yet to offer them
         self._ready: dict[RowName, Row] = {}
@@ -114,7 +114,7 @@ class Backlog:
         """Counts `keys` of a row as dropped, and bars the rows after it. The row must not be queued any more."""
         self._count_dropped(keys)
         row.changed_at, row.was_evicted, self._dropped[row.name] = time.monotonic(), not self._is_in_pool(row), row
-        if len(self._dropped) > _MOST_DROPPED_ROWS:
+        if len(self._dropped) > _MAX_DROPPED_ROWS:
             self._dropped.popitem(last=False)
 
     def allow_tails(self, name: RowName) -> None:
@@ -148,7 +148,7 @@ class Backlog:
             return None
         new.shards, width = shards, len(shards if alone else new.deployment.shards)
         promised = len(self._gathering) * (width - 1)  # the other ranks of those are never turned away
-        is_full = self.keys and self.keys + promised + width > self._most_keys
+        is_full = self.keys and self.keys + promised + width > self._max_keys
         if is_full or (new.deployment, new.previous) in self._dropped:
             self.drop(new, len(shards))
             return None

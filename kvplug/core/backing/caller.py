@@ -18,7 +18,7 @@ from kvplug.core.threads import Threads
 T = TypeVar("T")
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 4.0
-_MOST_STUCK_CALLS = 16
+_MAX_STUCK_CALLS = 16
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,13 @@ class _Call:
 class TierCaller:
     """One kind of call to one tier, so that a disk which is full can still be read.
 
-    It runs `threads` calls at a time, whose sizes add up to at most `most_size`.
+    It runs `threads` calls at a time, whose sizes add up to at most `max_size`.
     """
 
-    def __init__(self, name: str, threads: int, seconds: float, faults: Faults, most_size: float = math.inf) -> None:
-        self._name, self._slots, self._most_size, self._seconds = name, threads, most_size, seconds
+    def __init__(self, name: str, threads: int, seconds: float, faults: Faults, max_size: float = math.inf) -> None:
+        self._name, self._slots, self._max_size, self._seconds = name, threads, max_size, seconds
         self._faults = faults
-        self._threads = Threads(f"kvplug {name}", most_idle=threads + 1)
+        self._threads = Threads(f"kvplug {name}", max_idle=threads + 1)
         self.breaker = Breaker(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
         self.timings = Timings()
         self.running: set[_Call] = set()
@@ -68,7 +68,7 @@ class TierCaller:
     @property
     def is_down(self) -> bool:
         """Whether a call would be refused."""
-        return bool(self.breaker.pause_left or self._trial) or self.stuck >= _MOST_STUCK_CALLS
+        return bool(self.breaker.pause_left or self._trial) or self.stuck >= _MAX_STUCK_CALLS
 
     @property
     def is_failing(self) -> bool:
@@ -89,7 +89,7 @@ class TierCaller:
         call = _Call(begin, asyncio.get_running_loop().create_future(), size, self.timings.expected_seconds(size))
         heapq.heappush(self._waiting, (asked_at or time.monotonic(), next(self._numbers), call))
         self._waiting_seconds += call.expected_seconds
-        call.outcome.add_done_callback(lambda _: self._stop_counting(call))
+        call.outcome.add_done_callback(lambda _: self._remove_from_queue_time(call))
         self._admit()
         return call.outcome
 
@@ -106,17 +106,17 @@ class TierCaller:
         each = [self.timings.expected_seconds(size) for size in sizes]
         return max(sum(each) / self._slots, *each, 0)
 
-    def trip(self) -> None:
+    def mark_hung(self) -> None:
         """A call hangs. Each further one would cost a request its whole deadline, so the breaker opens at once."""
         self.breaker.count_failure(hung=True)
 
-    def heal(self) -> None:
+    def mark_healthy(self) -> None:
         self.breaker.close()
         self._trial = None
 
-    def try_again(self) -> None:
+    def start_trial_if_due(self) -> None:
         """Starts a trial if one is due. Nobody waits for it."""
-        is_due = not (self.breaker.pause_left or self.running) and self.stuck < _MOST_STUCK_CALLS
+        is_due = not (self.breaker.pause_left or self.running) and self.stuck < _MAX_STUCK_CALLS
         if is_due and (trial := self._trial):
             tier_call = TierCall(lambda: (trial(),), trial=trial)
             self._open_trials += 1
@@ -126,20 +126,20 @@ class TierCaller:
         self._trial = None
         self._threads.close()
 
-    def _stop_counting(self, call: _Call) -> None:
+    def _remove_from_queue_time(self, call: _Call) -> None:
         self._waiting_seconds -= call.expected_seconds
         call.expected_seconds = 0
 
     def _admit(self) -> None:
         while self._waiting:
             call = self._waiting[0][2]
-            fits = not self._size or self._size + call.size <= self._most_size
+            fits = not self._size or self._size + call.size <= self._max_size
             # With nothing running, only stuck calls are in the way, and they may never end.
             refused = call.outcome.done() or self.is_down or not (fits or self.running)
             if not refused and not (fits and len(self.running) < self._slots):
                 return
             heapq.heappop(self._waiting)
-            self._stop_counting(call)
+            self._remove_from_queue_time(call)
             tier_call = None
             with self._faults.contained(self._name):
                 tier_call = None if refused else call.begin()
@@ -193,7 +193,7 @@ class TierCaller:
             if result is None:
                 self._count_failure(tier_call, hung=False)
             else:
-                self.heal()
+                self.mark_healthy()
                 if call.size:
                     self.timings.add(call.size, time.monotonic() - call.started_at)
         with self._faults.contained(self._name):
@@ -212,7 +212,9 @@ class TierCaller:
             self._trial_timer.cancel()
         # After a trial that hangs, only a request starts another, or an idle cache would use up its threads.
         if self._trial and not self._open_trials:
-            self._trial_timer = asyncio.get_running_loop().call_later(self.breaker.pause_left + 0.001, self.try_again)
+            self._trial_timer = asyncio.get_running_loop().call_later(
+                self.breaker.pause_left + 0.001, self.start_trial_if_due
+            )
 
 
 def _resolve(outcome: "asyncio.Future[Any]", result: object) -> None:

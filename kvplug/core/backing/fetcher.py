@@ -10,7 +10,7 @@ from kvplug.core.backing import untrimmed
 from kvplug.core.backing.caller import TierCall
 from kvplug.core.backing.sealed import ReadResult
 from kvplug.core.backing.search import Search
-from kvplug.core.backing.tier_state import MOST_BATCH_CHUNKS, TierState
+from kvplug.core.backing.tier_state import MAX_BATCH_CHUNKS, TierState
 from kvplug.core.envelope import Header
 from kvplug.core.pool.pool import Pool
 from kvplug.core.prompt import ShardsByKey
@@ -42,7 +42,7 @@ def in_batches(chunks: ShardsByKey, tier_of: Mapping[bytes, Sequence[TierState]]
             batch is None
             or batch.tier is not tier
             or batch.size + shard.size > tier.batch_bytes
-            or len(batch.chunks) >= MOST_BATCH_CHUNKS
+            or len(batch.chunks) >= MAX_BATCH_CHUNKS
         ):
             if batch:
                 yield batch
@@ -75,12 +75,12 @@ class Fetcher:
                 batch.searches.discard(search)
                 if not batch.searches and batch.started_at is None:
                     batch.outcome.cancel()
-                    self._unlist(batch)
+                    self._forget(batch)
         # Each tier gets one try at a key, so the search ends.
         for batch in batches:
             for key in batch.chunks.keys() & search.tiers_with_key.keys():
                 search.sources[key] = batch.tier.name
-                search.give_up(batch.tier, key, batch.tier.distrusted.get(key, batch.failure))
+                search.rule_out(batch.tier, key, batch.tier.distrusted.get(key, batch.failure))
 
     def _submit(self, batch: Batch, search: Search) -> None:
         self.batches.update(dict.fromkeys(batch.chunks, batch))
@@ -88,9 +88,9 @@ class Fetcher:
         self.promised[search.owner] += batch.size
         batch.outcome = batch.tier.reads.call(lambda: self._begin(batch), batch.size, search.asked_at)
         batch.has_queued = True
-        batch.outcome.add_done_callback(lambda _: self._unlist(batch))
+        batch.outcome.add_done_callback(lambda _: self._forget(batch))
 
-    def _unlist(self, batch: Batch) -> None:
+    def _forget(self, batch: Batch) -> None:
         self._end_promise(batch)
         for key in batch.chunks:
             if self.batches.get(key) is batch:

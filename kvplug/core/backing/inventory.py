@@ -23,7 +23,7 @@ _RETRY_PAUSES_SECONDS = 0.05, 0.5
 T = TypeVar("T")
 
 
-class Watcher(NamedTuple):
+class JobProgress(NamedTuple):
     """How a job tells its caller that it is getting on. Either function may raise, to stop the job."""
 
     progress: Callable[[float], None] = lambda extra_seconds: None
@@ -32,19 +32,19 @@ class Watcher(NamedTuple):
 
 
 def clear(
-    tier: str, sealed: SealedTier, prefix: bytes, tenant: str | None, dry_run: bool, watcher: Watcher
+    tier: str, sealed: SealedTier, prefix: bytes, tenant: str | None, dry_run: bool, job: JobProgress
 ) -> TierCleared:
     """Removes the chunks with a prefix: all, or one tenant's, or with the tenant "" those that have none."""
     if tenant is not None:
-        return _erase(tier, sealed, prefix, tenant, dry_run, watcher)
+        return _erase(tier, sealed, prefix, tenant, dry_run, job)
     if dry_run:
         can_list = implements(sealed.tier, "keys")
-        return TierCleared(tier, sum(1 for _ in _names(sealed, prefix, watcher)) if can_list else None)
+        return TierCleared(tier, sum(1 for _ in _names(sealed, prefix, job)) if can_list else None)
     count = sealed.tier.clear(prefix)
     return TierCleared(tier, count if type(count) is int else None)
 
 
-def _erase(tier: str, sealed: SealedTier, prefix: bytes, tenant: str, dry_run: bool, watcher: Watcher) -> TierCleared:
+def _erase(tier: str, sealed: SealedTier, prefix: bytes, tenant: str, dry_run: bool, job: JobProgress) -> TierCleared:
     plugin, has_labels, began = sealed.tier, sealed.names.have_labels, time.monotonic()
     if not implements(plugin, "keys"):
         if not has_labels:
@@ -58,7 +58,7 @@ def _erase(tier: str, sealed: SealedTier, prefix: bytes, tenant: str, dry_run: b
 
     def tenants_names() -> Iterator[bytes]:
         nonlocal unlabelled
-        for name, its_tenant in _with_tenants(sealed, prefix, watcher):
+        for name, its_tenant in _with_tenants(sealed, prefix, job):
             if its_tenant == tenant:
                 yield name
             elif not its_tenant:
@@ -70,21 +70,21 @@ def _erase(tier: str, sealed: SealedTier, prefix: bytes, tenant: str, dry_run: b
             plugin.delete(page)
             if not has_labels and any(plugin.contains(page)):
                 raise UnavailableError("it still has chunks that it was told to delete")
-            watcher.removed([name[:KEY_BYTES] for name in page])
+            job.removed([name[:KEY_BYTES] for name in page])
     if has_labels and not dry_run:
-        watcher.progress(2 * (time.monotonic() - began))  # it may list everything again
+        job.progress(2 * (time.monotonic() - began))  # it may list everything again
         removed += plugin.clear_tenant(prefix, tenant) or 0
     return TierCleared(tier, removed, unlabelled)
 
 
-def list_chunks(tier: str, sealed: SealedTier, prefix: bytes, tenant: str | None, watcher: Watcher) -> list[ChunkCount]:
+def list_chunks(tier: str, sealed: SealedTier, prefix: bytes, tenant: str | None, job: JobProgress) -> list[ChunkCount]:
     """With a `tenant`, it may leave the others out."""
     if not implements(sealed.tier, "keys"):
         raise UnavailableError("its plugin cannot list its chunks")
-    tally, names = Tally(tier), _names(sealed, prefix, watcher)
+    tally, names = Tally(tier), _names(sealed, prefix, job)
     if tenant is not None and sealed.names.have_labels:
         names = (name for name in names if tenant_of(name) == tenant)
-    for name, found in _with_headers(sealed, names, watcher):
+    for name, found in _with_headers(sealed, names, job):
         origin, size = (found.origin, found.payload_bytes) if isinstance(found, Header) else (Origin(), 0)
         model = origin.model or UNKNOWN_MODEL + name[:MODEL_PREFIX_BYTES].hex()
         tally.add((model, origin.revision, origin.tenant or tenant_of(name)), HEADER_BYTES + size, origin.stored_at)
@@ -106,21 +106,21 @@ def pages(names: Iterable[bytes], size: int) -> Iterator[list[bytes]]:
         yield page
 
 
-def _names(sealed: SealedTier, prefix: bytes, watcher: Watcher) -> Iterator[bytes]:
+def _names(sealed: SealedTier, prefix: bytes, job: JobProgress) -> Iterator[bytes]:
     for page in pages(sealed.tier.keys(), _PAGE_NAMES):
-        watcher.progress(0)
+        job.progress(0)
         yield from (name for name in page if name.startswith(prefix))
 
 
-def _with_headers(sealed: SealedTier, names: Iterable[bytes], watcher: Watcher) -> Iterator[tuple[bytes, ReadResult]]:
+def _with_headers(sealed: SealedTier, names: Iterable[bytes], job: JobProgress) -> Iterator[tuple[bytes, ReadResult]]:
     for page in pages(names, HEADERS_IN_A_READ):
         headers = with_retries(partial(sealed.read_headers, page))
-        watcher.progress(0)
+        job.progress(0)
         yield from ((name, found) for name, found in zip(page, headers, strict=True) if found is not None)
 
 
-def _with_tenants(sealed: SealedTier, prefix: bytes, watcher: Watcher) -> Iterator[tuple[bytes, str]]:
+def _with_tenants(sealed: SealedTier, prefix: bytes, job: JobProgress) -> Iterator[tuple[bytes, str]]:
     if sealed.names.have_labels:
-        return ((name, tenant_of(name)) for name in _names(sealed, prefix, watcher))
-    with_headers = _with_headers(sealed, _names(sealed, prefix, watcher), watcher)
+        return ((name, tenant_of(name)) for name in _names(sealed, prefix, job))
+    with_headers = _with_headers(sealed, _names(sealed, prefix, job), job)
     return ((name, found.origin.tenant if isinstance(found, Header) else "") for name, found in with_headers)

@@ -13,20 +13,20 @@ from kvplug.core.faults import Faults
 T = TypeVar("T")
 
 
-async def run_long_job(what: str, work: Callable[[Callable[[float], None]], T], patience: float, faults: Faults) -> T:
-    """`work` gets a thread, and an `inventory.Watcher.progress` to call at least every `patience` seconds.
+async def run_long_job(what: str, work: Callable[[Callable[[float], None]], T], max_wait: float, faults: Faults) -> T:
+    """`work` gets a thread, and an `inventory.JobProgress.progress` to call at least every `max_wait` seconds.
 
     Any failure raises UnavailableError. Work that was given up or cancelled stops when it next reports progress.
     """
     outcome: Future[T | UnavailableError] = Future()
     outcome.set_running_or_notify_cancel()
-    deadline, is_abandoned = time.monotonic() + patience, False
+    deadline, is_abandoned = time.monotonic() + max_wait, False
 
     def progress(extra_seconds: float) -> None:
         nonlocal deadline
         if is_abandoned:
             raise ClosedError("the job was given up")
-        deadline = time.monotonic() + patience + extra_seconds
+        deadline = time.monotonic() + max_wait + extra_seconds
 
     def run() -> None:
         try:
@@ -42,7 +42,7 @@ async def run_long_job(what: str, work: Callable[[Callable[[float], None]], T], 
         while not waited.done() and (left := deadline - time.monotonic()) > 0:
             await asyncio.wait([waited], timeout=left)
         if not waited.done():
-            faults.record(what, error := UnavailableError(f"no answer within {patience:g} s"))
+            faults.record(what, error := UnavailableError(f"no answer within {max_wait:g} s"))
             raise error
     finally:
         is_abandoned = True

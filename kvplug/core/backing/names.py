@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from kvplug.core.tiers import BackingTier, implements
 
-_MOST_REMEMBERED = 2**16
+_MAX_REMEMBERED = 2**16
 
 
 class Names:
@@ -33,8 +33,8 @@ class Names:
     def remember_unlabelled(self, keys: Iterable[bytes]) -> None:
         with self._lock:
             self._found_unlabelled.update(dict.fromkeys(keys))
-            if len(self._found_unlabelled) > _MOST_REMEMBERED:
-                self._found_unlabelled = dict.fromkeys(list(self._found_unlabelled)[_MOST_REMEMBERED // 2 :])
+            if len(self._found_unlabelled) > _MAX_REMEMBERED:
+                self._found_unlabelled = dict.fromkeys(list(self._found_unlabelled)[_MAX_REMEMBERED // 2 :])
 
     def forget_unlabelled(self, keys: Iterable[bytes]) -> None:
         with self._lock:

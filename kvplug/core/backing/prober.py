@@ -6,7 +6,7 @@ from itertools import compress
 
 from kvplug.core.backing.caller import TierCall
 from kvplug.core.backing.search import Search
-from kvplug.core.backing.tier_state import MOST_BATCH_CHUNKS, TierState
+from kvplug.core.backing.tier_state import MAX_BATCH_CHUNKS, TierState
 from kvplug.core.keys import NAMESPACE_BYTES
 from kvplug.core.pool.pool import Pool
 from kvplug.core.status import Cause
@@ -55,12 +55,12 @@ class Prober:
             self.stop("tier_down")
             return False
         # Only a search that has not begun is turned away.
-        patience = self._patience(len(keys)) if is_first else search.seconds_left
-        if is_first and tier.probes.queue_seconds() > patience:
-            self._turn_away()
+        max_wait = self._max_wait(len(keys)) if is_first else search.seconds_left
+        if is_first and tier.probes.queue_seconds() > max_wait:
+            self._refuse_for_overload()
             return False
-        start_by = time.monotonic() + patience
-        parts = [keys[first : first + MOST_BATCH_CHUNKS] for first in range(0, len(keys), MOST_BATCH_CHUNKS)]
+        start_by = time.monotonic() + max_wait
+        parts = [keys[first : first + MAX_BATCH_CHUNKS] for first in range(0, len(keys), MAX_BATCH_CHUNKS)]
         return any(await asyncio.gather(*(self._ask_part(part, start_by, part is parts[0]) for part in parts)))
 
     async def _ask_part(self, keys: list[bytes], start_by: float, is_head: bool) -> bool:
@@ -68,7 +68,7 @@ class Prober:
 
         def begin() -> TierCall[list[bool]] | None:
             if is_head and time.monotonic() > start_by:
-                self._turn_away()
+                self._refuse_for_overload()
             return None if self.has_stopped else tier.probe_call(keys, search)
 
         flags = await tier.probes.call(begin, len(keys), search.asked_at)
@@ -88,12 +88,12 @@ class Prober:
                 search.tiers_with_key.setdefault(key, []).append(tier)
         return any(flags)
 
-    def _patience(self, keys: int) -> float:
+    def _max_wait(self, keys: int) -> float:
         """How long the first probe may queue: half of the time that it and one read would leave."""
         tier = self.tier
         needed = tier.probes.work_seconds([keys]) + tier.reads.work_seconds([tier.batch_bytes])
         return max((self._search.seconds_left - needed) / 2, _SHORT_WAIT_SECONDS)
 
-    def _turn_away(self) -> None:
+    def _refuse_for_overload(self) -> None:
         self.stop("deadline")
         self._search.is_put_off = self._search.terms.can_wait

@@ -19,7 +19,7 @@ from kvplug.core.steps import slices, without_pauses
 _READ_SHARE, _QUEUE_SHARE = 0.9, 0.25
 # A probe that takes this share of the prefill's time is spared, if what it finds would not be loaded.
 _CHEAP_PROBE_SHARE = 0.05
-_SAMPLE_EVERY_SECONDS = 3.0
+_MEASURE_EVERY_SECONDS = 3.0
 
 
 class Reader:
@@ -28,7 +28,7 @@ class Reader:
     ) -> None:
         self._in_use, self._pool, self._in_background = in_use, pool, in_background
         self._fetcher = Fetcher(pool)
-        self._sampled_at: dict[TierState, float] = {}
+        self._measured_at: dict[TierState, float] = {}
 
     async def run(self, search: Search, tiers: Sequence[TierState] | None = None) -> None:
         """Asks one tier after another, until the pool has all that is of use. Cancel it at any time."""
@@ -76,7 +76,7 @@ class Reader:
             if cause := self._why_skip(prober.tier, search, plan, new):
                 prober.has_stopped = True
                 for key in list(search.tiers_with_key):
-                    search.give_up(prober.tier, key, cause)
+                    search.rule_out(prober.tier, key, cause)
                 return True
         if shorter := self._plan_for_the_time_left(search, new):
             wanted, new = self._pin_and_batch(search, shorter)
@@ -103,7 +103,9 @@ class Reader:
             return "tier_down"
         queue, work = tier.reads.queue_seconds(), tier.reads.work_seconds(sizes)
         if search.terms.is_better_computed(plan.tokens * sum(sizes) / sum(b.size for b in batches), queue + work):
-            self._sample(tier, search, {key: shard for batch in batches for key, shard in batch.chunks.items()})
+            self._measure_in_background(
+                tier, search, {key: shard for batch in batches for key, shard in batch.chunks.items()}
+            )
             return "slow_tier"
         left = search.seconds_left
         if queue + work > left * _READ_SHARE and queue > (0 if search.terms.can_wait else left * _QUEUE_SHARE):
@@ -128,7 +130,7 @@ class Reader:
         if not terms.prefill_seconds or tier.is_down_for_lookups() or (tier.is_read_by_workers and not search.pooled):
             return False
         probing = tier.probes.queue_seconds() + tier.probes.work_seconds([FIRST_WAVE_KEYS])
-        if terms.may_fetch and probing < search.most_tokens * terms.prefill_seconds * _CHEAP_PROBE_SHARE:
+        if terms.may_fetch and probing < search.max_tokens * terms.prefill_seconds * _CHEAP_PROBE_SHARE:
             return False
         best = search.best_case(self._pool.index)
         sizes = [batch.size for batch in in_batches(best.chunks, dict.fromkeys(best.chunks, (tier,)))]
@@ -136,15 +138,15 @@ class Reader:
         if not sizes or not terms.is_better_computed(best.tokens, load):
             return False
         prober.stop("slow_tier")
-        self._sample(tier, search, best.chunks)
+        self._measure_in_background(tier, search, best.chunks)
         return True
 
-    def _sample(self, tier: TierState, search: Search, chunks: ShardsByKey) -> None:
+    def _measure_in_background(self, tier: TierState, search: Search, chunks: ShardsByKey) -> None:
         """Nobody reads a tier that is skipped, so only this can show that it has become faster."""
         now = time.monotonic()
-        if now < self._sampled_at.get(tier, 0) + _SAMPLE_EVERY_SECONDS or tier.reads.running:
+        if now < self._measured_at.get(tier, 0) + _MEASURE_EVERY_SECONDS or tier.reads.running:
             return
-        self._sampled_at[tier] = now
+        self._measured_at[tier] = now
         batches = islice(in_batches(chunks, dict.fromkeys(chunks, (tier,))), self._in_use.limits.threads)
         head = {key: shard for batch in batches for key, shard in batch.chunks.items()}
         seconds = 2 * self._in_use.limits.call_seconds

@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # cryptography is slow to import
     from kvplug.core.backing.encryption import Encryption
 
 _LARGEST_CHUNK_BYTES = 4 * 1024**3
-_LEAST_HUGE_BYTES = 4 * 1024**2
+_MIN_HUGE_BYTES = 4 * 1024**2
 
 ReadResult: TypeAlias = Header | DamagedError | None
 """The header of a chunk that is in order, or what is wrong with it, or None if it is absent."""
@@ -60,10 +60,10 @@ class SealedTier:
 
     def contains(self, keys: Sequence[bytes], tenant: str = "", *, only_usable: bool = False) -> list[bool]:
         """With `only_usable`, a chunk does not count if it has expired, or is not encrypted as this tier's must be."""
-        flags = self._has(self.names.of(keys, tenant), only_usable)
+        flags = self._contains_names(self.names.of(keys, tenant), only_usable)
         if self.names.may_be_unlabelled(tenant) and not all(flags):
             absent = [key for key, flag in zip(keys, flags, strict=True) if not flag]
-            unlabelled = set(compress(absent, self._has(absent, only_usable)))
+            unlabelled = set(compress(absent, self._contains_names(absent, only_usable)))
             self.names.remember_unlabelled(unlabelled)
             return [flag or key in unlabelled for key, flag in zip(keys, flags, strict=True)]
         return flags
@@ -79,7 +79,7 @@ class SealedTier:
     def read_headers(self, names: Sequence[bytes]) -> list[ReadResult]:
         """Nothing is checked but that each is a whole header of its key."""
         headers, results = _headers(len(names)), list[ReadResult]()
-        lengths = _one_each(self.tier.read(list(names), [[header] for header in headers]), names)
+        lengths = _one_answer_per_key(self.tier.read(list(names), [[header] for header in headers]), names)
         for name, header, length in zip(names, headers, lengths, strict=True):
             try:
                 results.append(None if length is None else envelope.read_header(header, name[:KEY_BYTES], length))
@@ -107,7 +107,7 @@ class SealedTier:
     def write(self, chunks: Mapping[bytes, Outgoing], distrusted: set[bytes]) -> dict[bytes, bool]:
         """Writes the chunks that the tier lacks or cannot serve, and says for each of those whether that worked."""
         names = {key: self.names.of([key], chunk.origin.tenant)[0] for key, chunk in chunks.items()}
-        present = self._has(list(names.values()), only_usable=True)
+        present = self._contains_names(list(names.values()), only_usable=True)
         keys = [key for key, found in zip(chunks, present, strict=True) if not found or key in distrusted]
         if not keys:
             return {}
@@ -118,7 +118,7 @@ class SealedTier:
             fields = Header(codec, size, sum(map(len, payload)), 0, chunks[key].origin)
             values.append(self._sealed(key, header, fields, payload, room))
         worked = self.tier.write([names[key] for key in keys], values)
-        results = dict(zip(keys, map(bool, _one_each(worked, keys)), strict=True))
+        results = dict(zip(keys, map(bool, _one_answer_per_key(worked, keys)), strict=True))
         self.names.forget_unlabelled(filter(results.get, keys))
         return results
 
@@ -126,8 +126,8 @@ class SealedTier:
     def new_buffer(size: int) -> memoryview:
         return _pages(size)
 
-    def _has(self, names: list[bytes], only_usable: bool) -> list[bool]:
-        flags = [bool(flag) for flag in _one_each(self.tier.contains(names), names)]
+    def _contains_names(self, names: list[bytes], only_usable: bool) -> list[bool]:
+        flags = [bool(flag) for flag in _one_answer_per_key(self.tier.contains(names), names)]
         if only_usable and (self.encryption or self.max_age_seconds) and any(flags):
             headers = iter(self.read_headers(list(compress(names, flags))))
             return [flag and self._is_usable(next(headers)) for flag in flags]
@@ -149,7 +149,7 @@ class SealedTier:
         if self.encryption:  # the library cannot decrypt in place
             payloads = [[room] for room in self._scratch_for_each("stored", [sum(map(len, c)) for c in chunks])]
         lengths = self.tier.read(names, [[header, *payload] for header, payload in zip(headers, payloads, strict=True)])
-        for at, length in enumerate(_one_each(lengths, names)):
+        for at, length in enumerate(_one_answer_per_key(lengths, names)):
             try:
                 opened = length is not None and self._open(names[at], headers[at], payloads[at], length, chunks[at])
                 results.append(opened or None)
@@ -192,7 +192,7 @@ class SealedTier:
         """Each thread keeps its own, since fresh pages cost as much as encoding does."""
         kept: dict[str, memoryview] = vars(self._local).setdefault("scratch", {})
         if len(kept.get(purpose, b"")) <= size:
-            kept[purpose] = _pages(size + 1, huge=size >= _LEAST_HUGE_BYTES)
+            kept[purpose] = _pages(size + 1, huge=size >= _MIN_HUGE_BYTES)
         return kept[purpose][:size]
 
     def _scratch_for_each(self, purpose: str, sizes: Sequence[int]) -> list[memoryview]:
@@ -217,7 +217,7 @@ def _headers(count: int) -> list[memoryview]:
     return [memory[at : at + HEADER_BYTES] for at in range(0, len(memory), HEADER_BYTES)]
 
 
-def _one_each(answers: Any, keys: Sequence[bytes]) -> list[Any]:
+def _one_answer_per_key(answers: Any, keys: Sequence[bytes]) -> list[Any]:
     if len(listed := list(answers)) != len(keys):
         raise ValueError(f"it gave {len(listed)} answers for {len(keys)} keys")
     return listed

@@ -36,7 +36,7 @@ class Search(ABC):
     ) -> None:
         self.untrimmed_namespaces = {shard.namespace: shard.untrimmed.namespace for shard in shards if shard.untrimmed}
         self.owner, self.terms, self.tenant = owner, terms, tenant
-        self.only_asks = False
+        self.probe_only = False
         """Whether it takes a tier's word that it has a chunk, and reads nothing."""
         self.ticket = ticket
         """Pins what has been found so far."""
@@ -54,7 +54,7 @@ class Search(ABC):
         """Why a tier that had a key did not deliver it."""
         self.unanswered_cause: Cause | None = None
         """Why some tier has not said what it has."""
-        self.most_tokens = 0
+        self.max_tokens = 0
         """What the tiers could add to the hit."""
         self.may_fill_pool = False
         """It was alone when it planned its reads."""
@@ -71,7 +71,7 @@ class Search(ABC):
         return self.deadline - time.monotonic()
 
     @abstractmethod
-    def keys_to_probe(self, index: Index, asked: Container[bytes], most: int, budget: int | None) -> list[bytes]:
+    def keys_to_probe(self, index: Index, asked: Container[bytes], limit: int, budget: int | None) -> list[bytes]:
         """The next keys to ask a tier about, which has been `asked` about some already."""
 
     @abstractmethod
@@ -85,7 +85,7 @@ class Search(ABC):
     def stop_growing(self, index: Index) -> None:  # noqa: B027 (a default)
         """Time is short, so probe only what completes the hit that has been found so far."""
 
-    def give_up(self, tier: object, key: bytes, cause: Cause) -> None:
+    def rule_out(self, tier: object, key: bytes, cause: Cause) -> None:
         """The tier will not deliver the key. Another may."""
         if tier in (tiers := self.tiers_with_key[key]):
             self.failures[key] = cause
@@ -97,7 +97,7 @@ class Search(ABC):
         """Whether a tier has the key, and fetching it would only have been of no use, or too much."""
         return key in self.left_in_tier or (self.is_over and key in self.tiers_with_key)
 
-    def why_not(self, key: bytes) -> Cause | None:
+    def miss_cause(self, key: bytes) -> Cause | None:
         unanswered = self.unanswered_cause or (None if self.is_over or self.has_asked_all else "deadline")
         return "deadline" if key in self.tiers_with_key else self.failures.get(key, unanswered)
 
@@ -109,11 +109,11 @@ class PrefixSearch(Search):
         super().__init__(call.owner, ticket, call.seconds, call.pooled, call.terms, prompt.shards, call.context.tenant)
         self._registered, self._digests, self._shards = prompt.registered, prompt.digests, prompt.shards
         self._start, self._group_starts = call.start, call.group_starts
-        self.most_tokens = len(prompt.digests) * prompt.chunk_tokens - prompt.hit_end(call.start, None, ())
+        self.max_tokens = len(prompt.digests) * prompt.chunk_tokens - prompt.hit_end(call.start, None, ())
 
-    def keys_to_probe(self, index: Index, asked: Container[bytes], most: int, budget: int | None) -> list[bytes]:
+    def keys_to_probe(self, index: Index, asked: Container[bytes], limit: int, budget: int | None) -> list[bytes]:
         """Full attention from the head, up to its first gap. Then windows and states, backwards from there."""
-        known = self._as_it_stands(index, with_tiers=True)
+        known = self._current_prompt(index, with_tiers=True)
         hoped = known.with_all_but(asked)
         end = hoped.hit_end(self._start, None, ())
         if end == known.hit_end(self._start, None, ()):
@@ -121,10 +121,10 @@ class PrefixSearch(Search):
             end = hoped.hit_end(self._start, budget, index.pins) if known.has_trailing_groups else self._start
             if end <= known.hit_end(self._start, budget, index.pins):
                 return []
-        return list(islice((key for key in known.absent_keys(self._start, end) if key not in asked), most))
+        return list(islice((key for key in known.absent_keys(self._start, end) if key not in asked), limit))
 
     def plan(self, index: Index, budget: int, on_their_way: Container[bytes]) -> Plan:
-        prompt = self._as_it_stands(index, with_tiers=False)
+        prompt = self._current_prompt(index, with_tiers=False)
         pooled_end = prompt.hit_end(self._start, None, ())
         if self.tiers_with_key:
             prompt.add_elsewhere(self.tiers_with_key, on_their_way)
@@ -134,17 +134,17 @@ class PrefixSearch(Search):
         )
 
     def best_case(self, index: Index) -> Plan:
-        prompt = self._as_it_stands(index, with_tiers=False)
+        prompt = self._current_prompt(index, with_tiers=False)
         end = len(prompt.digests) * prompt.chunk_tokens
         absent = {key: at for key, at in prompt.needed_chunks(self._start, end).items() if not index.location_of(key)}
         return Plan(absent, end - prompt.hit_end(self._start, None, ()))
 
     def stop_growing(self, index: Index) -> None:
-        found = self._as_it_stands(index, with_tiers=True).chunks_before_gap(self._start)
+        found = self._current_prompt(index, with_tiers=True).chunks_before_gap(self._start)
         if found < len(self._digests):
             self._digests, self.unanswered_cause = self._digests[:found], "deadline"
 
-    def _as_it_stands(self, index: Index, *, with_tiers: bool) -> Prompt:
+    def _current_prompt(self, index: Index, *, with_tiers: bool) -> Prompt:
         prompt = Prompt(self._registered, self._digests, self._shards, self._group_starts)
         without_pauses(prompt.find_in(index, elsewhere=self.left_in_tier, takes_room=False))
         if with_tiers and self.tiers_with_key:
@@ -159,14 +159,14 @@ class KeySearch(Search):
         self, chunks: ShardsByKey, tenant: str, *, fetch: bool, owner: int, ticket: int, seconds: float
     ) -> None:
         super().__init__(owner, ticket, seconds, pooled=True, terms=Terms(), shards=set(chunks.values()), tenant=tenant)
-        self._chunks, self.only_asks = chunks, not fetch
+        self._chunks, self.probe_only = chunks, not fetch
 
-    def keys_to_probe(self, index: Index, asked: Container[bytes], most: int, budget: int | None) -> list[bytes]:
+    def keys_to_probe(self, index: Index, asked: Container[bytes], limit: int, budget: int | None) -> list[bytes]:
         """All at once, since a gap ends nothing here."""
         return [
             key for key in self._chunks if not (key in asked or key in self.tiers_with_key or index.location_of(key))
         ]
 
     def plan(self, index: Index, budget: int, on_their_way: Container[bytes]) -> Plan:
-        wanted = () if self.only_asks else self._chunks.items()
+        wanted = () if self.probe_only else self._chunks.items()
         return Plan({key: shard for key, shard in wanted if key in self.tiers_with_key or index.location_of(key)})

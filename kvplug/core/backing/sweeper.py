@@ -17,10 +17,10 @@ from kvplug.core.tiers import implements
 log = logging.getLogger("kvplug")
 
 _TICK_SECONDS = 0.25
-_SWEEPS_IN_A_LIFETIME, _LEAST_SWEEP_GAP_SECONDS = 4, 1.0
+_SWEEPS_IN_A_LIFETIME, _MIN_SWEEP_GAP_SECONDS = 4, 1.0
 _RETRY_SECONDS = 2.0
 # About two million chunks.
-_MOST_REMEMBERED_BYTES = 128 * 1024**2
+_MAX_REMEMBERED_BYTES = 128 * 1024**2
 
 
 class Sweeper:
@@ -36,7 +36,7 @@ class Sweeper:
         self._sealed, self._on_expired = sealed, on_expired
         self._contained = faults.contained(f"deleting expired chunks of tier {name!r}")
         self._max_age = sealed.max_age_seconds
-        self._gap = max(self._max_age / _SWEEPS_IN_A_LIFETIME, _LEAST_SWEEP_GAP_SECONDS)
+        self._gap = max(self._max_age / _SWEEPS_IN_A_LIFETIME, _MIN_SWEEP_GAP_SECONDS)
         self._slot_seconds = min(max(self._max_age / 1000, _TICK_SECONDS), 600)
         self._names_by_slot: dict[int, bytearray] = {}  # each name follows its length; a list would be twice as large
         self._remembered_bytes = 0
@@ -82,7 +82,7 @@ class Sweeper:
             if self._closed.wait(min(time.monotonic() - rested_at, _TICK_SECONDS)):
                 return
             rested_at = time.monotonic()
-        self._sweep_at = max(began + self._gap, time.monotonic() + _LEAST_SWEEP_GAP_SECONDS)
+        self._sweep_at = max(began + self._gap, time.monotonic() + _MIN_SWEEP_GAP_SECONDS)
 
     def _delete_due(self) -> None:
         while self._added:
@@ -121,7 +121,7 @@ class Sweeper:
         seconds_left = stored_at + self._max_age - now
         if (
             seconds_left <= max(1.5 * self._gap, 2 * _RETRY_SECONDS) or not self._can_list
-        ) and self._remembered_bytes < _MOST_REMEMBERED_BYTES:
+        ) and self._remembered_bytes < _MAX_REMEMBERED_BYTES:
             slot = int((now + max(seconds_left, 0)) // self._slot_seconds) + 1
             self._names_by_slot.setdefault(slot, bytearray()).extend(bytes([len(name)]) + name)
             self._remembered_bytes += 1 + len(name)

@@ -55,7 +55,7 @@ class TierSet:
     def _use(self, tiers: Mapping[str, SealedTier], limits: BackingLimits) -> None:
         known, writers = {tier.name: tier for tier in self.writers}, {}
         for name, sealed in tiers.items():
-            if (old := known.get(name)) and old.made_for == (sealed, limits, sealed.max_age_seconds):
+            if (old := known.get(name)) and old.settings == (sealed, limits, sealed.max_age_seconds):
                 writers[old] = self.writers[old]
                 continue
             tier = TierState(name, sealed, limits, self._pool, self._recorder)

@@ -32,37 +32,37 @@ T = TypeVar("T")
 
 # Of the pool, what a tier's reads, and again its writes, may tie up.
 _IN_FLIGHT_SHARE = 0.25
-_MOST_BATCH_BYTES = 16 * 1024**2
-MOST_BATCH_CHUNKS = 1024
+_MAX_BATCH_BYTES = 16 * 1024**2
+MAX_BATCH_CHUNKS = 1024
 """The pool's lock is taken once for each batch."""
-_MOST_DISTRUSTED = 2**13
+_MAX_DISTRUSTED = 2**13
 # A tier that is throttled says of some keys that they are absent, and has them all the same.
 _DISTRUST_VANISHED_SECONDS = 10.0
 _WAIT_FOR_TOUCH_SECONDS = 0.05
-_MOST_WAITING_CHORES = 1024
+_MAX_WAITING_BACKGROUND_CALLS = 1024
 # Clearing may have to list everything.
-_CLEAR_PATIENCE = 12
+_JOB_STEP_TIMEOUT_FACTOR = 12
 
 
 class TierState:
     def __init__(self, name: str, sealed: SealedTier, limits: BackingLimits, pool: Pool, recorder: Recorder) -> None:
         self.name, self.sealed, self.plugin, self.faults = name, sealed, sealed.tier, pool.faults
         self._pool, self._recorder = pool, recorder
-        self.made_for = (sealed, limits, sealed.max_age_seconds)
+        self.settings = (sealed, limits, sealed.max_age_seconds)
         self.is_read_by_workers = isinstance(self.plugin, WorkerReadTier)
         self.wants_touches = type(self.plugin).touch is not BackingTier.touch
         self.io_path = "no worker has used it yet" if self.is_read_by_workers else ""
-        self.most_pinned_bytes = int(pool.index.tier.capacity * _IN_FLIGHT_SHARE)
-        self.batch_bytes = min(_MOST_BATCH_BYTES, self.most_pinned_bytes // limits.threads)
+        self.max_pinned_bytes = int(pool.index.tier.capacity * _IN_FLIGHT_SHARE)
+        self.batch_bytes = min(_MAX_BATCH_BYTES, self.max_pinned_bytes // limits.threads)
 
-        def caller(what: str, threads: int = limits.threads, most: float = math.inf) -> TierCaller:
-            return TierCaller(f"{what} tier {name!r}", threads, limits.call_seconds, pool.faults, most)
+        def caller(what: str, threads: int = limits.threads, limit: float = math.inf) -> TierCaller:
+            return TierCaller(f"{what} tier {name!r}", threads, limits.call_seconds, pool.faults, limit)
 
-        self.probes, self.reads = caller("probing"), caller("reading", most=self.most_pinned_bytes)
+        self.probes, self.reads = caller("probing"), caller("reading", limit=self.max_pinned_bytes)
         """The size of a probe is in keys, and that of a read in bytes."""
         self.writes = caller("writing")
-        self._chores, self._polls = caller("tending", threads=1), caller("polling", threads=1)
-        self._patience = _CLEAR_PATIENCE * limits.call_seconds
+        self._background, self._polls = caller("tending", threads=1), caller("polling", threads=1)
+        self._max_wait = _JOB_STEP_TIMEOUT_FACTOR * limits.call_seconds
         self.clearing = 0
         """While this is not 0, no read or write begins."""
         self.counts: Counter[str] = Counter()
@@ -70,20 +70,20 @@ class TierState:
         """Keys that it promised and did not deliver. They are not promised again for a while, or if they were
         damaged, until they have been rewritten."""
         self._usage = Usage()
-        self._waiting_chores = self._swept_chunks = 0
+        self._waiting_background_calls = self._swept_chunks = 0
         self._touched = threading.Event()  # set once the latest touch has ended
         self._touched.set()
         self._sweeper = Sweeper(name, sealed, pool.faults, self._record_expired) if sealed.max_age_seconds else None
 
     def is_down_for_lookups(self) -> bool:
         """Whether probes or reads are failing. Asking also starts a trial in the background, if one is due."""
-        self.probes.try_again()
-        self.reads.try_again()
+        self.probes.start_trial_if_due()
+        self.reads.start_trial_if_due()
         return self.probes.is_down or self.reads.is_down
 
     def probe_call(self, keys: Sequence[bytes], search: Search) -> TierCall[list[bool]]:
         # Otherwise the read that follows finds out whether a chunk can be used.
-        is_promised = search.only_asks or (self.is_read_by_workers and not search.pooled)
+        is_promised = search.probe_only or (self.is_read_by_workers and not search.pooled)
         ask = partial(self.sealed.contains, tenant=search.tenant, only_usable=is_promised)
         return TierCall(
             lambda: untrimmed.contains(ask, keys, search.untrimmed_namespaces),
@@ -151,7 +151,7 @@ class TierState:
         if gone := vanished + expired:
             asyncio.get_running_loop().call_later(_DISTRUST_VANISHED_SECONDS, self._trust_again, gone)
         self.distrusted.update(dict.fromkeys(damaged, "damaged"))
-        while len(self.distrusted) > _MOST_DISTRUSTED:
+        while len(self.distrusted) > _MAX_DISTRUSTED:
             self.distrusted.popitem(last=False)
         self._record_removed(gone + damaged)
 
@@ -168,7 +168,9 @@ class TierState:
     def delete(self, keys: list[bytes], tenant: str) -> None:
         """So that other servers of a shared store do not stumble over them too."""
         names = self.sealed.names.as_last_found
-        self._chore(lambda: self.plugin.delete(names([key for key in keys if key in self.distrusted], tenant)))
+        self._call_in_background(
+            lambda: self.plugin.delete(names([key for key in keys if key in self.distrusted], tenant))
+        )
 
     def sweep(self, expired: list[bytes], tenant: str) -> None:
         """The sweeper looks again before it deletes them, since a store may be about to replace them."""
@@ -184,7 +186,7 @@ class TierState:
 
         if self.wants_touches:
             touched = self._touched = threading.Event()
-            self._chore(touch)
+            self._call_in_background(touch)
 
     def poll(self) -> None:
         def ask() -> list[bytes]:
@@ -211,12 +213,12 @@ class TierState:
                 self._recorder.cleared(self.name, prefix)
         return result
 
-    async def run_job(self, what: str, job: Callable[[inventory.Watcher], T]) -> T:
+    async def run_job(self, what: str, job: Callable[[inventory.JobProgress], T]) -> T:
         """For one of the `inventory`. Raises UnavailableError if it fails or stops getting on."""
         return await run_long_job(
             f"{what} tier {self.name!r}",
-            lambda progress: job(inventory.Watcher(progress, self._record_removed)),
-            self._patience,
+            lambda progress: job(inventory.JobProgress(progress, self._record_removed)),
+            self._max_wait,
             self.faults,
         )
 
@@ -246,12 +248,14 @@ class TierState:
     async def retire(self) -> None:
         """Begins no more reads or writes, and closes once its calls have ended or are overdue."""
         self.clearing += 1
-        while not all(caller.is_idle for caller in (self.probes, self.reads, self.writes, self._chores, self._polls)):
+        while not all(
+            caller.is_idle for caller in (self.probes, self.reads, self.writes, self._background, self._polls)
+        ):
             await asyncio.sleep(_WAIT_FOR_TOUCH_SECONDS)
         self.close()
 
     def close(self) -> None:
-        for caller in (self.probes, self.reads, self.writes, self._chores, self._polls):
+        for caller in (self.probes, self.reads, self.writes, self._background, self._polls):
             caller.close()
         if self._sweeper:
             self._sweeper.close()
@@ -276,15 +280,15 @@ class TierState:
             if self.distrusted.get(key) in ("evicted", "expired"):
                 del self.distrusted[key]
 
-    def _chore(self, action: Callable[[], None]) -> None:
+    def _call_in_background(self, action: Callable[[], None]) -> None:
         """Best effort: nobody waits for it."""
 
         def done(_: "asyncio.Future[bool | None]") -> None:
-            self._waiting_chores -= 1
+            self._waiting_background_calls -= 1
 
-        if self._waiting_chores < _MOST_WAITING_CHORES:
-            self._waiting_chores += 1
-            self._chores.call(lambda: _plain_call(action)).add_done_callback(done)
+        if self._waiting_background_calls < _MAX_WAITING_BACKGROUND_CALLS:
+            self._waiting_background_calls += 1
+            self._background.call(lambda: _plain_call(action)).add_done_callback(done)
 
 
 def _plain_call(action: Callable[[], None]) -> TierCall[bool]:

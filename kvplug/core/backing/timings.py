@@ -25,15 +25,17 @@ class Timings:
         recent.append((now, seconds, size))
         self._typical[size.bit_length()] = median_low(sample[1:] for sample in recent)
         # A size that seems slow is not tried again, so this call must be able to show that the tier has recovered.
-        for alike, (its_seconds, its_size) in list(self._typical.items()):
-            is_stale = self._recent[alike][-1][0] < now - _FRESH_SECONDS
+        for bucket, (its_seconds, its_size) in list(self._typical.items()):
+            is_stale = self._recent[bucket][-1][0] < now - _FRESH_SECONDS
             if is_stale and its_seconds > 2 * seconds * max(its_size / max(size, 1), 1):
-                del self._typical[alike], self._recent[alike]
+                del self._typical[bucket], self._recent[bucket]
 
     def expected_seconds(self, size: int) -> float:
         """0 if no call has been measured."""
         if not self._typical:
             return 0
-        alike = size.bit_length()
-        seconds, its_size = self._typical.get(alike) or self._typical[min(self._typical, key=lambda k: abs(k - alike))]
+        bucket = size.bit_length()
+        seconds, its_size = (
+            self._typical.get(bucket) or self._typical[min(self._typical, key=lambda k: abs(k - bucket))]
+        )
         return seconds if size >= its_size else seconds * size / its_size

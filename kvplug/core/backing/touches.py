@@ -9,8 +9,8 @@ from kvplug.core.pool.tickets import PendingStore
 from kvplug.core.registry import Shard
 
 # A prompt with more keys is touched whole once this long after a save, however many saves follow meanwhile.
-_MOST_KEYS_AT_ONCE, _DELAY_SECONDS = 1024, 10.0
-_MOST_WAITING = 4096
+_MAX_KEYS_AT_ONCE, _DELAY_SECONDS = 1024, 10.0
+_MAX_WAITING = 4096
 
 
 @dataclass
@@ -31,7 +31,7 @@ class PromptTouches:
         index, span, shards = self._index, store.span, store.registered.deployment.shards
         if not (span.digests and shards):
             return []
-        if (span.first + len(span.digests)) * len(shards) <= _MOST_KEYS_AT_ONCE:
+        if (span.first + len(span.digests)) * len(shards) <= _MAX_KEYS_AT_ONCE:
             return index.cached_keys(shards, [*index.prompt_up_to(shards, store.previous), *span.digests])
         name = shards[0].namespace
         # The other ranks commit the same span.
@@ -48,7 +48,7 @@ class PromptTouches:
 
     def take_due(self, *, all_of_them: bool) -> list[_SavedPrompt]:
         """The caller holds the pool's lock."""
-        now, is_urgent = time.monotonic(), all_of_them or len(self._waiting) > _MOST_WAITING
+        now, is_urgent = time.monotonic(), all_of_them or len(self._waiting) > _MAX_WAITING
         due = [name for name, prompt in self._waiting.items() if is_urgent or prompt.due_at <= now]
         return [self._waiting.pop(name) for name in due]
 

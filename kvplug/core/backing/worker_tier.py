@@ -40,9 +40,9 @@ class WorkerTier:
         tier = self.tier
         tier.io_path = report.io_path
         if report.hung:
-            tier.reads.trip()
+            tier.reads.mark_hung()
         elif report.read or report.written:
-            tier.reads.heal()
+            tier.reads.mark_healthy()
         tier.record_write(report.written, report.dropped)
         tier.record_read(report.read, report.vanished, report.damaged, report.expired)
         tier.record_transfer("read" if report.read else "write", report.moved_bytes, report.seconds)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from kvplug.core.backing.backlog import RANK_WAIT_SECONDS, Backlog, Row
 from kvplug.core.backing.caller import TierCall
-from kvplug.core.backing.tier_state import MOST_BATCH_CHUNKS, TierState
+from kvplug.core.backing.tier_state import MAX_BATCH_CHUNKS, TierState
 from kvplug.core.pool.pool import Pool
 from kvplug.core.pool.tickets import PendingStore
 from kvplug.core.prompt import ShardsByKey
@@ -61,8 +61,8 @@ class Writer:
         if not backlog.first():
             backlog.stop_gathering(RANK_WAIT_SECONDS)
         # One call is enough to find out whether a failing tier is back.
-        most = 1 if tier.writes.breaker.is_open else self._threads
-        while len(self._under_way) < most and not (tier.clearing or tier.writes.is_down) and self._write_some():
+        limit = 1 if tier.writes.breaker.is_open else self._threads
+        while len(self._under_way) < limit and not (tier.clearing or tier.writes.is_down) and self._write_some():
             pass
         self._progress.set()
         pause = tier.writes.breaker.pause_left if backlog.first() else RANK_WAIT_SECONDS / 4 * backlog.is_gathering
@@ -137,7 +137,7 @@ class Writer:
     ) -> list[_Batch]:
         batches, size = list[_Batch](), 0
         for key, (shard, location) in chunks.items():
-            if not batches or size >= self._tier.batch_bytes or len(batches[-1].chunks) >= MOST_BATCH_CHUNKS:
+            if not batches or size >= self._tier.batch_bytes or len(batches[-1].chunks) >= MAX_BATCH_CHUNKS:
                 batches.append(_Batch({}, {}, {}, rows[key].place if rows else self.backlog.next_place()))
                 size = 0
             batches[-1].chunks[key], batches[-1].locations[key] = shard, location
@@ -157,11 +157,11 @@ class Writer:
             if not backlog.is_usable(row):
                 backlog.drop(backlog.take_first(), len(row.shards))
                 continue
-            is_enough = size >= tier.batch_bytes or keys >= MOST_BATCH_CHUNKS
+            is_enough = size >= tier.batch_bytes or keys >= MAX_BATCH_CHUNKS
             if is_enough and (row.previous != rows[-1].digest or _can_end_a_hit(rows)):
                 break
             size, keys = size + sum(shard.size for shard in row.shards), keys + len(row.shards)
-            if (rows or self._pinned_bytes) and self._pinned_bytes + size > tier.most_pinned_bytes:
+            if (rows or self._pinned_bytes) and self._pinned_bytes + size > tier.max_pinned_bytes:
                 break
             rows.append(backlog.take_first())
         return rows

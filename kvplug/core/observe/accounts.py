@@ -14,8 +14,8 @@ from kvplug.core.prompt import Prompt
 from kvplug.core.status import Cause, Counters
 from kvplug.core.steps import Steps, slices
 
-_MOST_UNCOUNTED = 2**14
-_LEAST_LOSSES, _MOST_LOSSES, _LOSSES_FOR_EACH_CACHED = 2**12, 2**17, 4
+_MAX_UNCOUNTED = 2**14
+_MIN_LOSSES, _MAX_LOSSES, _LOSSES_PER_CACHED_CHUNK = 2**12, 2**17, 4
 
 RequestKey: TypeAlias = tuple[int, int]
 """An owner, and its number for a request."""
@@ -81,7 +81,7 @@ class Accounts:
             self._add(event)
             return
         self.uncounted[record.request] = event, None if record.was_put_off else record.end
-        if len(self.uncounted) > _MOST_UNCOUNTED:
+        if len(self.uncounted) > _MAX_UNCOUNTED:
             self.count_request(next(iter(self.uncounted)))
 
     def count_request(self, request: RequestKey, tail_tokens: int = 0, end: int | None = None) -> None:
@@ -93,8 +93,8 @@ class Accounts:
 
     def remember_losses(self, keys: Sequence[bytes], cause: Cause, pooled_chunks: int) -> None:
         self._losses.update(dict.fromkeys(keys, cause))
-        most = min(max(_LEAST_LOSSES, _LOSSES_FOR_EACH_CACHED * pooled_chunks), _MOST_LOSSES)
-        while len(self._losses) > most:
+        limit = min(max(_MIN_LOSSES, _LOSSES_PER_CACHED_CHUNK * pooled_chunks), _MAX_LOSSES)
+        while len(self._losses) > limit:
             self._losses.popitem(last=False)
 
     def forget_losses(self, keys: Sequence[bytes]) -> None:
@@ -149,7 +149,7 @@ class Accounts:
             keys = [shard.namespace + digest for shard, at in zip(record.prompt.shards, found, strict=True) if not at]
             keys = [key for key in keys if not search.was_not_fetched(key)] if search else keys
             for key in keys:
-                if cause := (search and search.why_not(key)) or self._losses.get(key):
+                if cause := (search and search.miss_cause(key)) or self._losses.get(key):
                     return cause
             absent = len(keys)
         return None if not absent else "rank_missing" if absent < len(found) else "not_seen"

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from kvplug.core.events import Change, Changes, ChunkNote, ChunksCleared, ChunksStored
 from kvplug.core.observe.notes import Notes
 
-_MOST_UNTAKEN_KEYS = 2**17
+_MAX_UNTAKEN_KEYS = 2**17
 # An answer ends with the event that takes it past this many notes.
-_NOTES_IN_AN_ANSWER = 256
+_NOTES_PER_ANSWER = 256
 
 
 @dataclass
@@ -48,8 +48,8 @@ class Journal:
     def add_hit(self, owner: int | None, keys_by_tier: Mapping[str, list[bytes]]) -> None:
         """A hit may be on chunks that were stored before anyone knew their prompt. With no owner, all are told."""
         for tier, keys in keys_by_tier.items():
-            news = self._notes.found_in(tier, keys)
-            self._tell_all(ChunksStored(tier, keys if owner is None else news))
+            newly_found = self._notes.found_in(tier, keys)
+            self._tell_all(ChunksStored(tier, keys if owner is None else newly_found))
             if owner in self._followers:  # until it has been told too much
                 self._tell(owner, ChunksStored(tier, keys))
 
@@ -64,13 +64,13 @@ class Journal:
             self._followers[owner] = _Follower(own := tuple(namespaces), self._notes.keys_in(own))
             return Changes([], self._pool, is_whole=False)
         changes = Changes([], self._pool, is_whole=True)
-        while follower.events and len(changes.notes) < _NOTES_IN_AN_ANSWER:
+        while follower.events and len(changes.notes) < _NOTES_PER_ANSWER:
             changes.events.append(event := follower.events.popleft())
             follower.keys -= 1 if isinstance(event, ChunksCleared) else len(event.keys)
             if isinstance(event, ChunksStored) and self._notes.by_key:
                 changes.notes.extend(self._unknown_notes(follower, event.keys))
         # The backlog says where chunks are now, so no older event may come after it.
-        for _ in range(0 if follower.events else min(len(follower.backlog), _NOTES_IN_AN_ANSWER)):
+        for _ in range(0 if follower.events else min(len(follower.backlog), _NOTES_PER_ANSWER)):
             if note := self._notes.by_key.get(key := follower.backlog.pop()):
                 changes.events.extend(ChunksStored(tier, [key]) for tier in note.tiers)
                 changes.earlier_notes.extend(self._unknown_notes(follower, [key]))
@@ -79,9 +79,9 @@ class Journal:
     def forget(self, owner: int) -> None:
         self._followers.pop(owner, None)
 
-    def forget_notes(self, prefix: bytes = b"", left_before: float = math.inf) -> None:
+    def forget_notes(self, prefix: bytes = b"", added_before: float = math.inf) -> None:
         """Notes may hold a prompt's tokens, so none may outlive an erasure or `max_age_seconds`."""
-        self._notes.forget(prefix, left_before)
+        self._notes.forget(prefix, added_before)
 
     def _unknown_notes(self, follower: _Follower, keys: Sequence[bytes]) -> list[ChunkNote]:
         found, present = [], {other.number for other in self._followers.values()}
@@ -105,5 +105,5 @@ class Journal:
         if count:
             follower.events.append(change)
             follower.keys += count
-        if follower.keys > _MOST_UNTAKEN_KEYS:
+        if follower.keys > _MAX_UNTAKEN_KEYS:
             self.forget(owner)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from kvplug.core.events import Event, Observer
 from kvplug.core.faults import Faults
 
-_MOST_WAITING = 10_000
+_MAX_WAITING = 10_000
 _IDLE_SECONDS = 1.0
 _GATHER_SECONDS = 0.02  # a thread that woke for each event would compete with each request
 _FLUSH_SECONDS = 2.0  # an observer may hang
@@ -30,7 +30,7 @@ class EventDelivery:
         if not self._observers:
             return
         with self._changed:
-            if len(self._waiting) >= _MOST_WAITING:
+            if len(self._waiting) >= _MAX_WAITING:
                 self.dropped += 1
                 return
             self._waiting.append(event)

@@ -15,7 +15,7 @@ from kvplug.core.registry import Registry
 from kvplug.core.status import ModelStatus
 from kvplug.core.steps import Steps
 
-_MOST_PATH_PARTS = 16
+_MAX_PATH_PARTS = 16
 _FINGERPRINT = re.compile(r"((content-)?[0-9a-f]{32}\+?)+")
 
 
@@ -57,7 +57,7 @@ class _Variants:
 
     def __init__(self) -> None:
         self._by_name: dict[Hashable, dict[Hashable, dict[str, Registration]]] = defaultdict(dict)
-        self._by_likeness: dict[Hashable, dict[str, str]] = defaultdict(dict)  # two names at most, with revisions
+        self._by_similarity: dict[Hashable, dict[str, str]] = defaultdict(dict)  # two names at most, with revisions
 
     def add(self, registration: Registration) -> None:
         name, groups, rank = registration.identity.name, registration.groups, registration.rank
@@ -67,14 +67,14 @@ class _Variants:
             # Two, so that one of them is another engine's.
             if len(instances) < 2:
                 instances[registration.instance] = registration
-        for likeness in _likenesses(registration):
-            if len(self._by_likeness[likeness]) < 2:
-                self._by_likeness[likeness][name] = registration.identity.revision
+        for similarity in _similarity_keys(registration):
+            if len(self._by_similarity[similarity]) < 2:
+                self._by_similarity[similarity][name] = registration.identity.revision
 
     def other_name(self, here: Registration) -> str:
         """Empty unless an engine seems to have the same weights under another path."""
-        for likeness in _likenesses(here):
-            for name, revision in self._by_likeness[likeness].items():
+        for similarity in _similarity_keys(here):
+            for name, revision in self._by_similarity[similarity].items():
                 if name != here.identity.name:
                     more = "" if revision == here.identity.revision else ' and fingerprint = "content"'
                     if more and _are_by_content(revision, here.identity.revision):
@@ -95,14 +95,14 @@ class _Variants:
             yield from (other for name, other in instances.items() if not (here.instance and name == here.instance))
 
 
-def _likenesses(registration: Registration) -> list[Hashable]:
+def _similarity_keys(registration: Registration) -> list[Hashable]:
     """Engines with one of these in common seem to serve one model."""
     identity = registration.identity
     if not identity.engine:
         return []
-    likenesses: list[Hashable] = []
+    similarity_keys: list[Hashable] = []
     if _FINGERPRINT.fullmatch(identity.revision):
-        likenesses.append((identity.engine, identity.revision))
+        similarity_keys.append((identity.engine, identity.revision))
     # Or they differ in no setting but the path. A path with no slash is known by standing in the settings.
     has_slash = "/" in identity.name
     path = identity.name if has_slash else json.dumps(identity.name)
@@ -110,8 +110,8 @@ def _likenesses(registration: Registration) -> list[Hashable]:
         settings = identity.settings.replace(path, "" if has_slash else '""')
         shape = identity.engine, settings, registration.rank.sizes, tuple(registration.groups.items())
         is_folder = identity.name.startswith(("/", ".")) or not has_slash
-        likenesses += [(shape, identity.revision), *[(shape, None)] * is_folder]
-    return likenesses
+        similarity_keys += [(shape, identity.revision), *[(shape, None)] * is_folder]
+    return similarity_keys
 
 
 def _are_by_content(*revisions: str) -> bool:
@@ -161,7 +161,7 @@ def _parsed(registration: Registration) -> object:
 def _path(path: str, here: object, there: object, depth: int = 0) -> str:
     if isinstance(here, list) and isinstance(there, list):
         here, there = dict(enumerate(here)), dict(enumerate(there))
-    if isinstance(here, dict) and isinstance(there, dict) and depth < _MOST_PATH_PARTS:
+    if isinstance(here, dict) and isinstance(there, dict) and depth < _MAX_PATH_PARTS:
         with suppress(RecursionError):
             for key in {**here, **there}:
                 if here.get(key, ...) != there.get(key, ...):

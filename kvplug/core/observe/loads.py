@@ -10,7 +10,7 @@ from kvplug.core.registry import Shard
 from kvplug.core.status import Counters, ModelLoads
 from kvplug.core.steps import Steps, slices
 
-_MOST_MODELS = 256
+_MAX_MODELS = 256
 
 
 class Loads:
@@ -25,7 +25,7 @@ class Loads:
         names = (registration.identity.name, registration.served_name)
         known = self._by_names.pop(names, None) or ModelLoads(name=names[0], served_name=names[1])
         self._by_names[names] = _with_load(known, tokens_by_tier, seconds)
-        if len(self._by_names) > _MOST_MODELS:
+        if len(self._by_names) > _MAX_MODELS:
             del self._by_names[next(iter(self._by_names))]
         self._all = _with_load(self._all, tokens_by_tier, seconds)
         if seconds is None:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from kvplug.core.events import Change, ChunkNote, ChunksCleared, ChunksStored
 
-_MOST_BYTES = 2**27
-_BYTES_OF_AN_ENTRY = 400
+_MAX_BYTES = 2**27
+_BYTES_PER_ENTRY = 400
 
 
 @dataclass(slots=True)
@@ -23,7 +23,7 @@ class Note:
     """Those that the chunk is known to be in."""
     known_to: tuple[int, ...]
     """The followers that have it."""
-    left_at: float
+    added_at: float
 
 
 class Notes:
@@ -36,8 +36,8 @@ class Notes:
     def add(self, note: ChunkNote, known_to: tuple[int, ...]) -> None:
         tiers = self._remove(note.key).tiers if note.key in self.by_key else ()
         self.by_key[note.key] = Note(note.data, note.position, tiers, known_to, time.monotonic())
-        self._bytes += len(note.data) + _BYTES_OF_AN_ENTRY
-        while self._bytes > _MOST_BYTES:
+        self._bytes += len(note.data) + _BYTES_PER_ENTRY
+        while self._bytes > _MAX_BYTES:
             self._remove(next(iter(self.by_key)))
 
     def follow(self, change: Change) -> None:
@@ -54,20 +54,22 @@ class Notes:
                 if not note.tiers:
                     self._remove(key)
 
-    def forget(self, prefix: bytes, left_before: float) -> None:
-        for key in [key for key, note in self.by_key.items() if note.left_at < left_before and key.startswith(prefix)]:
+    def forget(self, prefix: bytes, added_before: float) -> None:
+        for key in [
+            key for key, note in self.by_key.items() if note.added_at < added_before and key.startswith(prefix)
+        ]:
             self._remove(key)
 
     def found_in(self, tier: str, keys: Iterable[bytes]) -> list[bytes]:
         """Gives the keys of the notes to which that is news."""
-        news = []
+        newly_found = []
         for key in keys:
             if note := self.by_key.get(key):
                 self.by_key.move_to_end(key)
                 if tier not in note.tiers:
                     note.tiers += (tier,)
-                    news.append(key)
-        return news
+                    newly_found.append(key)
+        return newly_found
 
     def keys_in(self, namespaces: tuple[bytes, ...]) -> list[bytes]:
         """Prompts' last chunks come first, so that popping gives each chunk after the one before it."""
@@ -76,5 +78,5 @@ class Notes:
 
     def _remove(self, key: bytes) -> Note:
         note = self.by_key.pop(key)
-        self._bytes -= len(note.data) + _BYTES_OF_AN_ENTRY
+        self._bytes -= len(note.data) + _BYTES_PER_ENTRY
         return note

@@ -25,12 +25,12 @@ class Ages:
         if (keys := self._keys_by_time.get(stored_at)) and keys.pop(location, None) and not keys:
             del self._keys_by_time[stored_at]
 
-    def take_expired(self, most: int) -> list[tuple[Location, bytes]]:
+    def take_expired(self, limit: int) -> list[tuple[Location, bytes]]:
         """With their keys."""
         taken: list[tuple[Location, bytes]] = []
-        while self._times and len(taken) < most and has_expired(self._times[0], self.max_age_seconds):
+        while self._times and len(taken) < limit and has_expired(self._times[0], self.max_age_seconds):
             keys = self._keys_by_time.get(self._times[0], {})
-            taken += (keys.popitem() for _ in range(min(len(keys), most - len(taken))))
+            taken += (keys.popitem() for _ in range(min(len(keys), limit - len(taken))))
             if not keys:
                 self._keys_by_time.pop(heapq.heappop(self._times), None)
         return taken

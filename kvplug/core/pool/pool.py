@@ -55,11 +55,11 @@ class Pool:
         """How many bytes one prompt of this tenant can be given."""
         if (shares := self.index.shares) is None:
             return self.unpinned_bytes
-        return max(min(self.unpinned_bytes, self.most_bytes_of(tenant) - shares.pinned_bytes[tenant]), 0)
+        return max(min(self.unpinned_bytes, self.max_bytes_of(tenant) - shares.pinned_bytes[tenant]), 0)
 
-    def most_bytes_of(self, tenant: str) -> int:
+    def max_bytes_of(self, tenant: str) -> int:
         index = self.index
-        return index.shares.most_bytes(tenant, index.used_bytes) if index.shares else index.tier.capacity
+        return index.shares.max_bytes(tenant, index.used_bytes) if index.shares else index.tier.capacity
 
     def hit_budget(self, owner: int, ticket: int | None = None, promised: Mapping[int, int] = _NONE) -> int | None:
         """How many more bytes the hit of this ticket, or a new one, may pin. None if nobody else has or wants room.

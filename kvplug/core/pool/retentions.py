@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeAlias
 from kvplug.core.tiers import Location
 
 # Many retentions can name the same chunks, so the book's own size needs a limit. An entry takes 8 bytes.
-_MOST_ENTRIES, _MOST_ENTRIES_OF_A_TENANT = 2**23, 2**21
-_ENTRIES_FOR_A_RETENTION = 64
+_MAX_ENTRIES, _MAX_ENTRIES_PER_TENANT = 2**23, 2**21
+_ENTRIES_PER_RETENTION = 64
 
 RetentionName: TypeAlias = tuple[int, str, str]
 """Its owner, its tenant, and the name that the owner gave it."""
@@ -52,7 +52,7 @@ class Retentions:
         self._promised: Counter[str] = Counter()  # by tenant, the bytes that paused calls are about to retain
 
     def is_full_for(self, tenant: str) -> bool:
-        return self._entries >= _MOST_ENTRIES or self._tenant_entries[tenant] >= _MOST_ENTRIES_OF_A_TENANT
+        return self._entries >= _MAX_ENTRIES or self._tenant_entries[tenant] >= _MAX_ENTRIES_PER_TENANT
 
     def room_for(self, tenant: str, limit: int, tenant_limit: int) -> int:
         """How many more bytes a tenant may retain, given the limit for all tenants and the limit for each."""
@@ -72,7 +72,7 @@ class Retentions:
         """Creates a retention, or prolongs the one with this name. It is never shortened."""
         tenant = name[1]
         if name not in self.open:
-            self._count(tenant, entries=_ENTRIES_FOR_A_RETENTION)
+            self._count(tenant, entries=_ENTRIES_PER_RETENTION)
         retention = self.open.setdefault(name, _Retention())
         before, retention.chunks = len(retention.chunks), [chunk for chunk in retention.chunks if chunk.is_retained]
         self._count(tenant, entries=len(retention.chunks) - before)
@@ -100,7 +100,7 @@ class Retentions:
         """Gives the chunks that nothing retains any more, by their size."""
         ended: dict[int, list[Location]] = {}
         if retention := self.open.pop(name, None):
-            self._count(name[1], entries=-len(retention.chunks) - _ENTRIES_FOR_A_RETENTION)
+            self._count(name[1], entries=-len(retention.chunks) - _ENTRIES_PER_RETENTION)
             for chunk in retention.chunks:
                 chunk.retentions -= 1
                 if chunk.is_retained and not chunk.retentions:

@@ -7,7 +7,7 @@ from kvplug.core.pool.origins import Origins
 from kvplug.core.tiers import Location
 
 # Going through all of the policy's order would cost each store as much as the other tenants have chunks.
-_MOST_PASSED_OVER = 64
+_MAX_PASSED_OVER = 64
 _NONE: OrderedDict[Location, bytes] = OrderedDict()
 
 
@@ -46,7 +46,7 @@ class Shares:
     def room_in_share(self, tenant: str) -> int:
         return self.share_bytes - self._origins.tenant_bytes.get(tenant, 0)
 
-    def most_bytes(self, tenant: str, used_bytes: int) -> int:
+    def max_bytes(self, tenant: str, used_bytes: int) -> int:
         """What a tenant can come to hold: its share, or all that the others do not hold within theirs."""
         others = used_bytes - self._origins.tenant_bytes.get(tenant, 0)
         within_shares = others + sum(map(self.room_in_share, self._over_share - {tenant}))
@@ -70,7 +70,7 @@ class Shares:
         for key in policy_order:
             if (location := locate(key)) and excess.get(self._origins.tenant_at(location), 0) > 0:
                 yield key
-            elif (passed_over := passed_over + 1) >= _MOST_PASSED_OVER:
+            elif (passed_over := passed_over + 1) >= _MAX_PASSED_OVER:
                 break
         for tenant in sorted(excess, key=excess.__getitem__, reverse=True):
             for key in self._oldest_first.get(tenant, _NONE).values():

@@ -24,7 +24,7 @@ class Victims:
     """
 
     def __init__(
-        self, families: Mapping[bytes, Family], pinned: Container[Location], kept: set[Chunk], most_deferred: float
+        self, families: Mapping[bytes, Family], pinned: Container[Location], kept: set[Chunk], max_deferred: float
     ) -> None:
         """`kept` are chunks of the prompt that is being stored. Neither they nor those before them are chosen."""
         self.newly_deferred: dict[Chunk, None] = {}
@@ -32,7 +32,7 @@ class Victims:
         self.in_use: list[Victim] = []
         """What was named while it was pinned."""
         self._families, self._pinned, self._kept = families, pinned, kept
-        self._seen, self._most_deferred = set(kept), most_deferred
+        self._seen, self._max_deferred = set(kept), max_deferred
         self.has_stopped_early = False
         self._chosen_children: Counter[Chunk] = Counter()
 
@@ -57,7 +57,7 @@ class Victims:
 
     def _in_order(self, chunks: Iterable[Chunk]) -> Iterator[Victim]:
         for chunk in chunks:
-            if self._most_deferred <= 0:
+            if self._max_deferred <= 0:
                 self.has_stopped_early = True
                 return
             if chunk not in self._seen and chunk not in self.newly_deferred:
@@ -82,7 +82,7 @@ class Victims:
             ) in self._seen:
                 return
             digest = parent
-        self._most_deferred -= digest not in family.deferred and (family, digest) not in self.newly_deferred
+        self._max_deferred -= digest not in family.deferred and (family, digest) not in self.newly_deferred
         self.newly_deferred[family, digest] = None
 
     def _unpinned(self, family: Family, digest: bytes) -> Iterator[Victim]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from kvplug.core.size_limit.listed import ListedValue
 
-_MOST_UNWRITTEN = 2**17
+_MAX_UNWRITTEN = 2**17
 _SPARE_HEAP_ENTRIES = 1024
 
 
@@ -31,7 +31,7 @@ class Ledger:
             else:
                 self._unwritten[key] = self._latest_ns
                 self._unwritten.move_to_end(key)
-        while len(self._unwritten) > _MOST_UNWRITTEN:
+        while len(self._unwritten) > _MAX_UNWRITTEN:
             self._unwritten.popitem(last=False)
 
     def take_write_times(self, head_first: Sequence[bytes]) -> list[int]:

@@ -10,8 +10,8 @@ from kvplug.core.size_limit.listed import ListedTier, ListedValue
 from kvplug.core.sizes import format_size
 from kvplug.core.tiers import BackingTier, Buffers, Usage
 
-_LEAST_BYTES = 64 * 1024
-_MOST_UNREPORTED_EVICTIONS = 2**17
+_MIN_BYTES = 64 * 1024
+_MAX_UNREPORTED_EVICTIONS = 2**17
 
 
 class SizeLimit(BackingTier):
@@ -23,12 +23,12 @@ class SizeLimit(BackingTier):
     """
 
     def __init__(self, tier: ListedTier, size: int) -> None:
-        if size < _LEAST_BYTES:
+        if size < _MIN_BYTES:
             raise ConfigError(f"a size of {format_size(size)} holds nothing; give a unit, as in '200GiB'")
         self.default_codec = tier.default_codec
         self._tier, self._size = tier, int(size)
         self._ledger = Ledger(map(ListedValue._make, tier.list_values()))
-        self._evicted: deque[bytes] = deque(maxlen=_MOST_UNREPORTED_EVICTIONS)
+        self._evicted: deque[bytes] = deque(maxlen=_MAX_UNREPORTED_EVICTIONS)
         self._changed = threading.Condition()
         self._busy: set[bytes] = set()  # being written or deleted
         self._is_clearing = False

@@ -72,7 +72,7 @@ class FullTierSuite:
         limited_store.stop()
 
     @property
-    def _most_values(self) -> int:
+    def _max_values(self) -> int:
         return self.size // _VALUE_BYTES
 
     def _assert_within(self, size: int, tier: BackingTier, keys: Sequence[bytes]) -> None:
@@ -90,13 +90,13 @@ class FullTierSuite:
 
     def test_a_full_tier_takes_writes(self, limited_store: _LimitedStore) -> None:
         tier, memory = limited_store.start(self.size), bytearray(_VALUE_BYTES)
-        for key in _keys("new", 2 * self._most_values):
+        for key in _keys("new", 2 * self._max_values):
             assert _write_each(tier, [key]) == [True], "the tier has stopped taking writes"
             assert tier.read([key], [[memoryview(memory)]]) == [_VALUE_BYTES], "the tier has lost its newest value"
             assert_equal(bytes(memory), _value(key))
 
     def test_it_keeps_to_its_size_under_several_writers(self, limited_store: _LimitedStore) -> None:
-        tier, keys = limited_store.start(self.size), _keys("new", 3 * self._most_values)
+        tier, keys = limited_store.start(self.size), _keys("new", 3 * self._max_values)
         with ThreadPoolExecutor(4) as threads:
             list(threads.map(lambda start: _write_each(tier, keys[start::4]), range(4)))
         self._assert_within(self.size, tier, keys)
@@ -112,7 +112,7 @@ class FullTierSuite:
         _write_each(tier, [first])
         for number in range(4):
             replaced, deleted, cleared = (
-                _keys(name, self._most_values // 4) for name in ("a", f"b{number}", f"c{number}")
+                _keys(name, self._max_values // 4) for name in ("a", f"b{number}", f"c{number}")
             )
             _write_each(tier, replaced + deleted)
             tier.delete(deleted)
@@ -121,7 +121,7 @@ class FullTierSuite:
         assert tier.contains([first]) == [True], "the tier has evicted although it had room"
 
     def test_what_it_reports_is_true(self, limited_store: _LimitedStore) -> None:
-        tier, keys = limited_store.start(self.size), _keys("new", 2 * self._most_values)
+        tier, keys = limited_store.start(self.size), _keys("new", 2 * self._max_values)
         _write_each(tier, keys)
         kept, usage = _kept(tier, keys), tier.usage()
         assert usage.capacity_bytes in (None, self.size)
@@ -133,7 +133,7 @@ class FullTierSuite:
 
     def test_its_size_counts_what_was_there_before_a_restart(self, limited_store: _LimitedStore) -> None:
         self._skip_unless_lasting()
-        old, new = _keys("old", self._most_values), _keys("new", self._most_values // 2)
+        old, new = _keys("old", self._max_values), _keys("new", self._max_values // 2)
         _write_each(tier := limited_store.start(self.size), old)
         kept = _kept(tier, old)
         assert_equal(_kept(tier := limited_store.start(self.size), old), kept)
@@ -144,14 +144,14 @@ class FullTierSuite:
         self._skip_unless_ordered()
         tier, (hit, unused) = limited_store.start(self.size), _keys("old", 2)
         _write_each(tier, [hit, unused])
-        for key in _keys("new", 2 * self._most_values):
+        for key in _keys("new", 2 * self._max_values):
             tier.touch([hit])
             _write_each(tier, [key])
         assert tier.contains([hit, unused]) == [True, False]
 
     def test_a_prompt_longer_than_the_tier_keeps_its_head(self, limited_store: _LimitedStore) -> None:
         self._skip_unless_ordered()
-        tier, prompt = limited_store.start(self.size), _keys("long", 2 * self._most_values)
+        tier, prompt = limited_store.start(self.size), _keys("long", 2 * self._max_values)
         _store_prompt(tier, prompt)
         self._assert_within(self.size, tier, prompt)
         assert_equal(kept := _kept(tier, prompt), prompt[: len(kept)])
@@ -159,12 +159,12 @@ class FullTierSuite:
     @pytest.mark.parametrize("restarts", [False, True], ids=["running", "restarted"])
     def test_a_tail_goes_before_its_head(self, limited_store: _LimitedStore, restarts: bool) -> None:
         self._skip_unless_ordered()
-        tier, prompt = limited_store.start(self.size), _keys("prompt", self._most_values // 2)
+        tier, prompt = limited_store.start(self.size), _keys("prompt", self._max_values // 2)
         _store_prompt(tier, prompt)
         if restarts:
             self._skip_unless_lasting()
             tier = limited_store.start(self.size)
-        for key in _keys("new", 2 * self._most_values):
+        for key in _keys("new", 2 * self._max_values):
             _write_each(tier, [key])
             assert_equal(kept := _kept(tier, prompt), prompt[: len(kept)])
             if not kept:

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 _WAIT_SECONDS = 0.05
 # Many lookups that are each on time must not stop the decoding either.
-_MOST_SHARE_OF_TIME = 0.1
+_MAX_SHARE_OF_TIME = 0.1
 
 
 class DecodeLookups:
@@ -45,7 +45,7 @@ class DecodeLookups:
 
     def _wait_for(self, answer: Future[Any]) -> bool:
         began = time.monotonic()
-        allowed = min(self._seconds_left + (began - self._last_ended) * _MOST_SHARE_OF_TIME, _WAIT_SECONDS)
+        allowed = min(self._seconds_left + (began - self._last_ended) * _MAX_SHARE_OF_TIME, _WAIT_SECONDS)
         is_done = bool(wait([answer], allowed).done)
         self._last_ended = time.monotonic()
         self._seconds_left = max(allowed - (self._last_ended - began), 0)

@@ -28,7 +28,7 @@ log_through("sglang", names_level=True)
 T = TypeVar("T")
 
 _MAIN = "kv"
-_LEAST_ADVISED_PAGE_SIZE = 16
+_MIN_ADVISED_PAGE_SIZE = 16
 _SET_APART = "its weights or their version were updated, so it uses keys of its own until it restarts"
 # SGLang removes the others from the extra config, but not where a decode worker saves its answers.
 _SGLANGS_KEYS = (
@@ -73,7 +73,7 @@ class KVPlugStorage(internals.Storage):
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         super().register_mem_pool_host(mem_pool_host)
-        if mem_pool_host.page_size < _LEAST_ADVISED_PAGE_SIZE:
+        if mem_pool_host.page_size < _MIN_ADVISED_PAGE_SIZE:
             log.warning("each page has a key, so --page-size %d is slow; use 64", mem_pool_host.page_size)
         self._add(_MAIN, mem_pool_host)
 

@@ -12,7 +12,7 @@ from kvplug_storage_disk.folder import SHARDS, File, shard_of
 from kvplug_storage_disk.ledger import Ledger
 
 # A large tenant's files are spread over the whole listing, so it is not among the small ones that are forgotten.
-_KEPT_TENANTS, _MOST_TENANTS = 1024, 4096
+_KEPT_TENANTS, _MAX_TENANTS = 1024, 4096
 _STANDARD_DEVIATIONS = 4
 
 
@@ -67,7 +67,7 @@ class Census:
         return max(changed - self._own_changed_bytes, 0)
 
     def _forget_small_tenants(self) -> None:
-        if len(self._held) > _MOST_TENANTS:
+        if len(self._held) > _MAX_TENANTS:
             self._held = dict(heapq.nlargest(_KEPT_TENANTS, self._held.items(), itemgetter(1)))
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import kvplug
 
-_DEFAULT_SHARE, _MOST_DEFAULT_BYTES = 0.05, 5 * 1024**3
+_DEFAULT_SHARE, _MAX_DEFAULT_BYTES = 0.05, 5 * 1024**3
 
 
 class FreeSpace:
@@ -33,4 +33,4 @@ class FreeSpace:
     def _floor(self, found: os.statvfs_result) -> int:
         if self._min_free is not None:
             return self._min_free
-        return min(int(found.f_blocks * found.f_frsize * _DEFAULT_SHARE), _MOST_DEFAULT_BYTES)
+        return min(int(found.f_blocks * found.f_frsize * _DEFAULT_SHARE), _MAX_DEFAULT_BYTES)

@@ -54,7 +54,7 @@ class Keeper:
     def _is_scan_due(self) -> bool:
         if self._scan_wanted.is_set() or (self._tends and time.monotonic() >= self._scan_at):
             return not self._is_closed
-        if not (self._space.scanner.inexact_shards and (ledger := self._space.ledger.glance())):
+        if not (self._space.scanner.inexact_shards and (ledger := self._space.ledger.read_unlocked())):
             return False
         # Only a listing that no write disturbs is exact, so it waits for a lull as long as a scan.
         if (changes := sum(shard.changes for shard in ledger.shards)) != self._changes:

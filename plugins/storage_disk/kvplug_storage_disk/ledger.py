@@ -121,7 +121,7 @@ class LedgerFile:
             cleanup.callback(ledger.save)
             yield ledger
 
-    def glance(self) -> Ledger | None:
+    def read_unlocked(self) -> Ledger | None:
         """Without the lock, so also on a disk that is read-only."""
         try:
             with open(self._folder.ledger, "rb", buffering=0) as file:

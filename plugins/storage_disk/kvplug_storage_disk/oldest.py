@@ -8,15 +8,15 @@ _STEP_CHUNKS = 1024
 
 
 class Oldest:
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
         self._heap: list[tuple[int, bytes]] = []  # with times negated, so that the newest is on top
 
     def add(self, chunks: Iterable[tuple[int, bytes]]) -> None:
         """Each is its last use and its key."""
         heap = self._heap
         for used_at, key in chunks:
-            (heapq.heappush if len(heap) < self._most else heapq.heappushpop)(heap, (-used_at, key))
+            (heapq.heappush if len(heap) < self._limit else heapq.heappushpop)(heap, (-used_at, key))
 
     def in_order(self, scan_began: int) -> Generator[None, None, deque[tuple[int, bytes]]]:
         """Oldest first. It works in steps, since one sort would keep the GIL from writers for tens of milliseconds."""

@@ -14,7 +14,7 @@ from kvplug_storage_disk.oldest import Oldest
 from kvplug_storage_disk.shares import Shares
 from kvplug_storage_disk.uses import Uses
 
-MOST_VICTIMS = 2**15
+MAX_VICTIMS = 2**15
 _STEP_FILES = 256
 _SAMPLE_FILES, _SAMPLE_VICTIMS = 512, 16
 
@@ -47,7 +47,7 @@ class Scanner:
 
     def steps(self) -> Iterator[None]:
         """One scan, which recounts, sweeps what dead writers left, and lists the oldest chunks. It may be abandoned."""
-        oldest, by_tenant = Oldest(MOST_VICTIMS), self.shares.begin_scan(MOST_VICTIMS)
+        oldest, by_tenant = Oldest(MAX_VICTIMS), self.shares.begin_scan(MAX_VICTIMS)
         began = self._uses.now()
         with self.shares.censuses.taking() as census:
             for shard in range(SHARDS):

@@ -22,7 +22,7 @@ _CENSUS_FILES = 2048
 _SAMPLE_FILES, _SAMPLE_NAMES = 512, 8192
 _FILES_PER_VICTIM = 32
 # A census is taken anew when unseen changes reach a quarter of the share, kept between these parts of the size.
-_LEAST_UNSEEN, _MOST_UNSEEN = 1 / 256, 1 / 16
+_MIN_UNSEEN, _MAX_UNSEEN = 1 / 256, 1 / 16
 
 
 @dataclass
@@ -52,8 +52,8 @@ class Victims:
 class OldestByTenant:
     """What one scan gathers for the tenants that may have to give up chunks."""
 
-    def __init__(self, tenants: set[str], most: int) -> None:
-        self.tenants = {tenant: Oldest(max(most // len(tenants), 1)) for tenant in tenants}
+    def __init__(self, tenants: set[str], limit: int) -> None:
+        self.tenants = {tenant: Oldest(max(limit // len(tenants), 1)) for tenant in tenants}
 
     def add(self, chunks: list[tuple[int, bytes]]) -> None:
         for chunk in chunks if self.tenants else ():
@@ -79,20 +79,20 @@ class Shares:
             return None
         census = self.censuses.latest
         unseen = census.unseen_bytes(ledger) if census else 0
-        is_stale = unseen > self._size * min(max(share / 4, _LEAST_UNSEEN), _MOST_UNSEEN)
+        is_stale = unseen > self._size * min(max(share / 4, _MIN_UNSEEN), _MAX_UNSEEN)
         if census is None or (is_stale and not request.has_taken_census):
             return Victims(deque(), partial(self._take_census, request, census))
-        most = share * (self._size - ledger.folder_bytes)  # or in a small tier, two halves could never be reached
-        for tenant in _tenants_to_evict_from(census, unseen, most, request):
+        limit = share * (self._size - ledger.folder_bytes)  # or in a small tier, two halves could never be reached
+        for tenant in _tenants_to_evict_from(census, unseen, limit, request):
             if tenant not in request.tenants_without_victims:
                 chunks, few = self._victims.get(tenant, (deque(), 0))
                 return Victims(chunks, partial(self._find_victims, tenant, request), few, tenant)
-        if request.key and census.held(kvplug.tenant_of(request.key)) + request.room > most:
+        if request.key and census.held(kvplug.tenant_of(request.key)) + request.room > limit:
             return Victims(deque(), lambda: False)
         return None
 
-    def begin_scan(self, most_victims: int) -> OldestByTenant:
-        return OldestByTenant(self._large_tenants(), most_victims)
+    def begin_scan(self, max_victims: int) -> OldestByTenant:
+        return OldestByTenant(self._large_tenants(), max_victims)
 
     def end_scan(self, gathered: OldestByTenant, oldest_of_all: deque[tuple[int, bytes]], began: int) -> Iterator[None]:
         found: dict[str, deque[tuple[int, bytes]]] = {}
@@ -155,15 +155,15 @@ class Shares:
         return keys
 
 
-def _tenants_to_evict_from(census: Census, unseen: float, most: float, request: Request) -> list[str]:
+def _tenants_to_evict_from(census: Census, unseen: float, limit: float, request: Request) -> list[str]:
     """Those surely over the share, largest first; then the writer, if it may be over; then those probably over."""
-    over, writers = census.holding_more_than(most), []
+    over, writers = census.holding_more_than(limit), []
     if request.key:
         held = census.held(writer := kvplug.tenant_of(request.key))
-        if held and held + request.room > most:
+        if held and held + request.room > limit:
             over[writer] = held + request.room
-        if held and held + request.room + unseen + census.sampling_error(held) > most:
+        if held and held + request.room + unseen + census.sampling_error(held) > limit:
             writers.append(writer)
     largest_first = sorted(over, key=over.__getitem__, reverse=True)
-    surely = [tenant for tenant in largest_first if over[tenant] - unseen - census.sampling_error(over[tenant]) > most]
+    surely = [tenant for tenant in largest_first if over[tenant] - unseen - census.sampling_error(over[tenant]) > limit]
     return surely + writers + largest_first

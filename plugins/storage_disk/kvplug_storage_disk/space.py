@@ -10,7 +10,7 @@ import kvplug
 from kvplug_storage_disk.folder import BLOCK_BYTES, SHARDS, Folder, room_for, shard_of, stat_of
 from kvplug_storage_disk.free_space import FreeSpace
 from kvplug_storage_disk.ledger import HOLD_SECONDS, PAUSE_SECONDS, Ledger, LedgerFile, try_to_lock
-from kvplug_storage_disk.scan import MOST_VICTIMS, Scanner, is_abandoned
+from kvplug_storage_disk.scan import MAX_VICTIMS, Scanner, is_abandoned
 from kvplug_storage_disk.shares import Request, Victims
 from kvplug_storage_disk.uses import Uses
 
@@ -28,7 +28,7 @@ class Space:
         self.free, self.ledger = free, LedgerFile(folder)
         self.scanner = Scanner(folder, size, self.ledger, uses, ask_for_scan)
         self.shares, self.censuses = self.scanner.shares, self.scanner.shares.censuses
-        self.evicted: deque[bytes] = deque(maxlen=MOST_VICTIMS)
+        self.evicted: deque[bytes] = deque(maxlen=MAX_VICTIMS)
         # Threads write a prompt's chunks in any order, so the oldest chunk may be a tail that no scan has seen yet.
         self._latest_writes: deque[tuple[int, bytes]] = deque(maxlen=_LATEST_WRITES)
         self._wait_for_write_until: dict[bytes, float] = {}
@@ -37,7 +37,7 @@ class Space:
     def new_file(self, key: bytes, size: int) -> Iterator[int | None]:
         """A descriptor to fill, which becomes the chunk unless the block raises. None if there is no room for it."""
         path = self._folder.new_partial(key)
-        if (descriptor := self._book(key, path, size)) is None:
+        if (descriptor := self._reserve_room(key, path, size)) is None:
             yield None
             return
         try:
@@ -88,7 +88,7 @@ class Space:
             self._folder.sync(shard)  # even if nothing matched, since `remove` may have come first
         return removed
 
-    def give_up(self, size: int, key: bytes) -> None:
+    def free_room_on_full_disk(self, size: int, key: bytes) -> None:
         """The disk is full although the tier is not: make room for `key` as if it were."""
         if not self.free.shortfall(room_for(size)):  # or else booking does
             for _ in self.free_up(room_for(size), key):
@@ -108,7 +108,7 @@ class Space:
         """Evicts this much, if there is that much. The caller pauses at each step."""
         return self._evict_in_steps(lambda _, freed: room - freed, Request(for_key, room))
 
-    def _book(self, key: bytes, path: str, size: int) -> int | None:
+    def _reserve_room(self, key: bytes, path: str, size: int) -> int | None:
         room, freed, may_count = room_for(size), 0, True
         request = Request(key, room)
         while True:
@@ -143,12 +143,12 @@ class Space:
 
     def _over_size(self, ledger: Ledger, room: int, freed: int) -> int:
         """What a write that has freed so much must still free. Where the tier may be too large, only its own room."""
-        most = self._size - room - _FOLDER_GROWTH_BYTES
+        limit = self._size - room - _FOLDER_GROWTH_BYTES
         if ledger.is_counted:
-            return ledger.used_bytes - most if ledger.used_bytes <= self._size else room - freed
+            return ledger.used_bytes - limit if ledger.used_bytes <= self._size else room - freed
         # Shards fill evenly, so those that have been counted show whether the tier is far from full.
         counted = [shard.file_bytes + shard.folder_bytes for shard in ledger.shards if shard.counted]
-        return 0 if counted and 2 * SHARDS * sum(counted) < most * len(counted) else room - freed
+        return 0 if counted and 2 * SHARDS * sum(counted) < limit * len(counted) else room - freed
 
     def _create(self, ledger: Ledger, key: bytes, path: str, size: int) -> int:
         shard = shard_of(key)

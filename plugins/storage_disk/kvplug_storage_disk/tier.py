@@ -20,10 +20,10 @@ from kvplug_storage_disk.space import Space
 from kvplug_storage_disk.stagger import Stagger
 from kvplug_storage_disk.uses import Uses
 
-_LEAST_BYTES = 128 * 1024
-_LEAST_DIRECT_BYTES = 256 * 1024
+_MIN_BYTES = 128 * 1024
+_MIN_DIRECT_BYTES = 256 * 1024
 # The checksum of less than this takes too little time to matter.
-_LEAST_STAGGERED_BYTES = 4 * 1024**2
+_MIN_STAGGERED_BYTES = 4 * 1024**2
 _SHOWN_TENANTS = 10
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
@@ -42,7 +42,7 @@ class DiskTier(kvplug.BackingTier):
 
     def __init__(self, options: Options, *, tends: bool = True) -> None:
         """Unless it `tends` the folder, it scans only when its own writes need room."""
-        if options.size < _LEAST_BYTES:
+        if options.size < _MIN_BYTES:
             size = kvplug.format_size(options.size)
             raise kvplug.ConfigError(f"a size of {size} holds nothing; give a unit, as in '200GiB'")
         self._options, self._folder = options, Folder(options.path)
@@ -92,7 +92,7 @@ class DiskTier(kvplug.BackingTier):
             yield from self._folder.keys(shard, pauses=True)
 
     def usage(self) -> kvplug.Usage:
-        ledger = self._space.ledger.glance()
+        ledger = self._space.ledger.read_unlocked()
         used, chunks = (ledger.used_bytes, ledger.chunks) if ledger else (None, None)
         largest = census.largest(_SHOWN_TENANTS) if (census := self._space.censuses.latest) else {}
         size = int(self._options.size)
@@ -138,7 +138,7 @@ class DiskTier(kvplug.BackingTier):
         except OSError as error:
             if not (may_retry and error.errno in _FULL):
                 raise
-        self._space.give_up(size, key)
+        self._space.free_room_on_full_disk(size, key)
         return self.write_file(key, size, write, may_retry=False)
 
     def _read(self, into: kvplug.Buffers, descriptor: int, size: int) -> int:
@@ -148,11 +148,11 @@ class DiskTier(kvplug.BackingTier):
         transfer.write(descriptor, value, self._is_direct(size))
 
     def _is_direct(self, size: int) -> bool:
-        return size >= _LEAST_DIRECT_BYTES if self._options.direct is None else self._options.direct
+        return size >= _MIN_DIRECT_BYTES if self._options.direct is None else self._options.direct
 
 
 def _turn(stagger: Stagger, values: Sequence[kvplug.Buffers]) -> AbstractContextManager[None]:
-    is_large = sum(len(piece) for value in values for piece in value) >= _LEAST_STAGGERED_BYTES
+    is_large = sum(len(piece) for value in values for piece in value) >= _MIN_STAGGERED_BYTES
     return stagger.turn() if is_large else nullcontext()
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import kvplug
 from kvplug_storage_disk.folder import BLOCK_BYTES
 
-_MOST_PIECES = os.sysconf("SC_IOV_MAX")
+_MAX_PIECES = os.sysconf("SC_IOV_MAX")
 
 
 def read(descriptor: int, into: kvplug.Buffers, size: int, direct: bool) -> int:
@@ -33,7 +33,7 @@ def _move(
 
     def move_until(end: int) -> None:
         nonlocal done
-        while done < min(end, size) and (count := call(descriptor, _between(buffers, done, end)[:_MOST_PIECES], done)):
+        while done < min(end, size) and (count := call(descriptor, _between(buffers, done, end)[:_MAX_PIECES], done)):
             done += count
 
     if direct:

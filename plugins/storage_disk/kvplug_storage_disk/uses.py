@@ -9,14 +9,14 @@ from contextlib import suppress
 from kvplug_storage_disk.clock import STEP_NS, Clock
 from kvplug_storage_disk.folder import BLOCK_BYTES, File, Folder
 
-_LEAST_REMEMBERED, _MOST_REMEMBERED = 2**12, 2**17
+_MIN_REMEMBERED, _MAX_REMEMBERED = 2**12, 2**17
 _YEAR_NS = 365 * 86400 * 10**9
 _YEAR_2037_NS = 67 * _YEAR_NS
 
 
 class Uses:
     def __init__(self, folder: Folder, size: int) -> None:
-        self._most = min(max(size // BLOCK_BYTES, _LEAST_REMEMBERED), _MOST_REMEMBERED)
+        self._limit = min(max(size // BLOCK_BYTES, _MIN_REMEMBERED), _MAX_REMEMBERED)
         self._folder = folder
         self._lock = threading.Lock()
         # A chunk is used before it is written, and the writes of a prompt come in any order.
@@ -53,11 +53,11 @@ class Uses:
 
     def last_use(self, key: bytes, file_time: int) -> int:
         """By any process, of a chunk whose file has this modification time."""
-        return max(self._believed(file_time), self.latest(key))
+        return max(self._plausible_time(file_time), self.latest(key))
 
     def of_files(self, files: Sequence[File]) -> list[tuple[int, bytes]]:
         """The last use and key of each chunk among the listed files."""
-        chunks = [(self._believed(file.used_at), file.key) for file in files if file.key]
+        chunks = [(self._plausible_time(file.used_at), file.key) for file in files if file.key]
         if chunks and (newest := max(chunks)[0]) > self._clock.latest:
             self._move_past(newest)
         return [(max(used_at, self._recent.get(key, 0)), key) for used_at, key in chunks]
@@ -82,7 +82,7 @@ class Uses:
             self._recent[key] = newest - position * STEP_NS
             self._recent.move_to_end(key)
         self._unsaved.update(head_first)
-        while len(self._recent) > self._most:
+        while len(self._recent) > self._limit:
             self._unsaved.discard(self._recent.popitem(last=False)[0])
 
     def _move_past(self, file_time: int) -> None:
@@ -91,6 +91,6 @@ class Uses:
             if file_time > self._clock.advance(0):
                 self._note(sorted(self._recent, key=self._recent.__getitem__, reverse=True), after=file_time)
 
-    def _believed(self, file_time: int) -> int:
+    def _plausible_time(self, file_time: int) -> int:
         """Some file systems keep no time after 2038, so the clock follows no wilder date. Such a file goes first."""
         return file_time if file_time < _YEAR_2037_NS or file_time < self._clock.latest + _YEAR_NS else 0

@@ -78,7 +78,7 @@ def test_a_write_looks_at_no_more_files_than_one_sample(full, no_scans, monkeypa
 
 
 def test_writes_go_on_when_they_use_up_what_a_scan_found(disk, full, no_scans, monkeypatch):
-    monkeypatch.setattr(scan, "MOST_VICTIMS", 20)
+    monkeypatch.setattr(scan, "MAX_VICTIMS", 20)
     tier = full.open()
     tier._space.scan()
     full.write(tier, 10)

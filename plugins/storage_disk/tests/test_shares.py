@@ -131,7 +131,7 @@ def test_a_chunk_larger_than_the_share_evicts_nobody_within_theirs(open_tier, ne
 
 
 def test_a_scan_finds_a_tenants_oldest_behind_other_tenants_older_chunks(open_tier, new_keys, no_scans, monkeypatch):
-    monkeypatch.setattr(scan, "MOST_VICTIMS", 10)
+    monkeypatch.setattr(scan, "MAX_VICTIMS", 10)
     tier = open_tier(80)
     tier._space.scan()
     write(tier, new_keys(MODEST, 15))

@@ -43,7 +43,7 @@ class Calls:
 
 @pytest.fixture(params=["read", "write"])
 def calls(request, disk, monkeypatch):
-    monkeypatch.setattr(stagger, "_MOST_WAIT_SECONDS", 60)
+    monkeypatch.setattr(stagger, "_MAX_WAIT_SECONDS", 60)
     with closing(DiskTier(Options(disk.path, 2**30))) as tier:
         yield (calls := Calls(tier, getattr(tier, request.param)))
         calls.end_all()
@@ -67,6 +67,6 @@ def test_small_calls_never_wait(calls):
 
 
 def test_calls_that_hang_do_not_hold_up_the_next_for_long(calls, monkeypatch):
-    monkeypatch.setattr(stagger, "_MOST_WAIT_SECONDS", 0.01)
+    monkeypatch.setattr(stagger, "_MAX_WAIT_SECONDS", 0.01)
     calls.start(0, 1, 2)
     calls.assert_begun(0, 1, 2)

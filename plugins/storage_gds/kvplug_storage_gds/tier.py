@@ -18,7 +18,7 @@ from kvplug_storage_gds.probe import try_cufile
 
 log = logging.getLogger("kvplug")
 
-_MOST_FAILURES = 3  # in a row
+_MAX_FAILURES = 3  # in a row
 _NO_BUFFERS = "plain file I/O, since it got no buffers on the GPU; the log says why"
 
 
@@ -42,7 +42,7 @@ class GdsTier(disk.DiskTier, kvplug.WorkerReadTier):
         self._opening: threading.Thread | None = None
         self._failures, self._lacks_buffers = 0, False
         self._moving: set[int] = set()
-        self._in_use, self._way = False, "plain file I/O, since no KV is registered yet"
+        self._uses_cufile, self._io_path = False, "plain file I/O, since no KV is registered yet"
 
     def prepare(self, device: str) -> None:
         options = self._settings
@@ -52,23 +52,23 @@ class GdsTier(disk.DiskTier, kvplug.WorkerReadTier):
             elif options.cufile == "auto" and not device.startswith("cuda"):
                 self._fall_back(f"the KV is on {device}, and not on a GPU", logging.INFO)
             else:
-                self._way = "plain file I/O, since cuFile is still being tried"
+                self._io_path = "plain file I/O, since cuFile is still being tried"
                 self._opening = threading.Thread(target=self._open, name="kvplug cufile", daemon=True)
                 self._opening.start()
         if options.require_direct:
             if self._opening:
                 self._opening.join(2 * options.probe_seconds)
-            if not self._in_use:
-                raise kvplug.ConfigError(f"require_direct is set, but the tier would use {self._way}")
+            if not self._uses_cufile:
+                raise kvplug.ConfigError(f"require_direct is set, but the tier would use {self._io_path}")
 
     def is_ready(self) -> bool:
         return not (self._opening and self._opening.is_alive())
 
     def takes_device_memory(self) -> bool:
-        return self._in_use
+        return self._uses_cufile
 
     def describe(self) -> str:
-        return _NO_BUFFERS if self._in_use and self._lacks_buffers else self._way
+        return _NO_BUFFERS if self._uses_cufile and self._lacks_buffers else self._io_path
 
     def read_staged(self, key: bytes, header: memoryview, payload: kvplug.Staging, size: int) -> int | None:
         if (view := self._plain_view(payload)) is not None:
@@ -95,7 +95,7 @@ class GdsTier(disk.DiskTier, kvplug.WorkerReadTier):
         return self.write_file(key, len(header) + size, write)
 
     def on_hang(self) -> None:
-        if self._moving and self._in_use and not self._settings.require_direct:
+        if self._moving and self._uses_cufile and not self._settings.require_direct:
             self._fall_back("a call to cuFile hung")
 
     def forget(self, staging: kvplug.Staging) -> None:
@@ -103,9 +103,9 @@ class GdsTier(disk.DiskTier, kvplug.WorkerReadTier):
             self._library.forget(staging.address)
 
     def _plain_view(self, payload: kvplug.Staging) -> memoryview | None:
-        if self._in_use and self._settings.cufile == "always":
+        if self._uses_cufile and self._settings.cufile == "always":
             return None
-        self._lacks_buffers = self._in_use and payload.view is not None
+        self._lacks_buffers = self._uses_cufile and payload.view is not None
         if self._lacks_buffers and self._settings.require_direct:
             raise kvplug.UnavailableError(f"require_direct is set, but the tier would use {_NO_BUFFERS}")
         return payload.view
@@ -119,7 +119,7 @@ class GdsTier(disk.DiskTier, kvplug.WorkerReadTier):
             if not os.fstat(descriptor).st_nlink:  # evicted, and the library opens a file again by its name
                 raise FileNotFoundError(errno.ENOENT, "the file has gone") from None
             self._failures += 1
-            if self._failures >= _MOST_FAILURES and self._in_use and not self._settings.require_direct:
+            if self._failures >= _MAX_FAILURES and self._uses_cufile and not self._settings.require_direct:
                 self._fall_back(f"in cuFile {error}")
             raise
         finally:
@@ -135,13 +135,15 @@ class GdsTier(disk.DiskTier, kvplug.WorkerReadTier):
             self._library = CuFile(strict=strict)
         except CuFileError as error:
             return self._fall_back(str(error))
-        self._way = f"cuFile's compatibility mode, since without it {not_direct}" if not_direct else "the direct path"
-        self._in_use = True
-        return log.log(logging.WARNING if not_direct else logging.INFO, "the gds tier uses %s", self._way)
+        self._io_path = (
+            f"cuFile's compatibility mode, since without it {not_direct}" if not_direct else "the direct path"
+        )
+        self._uses_cufile = True
+        return log.log(logging.WARNING if not_direct else logging.INFO, "the gds tier uses %s", self._io_path)
 
     def _fall_back(self, reason: str, level: int = logging.WARNING) -> None:
-        self._in_use, self._way = False, f"plain file I/O, since {reason}"
-        log.log(level, "the gds tier uses %s", self._way)
+        self._uses_cufile, self._io_path = False, f"plain file I/O, since {reason}"
+        log.log(level, "the gds tier uses %s", self._io_path)
 
 
 def in_worker(options: Options) -> GdsTier:

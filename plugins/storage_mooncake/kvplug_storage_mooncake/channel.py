@@ -12,7 +12,7 @@ import kvplug
 from kvplug_storage_mooncake import program
 from kvplug_storage_mooncake.program import POOL, STAGING, Piece
 
-_LEAST_STAGING_BYTES = 1024**2
+_MIN_STAGING_BYTES = 1024**2
 _MFD_CLOEXEC = 1
 
 
@@ -22,12 +22,12 @@ class Pool(NamedTuple):
     address: int
     size: int
     descriptor: int
-    least_piece_bytes: int
+    min_piece_bytes: int
     """Shorter pieces are copied, so that they join their neighbours in the staging memory."""
 
     def offset_of(self, buffer: memoryview) -> int | None:
         """None for a piece that must be copied."""
-        if len(buffer) < self.least_piece_bytes:
+        if len(buffer) < self.min_piece_bytes:
             return None
         offset = address_of(buffer) - self.address
         return offset if 0 <= offset <= self.size - len(buffer) else None
@@ -90,7 +90,7 @@ class Channel:
 
     def __init__(self, control: socket.socket, staging_bytes: int) -> None:
         # A power of two, so that it fits most later requests too.
-        self.staging_bytes = 1 << (max(staging_bytes, _LEAST_STAGING_BYTES) - 1).bit_length()
+        self.staging_bytes = 1 << (max(staging_bytes, _MIN_STAGING_BYTES) - 1).bit_length()
         with ExitStack() as cleanup, ExitStack() as theirs:
             self._socket, their_socket = socket.socketpair()
             cleanup.enter_context(self._socket)

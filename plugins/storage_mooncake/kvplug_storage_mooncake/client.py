@@ -43,12 +43,12 @@ class Client:
         sizes: Sequence[int] = (),
         *,
         harmless: Collection[int] = (),
-        patience: int = 1,
+        timeout_factor: int = 1,
     ) -> list[int]:
         """One number for each name. The `harmless` error codes, which mean that no transfer began, do not raise."""
         if not names:
             return []
-        seconds, placement = patience * self._options.timeout_seconds, Placement(values, sizes, self._pool)
+        seconds, placement = timeout_factor * self._options.timeout_seconds, Placement(values, sizes, self._pool)
         with self._explaining():
             process = self._current()
             process.wait_until_ready(seconds)

@@ -21,7 +21,7 @@ log = logging.getLogger("kvplug")
 
 # Registering a large pool for RDMA may take minutes.
 _LONGEST_START_SECONDS = 600
-_MOST_KEPT_STAGING_BYTES = 128 * 1024**2
+_MAX_KEPT_STAGING_BYTES = 128 * 1024**2
 _DEFAULT_VARIABLES = {
     "MC_STORE_CLIENT_SETUP_RETRIES": "1",
     # A batch from a fragmented pool has thousands of pieces, and what overflows these queues fails.
@@ -89,12 +89,12 @@ class ClientProcess:
             raise
         self._give_back(channel, has_failed=False)
 
-    def end(self, patience_seconds: float = 0) -> None:
+    def end(self, grace_seconds: float = 0) -> None:
         """Returns once the process is dead."""
         try:
             with self._changed:
                 self._is_ending = True
-                self._changed.wait_for(lambda: not self._running, patience_seconds)
+                self._changed.wait_for(lambda: not self._running, grace_seconds)
         finally:
             self._process.kill()
             self._process.wait()
@@ -123,7 +123,7 @@ class ClientProcess:
             self._running -= 1
             self._is_ending |= has_failed
             # A failed one is left to `end`, since a transfer may still be using its staging memory.
-            if has_failed or not (self._is_ending or channel.staging_bytes > _MOST_KEPT_STAGING_BYTES):
+            if has_failed or not (self._is_ending or channel.staging_bytes > _MAX_KEPT_STAGING_BYTES):
                 self._idle.append(channel)
             else:
                 channel.close()

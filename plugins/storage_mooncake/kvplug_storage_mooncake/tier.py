@@ -17,9 +17,9 @@ log = logging.getLogger("kvplug")
 
 _ABSENT = codes.NOT_FOUND, codes.BEING_WRITTEN
 # Over TCP each piece is a request of its own, which costs about as much as copying this many bytes.
-_LEAST_TCP_PIECE_BYTES = 512 * 1024
+_MIN_TCP_PIECE_BYTES = 512 * 1024
 # The master goes through all of its keys.
-_CLEAR_PATIENCE = 8
+_CLEAR_TIMEOUT_FACTOR = 8
 _HEADER_BYTES = 4096
 _UNLABELLED_DIGITS, _LABEL_DIGITS = 112, 32
 # Between looks at a value that another server is writing.
@@ -33,12 +33,12 @@ class MooncakeTier(kvplug.BackingTier):
     def __init__(self, options: Options) -> None:
         check(options)
         self._prefix = f"{options.prefix}@"  # no prefix has an @, so none takes in another's keys
-        self._least_piece_bytes = _LEAST_TCP_PIECE_BYTES if options.protocol == "tcp" else 0
+        self._min_piece_bytes = _MIN_TCP_PIECE_BYTES if options.protocol == "tcp" else 0
         self._client, self._removals = Client(options), Removals()
         self._was_up = self._connect()
 
     def share_pool(self, pool: memoryview, descriptor: int) -> None:
-        self._client.use_pool(Pool(address_of(pool), len(pool), descriptor, self._least_piece_bytes))
+        self._client.use_pool(Pool(address_of(pool), len(pool), descriptor, self._min_piece_bytes))
         if self._was_up:
             self._connect()
 
@@ -117,7 +117,7 @@ class MooncakeTier(kvplug.BackingTier):
     def _remove_matches(self, pattern: str) -> int:
         """`pattern` matches the beginning of a key, in hex."""
         whole = "^" + self._prefix.replace(".", r"\.") + pattern
-        return self._client.request("remove_matches", [whole], patience=_CLEAR_PATIENCE)[0]
+        return self._client.request("remove_matches", [whole], timeout_factor=_CLEAR_TIMEOUT_FACTOR)[0]
 
     def _wait_for_other_writers(self, names: list[str]) -> list[str]:
         """Gives the names that do not appear. Their writer may have died, which the master takes long to assume."""
@@ -132,7 +132,7 @@ class MooncakeTier(kvplug.BackingTier):
 class _ListingTier(MooncakeTier):
     def __init__(self, options: Options, master_http: str) -> None:
         super().__init__(options)
-        self._master_http, self._listing_seconds = master_http, _CLEAR_PATIENCE * options.timeout_seconds
+        self._master_http, self._listing_seconds = master_http, _CLEAR_TIMEOUT_FACTOR * options.timeout_seconds
 
     def keys(self) -> Iterator[bytes]:
         return list_keys(self._master_http, self._prefix, self._listing_seconds)

@@ -10,7 +10,7 @@ from obstore.store import S3Store
 
 import kvplug
 
-_LEAST_RANGE_BYTES = 8 * 1024**2
+_MIN_RANGE_BYTES = 8 * 1024**2
 _HEADER_BYTES = 4096
 _PIECE_BYTES = 256 * 1024  # small enough to be copied out of the processor's cache
 
@@ -28,9 +28,9 @@ class Received(NamedTuple):
     version: str | None = None
 
 
-def split(into: kvplug.Buffers, most_ranges: int) -> list[Range]:
+def split(into: kvplug.Buffers, max_ranges: int) -> list[Range]:
     room = sum(map(len, into))
-    if (count := min(room // _LEAST_RANGE_BYTES, most_ranges)) < 2:
+    if (count := min(room // _MIN_RANGE_BYTES, max_ranges)) < 2:
         # For a header alone, the store must not send the whole chunk.
         return [Range(0 if 0 < room <= _HEADER_BYTES else None, into)]
     bounds = [room * number // count for number in range(count + 1)]

@@ -13,7 +13,7 @@ VALUE = random.Random(0).randbytes(5000)
 
 @pytest.fixture(autouse=True)
 def small_ranges(monkeypatch):
-    monkeypatch.setattr(ranges, "_LEAST_RANGE_BYTES", 1000)
+    monkeypatch.setattr(ranges, "_MIN_RANGE_BYTES", 1000)
 
 
 def read(tier, key=b"k"):
@@ -55,7 +55,7 @@ def test_a_value_of_which_a_part_is_lost_is_absent(mock, open_tier, trouble):
 
 
 def test_only_a_header_is_asked_for_if_only_that_has_room(mock, open_tier, monkeypatch):
-    monkeypatch.setattr(ranges, "_LEAST_RANGE_BYTES", 2**23)
+    monkeypatch.setattr(ranges, "_MIN_RANGE_BYTES", 2**23)
     tier, header = open_tier(mock.config()), bytearray(4096)
     tier.write([b"k"], [[memoryview(VALUE)]])
     assert (tier.read([b"k"], [[memoryview(header)]]), header) == ([4096], VALUE[:4096])

@@ -13,7 +13,7 @@ Layers: TypeAlias = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """Each layer's keys and values, as `by_token` gives them."""
 
 # Beyond this, reading the weights once for each gap costs little beside the compute, and one mask would be large.
-MOST_TOKENS_IN_ONE_PASS = 512
+MAX_TOKENS_IN_ONE_PASS = 512
 # These depend on a token's place in the cache, and on distances that the check below is too short to see.
 _SETTINGS_BY_PLACE = re.compile(r"window|attention_chunk|alibi|temperature|llama_4")
 

@@ -81,7 +81,7 @@ class PromptSegments:
             return
         if len(arrived) < row:
             layers = [(keys[arrived], values[arrived]) for keys, values in layers]
-        is_short = self.loaded[-1].stop - prefix - len(arrived) <= gaps.MOST_TOKENS_IN_ONE_PASS
+        is_short = self.loaded[-1].stop - prefix - len(arrived) <= gaps.MAX_TOKENS_IN_ONE_PASS
         fill = gaps.fill_at_once if is_short and self._shared.fills_at_once else gaps.fill_in_turn
         fill(self._shared.model, state, self._input_ids.expand(rows, -1), self.loaded, layers)
 

@@ -96,7 +96,7 @@ def test_short_gaps_take_one_pass_where_the_model_allows_and_give_the_same(no_pr
 
     at_once = logits()
     assert len(calls) == passes
-    monkeypatch.setattr("kvplug_transformers.gaps.MOST_TOKENS_IN_ONE_PASS", 0)
+    monkeypatch.setattr("kvplug_transformers.gaps.MAX_TOKENS_IN_ONE_PASS", 0)
     torch.testing.assert_close(logits(), at_once, atol=1e-4, rtol=0)
     assert len(calls) == passes + 4
 

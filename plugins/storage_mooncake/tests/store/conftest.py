@@ -59,7 +59,7 @@ def open_cache(cleanup):
 @pytest.fixture
 def no_copies(monkeypatch):
     """Mooncake moves even short pieces straight from and to the pool, as it does long ones."""
-    monkeypatch.setattr("kvplug_storage_mooncake.tier._LEAST_TCP_PIECE_BYTES", 0)
+    monkeypatch.setattr("kvplug_storage_mooncake.tier._MIN_TCP_PIECE_BYTES", 0)
 
 
 @pytest.fixture

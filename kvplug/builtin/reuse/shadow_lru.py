@@ -9,7 +9,7 @@ from kvplug.builtin.reuse.history import leading
 _LEAD_IN_PROMPTS, _LEAD_SHARE = 8, 0.02
 
 
-class Rival:
+class ShadowLru:
     """Once LRU leads, it is in charge until the cache has turned over: twice as long each time that it leads again."""
 
     def __init__(self) -> None:
