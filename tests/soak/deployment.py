@@ -24,14 +24,14 @@ VALKEY_CHUNK_BYTES, VALKEY_OWN_BYTES = 11 * 1024, 2 * 2**20
 
 class Server(ServerProcess):
     def __init__(self, config, log):
-        self.log = log
+        self.log, self._pool_chunks = log, config["tiers"][0]["size"] // CHUNK_BYTES
         super().__init__(config)
 
     def start(self):
         self._pipe, theirs = multiprocessing.Pipe()
         program = [sys.executable, Path(__file__).with_name("measured_server.py"), str(theirs.fileno())]
         with theirs, self.log.open("a") as log:
-            command = [*program, "serve", "--config", self.config_file]
+            command = [*program, str(self._pool_chunks), "serve", "--config", self.config_file]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, pass_fds=[theirs.fileno()])
 
     def measure(self):
@@ -106,6 +106,6 @@ class Deployment:
             "tenant_share": 0.7,
             "plugins": [{"type": "metrics", "port": stores.free_port()}],
             "backing": {"call_seconds": 1.5 * shape.store_timeout_seconds},
-            "lookup_seconds": shape.store_timeout_seconds,
+            "lookup_seconds": min(shape.store_timeout_seconds, 3),
             "hold_seconds": 7200,  # so that a hold which leaks stays to be seen
         }

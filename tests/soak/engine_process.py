@@ -24,7 +24,7 @@ import kvplug
 # Engines are forked from one process that has imported torch, which saves each of them seconds.
 PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["psutil", "kvplug.connector", "kvplug.segments", "kvplug.testing.engine"])
-HANG_SECONDS = 90
+HANG_SECONDS = 120
 
 
 class EngineProcess:

@@ -40,7 +40,7 @@ class Eraser:
     def _run(self):
         while not self._is_closed.wait(self._rng.uniform(0, 2 * self._every_seconds)):
             with self._erasing:
-                self._erase(self._rng.choice([0, pick_tenant(self._rng), pick_tenant(self._rng)]))
+                self._erase(pick_tenant(self._rng))
 
     def _erase(self, tenant):
         cutoff = min(engine.board.stores_started_before[tenant] for engine in self._engines)

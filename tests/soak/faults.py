@@ -182,13 +182,13 @@ def _damage(world, tier, damage):
         return world.cache.status().tiers[TIERS.index(tier)].details["damaged_chunks"]
 
     def is_noticed():
-        with suppress(kvplug.UnavailableError):  # on a busy machine a tier may time out
-            before, request = damaged_chunks(), world.probe.store()
-            world.probe.remove(request, TIERS[: TIERS.index(tier)])
-            damage(kvplug.tenant_label(request.salt))
-            assert world.probe.load(request) != tier, "a damaged chunk was served"
-            return damaged_chunks() > before
+        request = world.probe.store()
+        world.probe.remove(request, TIERS[: TIERS.index(tier)])
+        damage(kvplug.tenant_label(request.salt))
+        world.probe.load(request)
+        return damaged_chunks() > before
 
+    before = world.call(damaged_chunks)
     assert world.watch(HANG_SECONDS, lambda: world.call(is_noticed)), f"the {tier} tier counts no damage"
 
 

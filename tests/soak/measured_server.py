@@ -7,11 +7,20 @@ import signal
 import sys
 import threading
 from multiprocessing.connection import Connection
+from unittest import mock
 
 import memory
 
 import kvplug
 import kvplug_storage_disk
+from kvplug.builtin.reuse import history
+from kvplug.core.backing import backlog
+
+
+def shrink_tables(pool_chunks):
+    """These tables' limits suit a real pool. Beside a tiny one they would fill for hours, which looks like a leak."""
+    mock.patch.object(history, "_MIN_REMEMBERED", 4 * pool_chunks).start()
+    mock.patch.object(backlog, "_MAX_DROPPED_ROWS", pool_chunks // 8).start()
 
 
 def answer(pipe):
@@ -27,4 +36,5 @@ if __name__ == "__main__":
     faulthandler.register(signal.SIGUSR1)
     print("The server runs", kvplug.__file__, "and", kvplug_storage_disk.__file__, flush=True)
     threading.Thread(target=answer, args=[Connection(int(sys.argv.pop(1)))], daemon=True).start()
+    shrink_tables(int(sys.argv.pop(1)))
     runpy.run_module("kvplug.cli", run_name="__main__")

@@ -22,12 +22,13 @@ class Usage(NamedTuple):
     resident_bytes: int
     """Private memory. It includes what the allocators have got back and keep."""
     descriptors: int
+    threads: int
     valkey_connections: int
 
     def __str__(self):
         return (
             f"{self.objects:,.0f} objects, {self.heap_bytes / 2**20:.1f} MiB of heap, "
-            f"{self.resident_bytes / 2**20:.1f} MiB resident, {self.descriptors:g} descriptors"
+            f"{self.resident_bytes / 2**20:.1f} MiB resident, {self.descriptors:g} descriptors, {self.threads:g} threads"
         )
 
 
@@ -56,12 +57,14 @@ _mallinfo2.restype = _MallocInfo
 def measure_this_process():
     resident = 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
     gc.collect()
-    heap, connections = _mallinfo2(), 0
-    for thread in os.listdir("/proc/self/task"):
+    heap, threads, connections = _mallinfo2(), os.listdir("/proc/self/task"), 0
+    for thread in threads:
         with suppress(OSError), open(f"/proc/self/task/{thread}/comm") as name:  # it may have just ended
             connections += name.read().startswith("Valkey-GLIDE")
     descriptors = len(os.listdir("/proc/self/fd")) - DESCRIPTORS_A_CONNECTION * connections
-    return Usage(sys.getallocatedblocks(), heap.uordblks + heap.hblkhd, resident, descriptors, connections)
+    return Usage(
+        sys.getallocatedblocks(), heap.uordblks + heap.hblkhd, resident, descriptors, len(threads), connections
+    )
 
 
 def early_and_late(samples):

@@ -29,7 +29,8 @@ class Pacer:
         self._cpu_seconds, self._listed_at = {}, 0  # by process
         self._began_at = self._updated_at = time.monotonic()
         self._total_seconds, self.is_fault_on = 0, False
-        threading.Thread(target=self._run, daemon=True).start()
+        self.thread = threading.Thread(target=self._run, daemon=True)
+        self.thread.start()
 
     @property
     def mean_cores(self):
@@ -42,7 +43,7 @@ class Pacer:
 
     def _tiers_keep_up(self):
         """During a fault a tier that is down does not count, so that the fault meets the full load."""
-        with suppress(kvplug.UnavailableError):
+        with suppress(kvplug.UnavailableError, kvplug.ClosedError):
             tiers = [tier for tier in self._cache.status().tiers[1:] if tier.healthy or not self.is_fault_on]
             return all(tier.details["waiting_writes"] <= self._most_waiting_writes for tier in tiers)
         return True

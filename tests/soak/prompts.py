@@ -25,6 +25,9 @@ class Prompt:
         return [*range(SYSTEM_PROMPT_TOKENS), *[self.conversation] * (self.tokens - SYSTEM_PROMPT_TOKENS)]
 
 
+POPULAR_LONG_PROMPT = Prompt(tenant=1, conversation=0, tokens=LONGEST_PROMPT_TOKENS)
+
+
 def salt_of(tenant):
     return None if tenant == UNSALTED else f"tenant {tenant}"
 
@@ -40,13 +43,15 @@ class Traffic:
 
     def next_prompt(self):
         rng = self._rng
-        if self._latest and rng.random() < 0.6:
+        if rng.random() < 0.04:
+            prompt = POPULAR_LONG_PROMPT
+        elif self._latest and rng.random() < 0.55:
             # Few come back late, and only the lower tiers still have those.
             earlier = self._latest[int(len(self._latest) ** rng.random()) - 1]
             tokens = earlier.tokens + rng.choice([0, rng.randrange(2048)])
             prompt = replace(earlier, tokens=min(tokens, LONGEST_PROMPT_TOKENS))
         else:
-            is_longest = rng.random() < 0.02
+            is_longest = rng.random() < 0.01
             tokens = LONGEST_PROMPT_TOKENS if is_longest else int(4096 * 32 ** rng.random() ** 4)
             prompt = Prompt(pick_tenant(rng), rng.getrandbits(30), tokens)
         self._latest.appendleft(prompt)

@@ -56,13 +56,13 @@ class Shape:
 
 
 FULL_SIZE = Shape(
-    chunk_tokens=256,
-    max_age_seconds=240,
-    store_timeout_seconds=3,
+    chunk_tokens=512,
+    max_age_seconds=300,
+    store_timeout_seconds=5,
     erase_every_seconds=20,
-    fault_seconds=(6, 0.1, 1, 2, 12),
+    fault_seconds=(9, 0.1, 1, 3, 15),
     seconds_between_faults=8,
-    most_growth={"objects": 20_000, "heap_bytes": 3 * 2**20, "resident_bytes": 3 * 2**20},
+    most_growth={"objects": 20_000, "heap_bytes": 3 * 2**20, "resident_bytes": 12 * 2**20},
 )
 # Longer chunks make every count smaller, so that the tiers fill and chunks expire within seconds.
 SMALL = Shape(

@@ -56,17 +56,20 @@ class World:
             time.sleep(0.05)
 
     def call(self, function, *arguments):
-        """On another thread, so that the watch goes on, and a call that hangs is a failure."""
+        """On another thread, so that the watch goes on. It is tried again while the server or a tier is too busy."""
         future = Future()
 
         def run():
             try:
-                future.set_result(function(*arguments))
+                while not future.done():
+                    with suppress(kvplug.UnavailableError):
+                        return future.set_result(function(*arguments))
+                    time.sleep(TICK_SECONDS)
             except BaseException as error:  # noqa: BLE001 (the caller gets it)
                 future.set_exception(error)
 
         threading.Thread(target=run, daemon=True).start()
-        assert self.watch(HANG_SECONDS, future.done), f"{function.__qualname__} hangs"
+        assert self.watch(HANG_SECONDS, future.done), f"{function.__qualname__} hangs or keeps failing"
         return future.result()
 
     def await_hits(self):
@@ -76,8 +79,7 @@ class World:
 
         def missing():
             if tiers:
-                with suppress(kvplug.UnavailableError):
-                    tiers.difference_update(self.call(self.probe.tiers_that_hit))
+                tiers.difference_update(self.call(self.probe.tiers_that_hit))
             return [
                 *tiers,
                 *(name for name, engine in self.engines.items() if engine.board.checked_tokens == before[name]),
@@ -118,6 +120,7 @@ class World:
     def _tick(self):
         assert self.server_is_away or self.server.process.poll() is None, "the server died"
         assert self.eraser.thread.is_alive(), "an erasure failed; its error is above"
+        assert self.pacer.thread.is_alive(), "the pacer failed; its error is above"
         for engine in self.engines.values():
             engine.check()
         self._expiry.tick()
