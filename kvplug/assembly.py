@@ -34,11 +34,11 @@ from kvplug.core.tiers import BackingTier, Codec, PoolTier, WorkerReadTier, impl
 from kvplug.plugins import Kind, Plugins, Side
 
 _DEFAULT_TIER = Choice(POOL_TIER, {}, place="the default tier")
-# Where workers write a tier themselves, only reads that must go through the pool use it.
+# The pool when workers write the first tier themselves. Few reads use it then, so it is not faulted in ahead.
 _IDLE_TIER = replace(_DEFAULT_TIER, table={"prefault": False})
 _CLOSE_SECONDS = 1.0
 TIER_KEYS = ("codec", "encryption_key_env")
-"""The keys of a backing tier's table that kvplug reads, and its plugin does not."""
+"""The keys in a backing tier's table that kvplug reads itself. The tier's plugin does not get them."""
 
 
 class WorkerTierChoice(msgspec.Struct, frozen=True):
@@ -100,7 +100,10 @@ def create_service(
     default_pool_bytes: int | None = None,
     clock: Callable[[], float] = time.monotonic,
 ) -> Service:
-    """What must be closed goes on `cleanup`, also when this fails half-way. That waits `drain_seconds` for writes."""
+    """Builds a service. Everything that must be closed is pushed onto `cleanup`, even if this fails half-way.
+
+    Closing `cleanup` waits up to `drain_seconds` for queued writes.
+    """
     policy = plugins.create(Kind.EVICTION_POLICY, choice_of(config, "eviction"))
     pool_choice, backing_choices = choose_tiers(config, plugins)
     if default_pool_bytes and pool_choice.name == _DEFAULT_TIER.name:
@@ -130,7 +133,7 @@ def create_service(
 
 
 def share_pool_with_tier(name: str, tier: BackingTier, pool: PoolTier) -> None:
-    # A tier that is only registered with its abstract class inherits no optional method.
+    # A virtual subclass, made with `register`, inherits no optional method.
     descriptor = pool.memory_descriptor() if hasattr(pool, "memory_descriptor") else None
     with starting(f"giving tier {name!r} the pool"):
         tier.register_memory(pool.memory())
@@ -181,7 +184,7 @@ def create_backing_tier(
     *,
     only_headers: bool = False,
 ) -> SealedTier:
-    """For a command that reads `only_headers`, no encryption key is needed."""
+    """Creates a tier with its codec and encryption. With `only_headers`, the encryption keys need not be set."""
     encryption = None
     if key_variables(choice) and not only_headers:
         from kvplug.core.backing.encryption import Encryption  # only now, since cryptography is slow to import
@@ -224,7 +227,10 @@ def _create_codec(tier: BackingTier, choice: Choice, plugins: Plugins) -> Codec:
 
 
 def decoders(plugins: Plugins) -> Callable[[str], Codec]:
-    """What was stored may have any codec that is installed."""
+    """Returns a function from a codec's name to the codec.
+
+    Stored chunks may use any installed codec, not only the config's.
+    """
 
     @cache
     def decoder(name: str) -> Any:
@@ -243,7 +249,7 @@ def close_tier(name: str, tier: PoolTier | BackingTier, faults: Faults) -> None:
 
     if isinstance(tier, PoolTier):
         return close()
-    # It may be stuck.
+    # A backing tier's `close` may hang, so it runs on a thread that is abandoned after a moment.
     with faults.contained(f"closing tier {name!r}"):
         thread = threading.Thread(target=close, name=f"kvplug closing {name}", daemon=True)
         thread.start()

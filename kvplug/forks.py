@@ -10,7 +10,7 @@ _descriptors: set[int] = set()
 
 
 def close_in_children(descriptor: int) -> None:
-    """Call `forget` before closing it, since its number is then reused."""
+    """Makes forked children close this descriptor. Call `forget` before closing it, since its number is then reused."""
     os.set_inheritable(descriptor, False)
     _descriptors.add(descriptor)
 
@@ -22,7 +22,8 @@ def forget(descriptor: int) -> None:
 def _close_all() -> None:
     if not _descriptors:
         return
-    # Objects in the child still have these numbers, and may close them. So each becomes /dev/null, and stays taken.
+    # Objects in the child still have these numbers, and may close them. So each number is pointed at /dev/null, which
+    # keeps it from being reused.
     with suppress(OSError):
         os.close(last := _descriptors.pop())  # which leaves room for /dev/null in a process at its limit
         null = os.open(os.devnull, os.O_RDONLY)

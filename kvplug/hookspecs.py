@@ -2,8 +2,8 @@
 
 A plugin is the module or class behind an entry point of the group `kvplug`. It is imported only if the config uses the
 entry point's name, and may then implement any of these hooks by marking functions with `@kvplug.hookimpl`.
-Implementations are not `async`, and their arguments have no defaults. Providers are offered by modules; the other hooks
-are called only on what the config lists under `plugins`. docs/plugins.md has examples.
+Implementations are not `async`, and their arguments have no defaults. Only a module can offer providers. The other
+hooks are called only on the plugins that the config lists under `plugins`. docs/plugins.md has examples.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -34,7 +34,7 @@ class NoOptions(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Provider(Generic[T_co]):
-    """Something that a config can choose, under the name of the entry point that offers it.
+    """A tier, codec, hasher, eviction policy or engine that a config can choose. `name` is its entry point's name.
 
     `create` gets the config's table as an instance of `options`, in which `kvplug.Size` and `pathlib.Path` fields are
     already parsed and resolved. It raises `kvplug.ConfigError` for a setting that it cannot meet.
@@ -44,11 +44,17 @@ class Provider(Generic[T_co]):
     create: Callable[[Any], T_co]
     options: type[msgspec.Struct] = NoOptions
     attach: Callable[[list[int]], Mover] | None = None
-    """For a direct tier: makes its worker's half from what `share` gave. The descriptors outlive that mover."""
+    """For a `PoolTier`: makes a worker's `Mover` from the descriptors of `share`.
+
+    They stay open while the mover lives.
+    """
     in_worker: Callable[[Any], WorkerReadTier] | None = None
-    """For a `WorkerReadTier`: makes a worker's own from the same options."""
+    """For a `WorkerReadTier`: makes a worker's own instance from the same options."""
     for_commands: Callable[[Any], BackingTier] | None = None
-    """For a backing tier whose start changes things: makes one that does not, for `kvplug verify` and `clear`."""
+    """For a backing tier that changes its store when it starts: makes an instance that does not.
+
+    Commands such as `kvplug verify` and `kvplug clear` use that instance.
+    """
 
 
 @dataclass(frozen=True)
@@ -63,9 +69,9 @@ class DemoAnswer:
     seconds_without: float
     agrees: bool
     scene: str = "prefix"
-    """Or "segments", if the prompt has documents in a new order."""
+    """"prefix", or "segments" if the prompt has documents in a new order."""
     approximate_tokens: int = 0
-    """Those of the reused tokens that came from segments. With any, the answer may differ."""
+    """How many of the reused tokens came from segments. If any did, the answer may differ."""
 
 
 @dataclass(frozen=True)
@@ -88,15 +94,15 @@ class Engine:
 
     demo: Callable[[Demo], Iterable[DemoAnswer]] | None = None
     launch_args: Callable[[Path | None], list[str] | str] | None = None
-    """From a config file's absolute path, what turns kvplug on: the engine's flags, or the text of its own file."""
+    """From a config file's absolute path, makes what turns kvplug on: the engine's flags, or its own config's text."""
     distribution: str | None = None
     """The engine's package, for `kvplug doctor`."""
     tested_versions: tuple[str, ...] = ()
-    """What the versions that the adapter was tested with begin with, such as "0.35"."""
+    """The beginnings of the engine's versions that the adapter was tested with, such as "0.35"."""
     launch_args_by_role: Mapping[str, Callable[[Path | None], list[str] | str]] = field(
         default_factory=dict, compare=False
     )
-    """As `launch_args`, for each part that the engine can play in a fleet, such as "prefill"."""
+    """Like `launch_args`, for each role that the engine can have in a fleet, such as "prefill"."""
 
 
 class Request:
@@ -127,21 +133,24 @@ class Request:
         return self._end
 
     def shorten(self, end: int) -> None:
-        """Stop at the last chunk that ends by this token. A request never grows."""
+        """End the request at the last chunk boundary at or before the token `end`. A larger `end` changes nothing."""
         if end < self._end:
             self._end = max(self._start, int(end) - int(end) % self._keys.chunk_tokens)
 
     def veto(self) -> None:
-        """Make the result 0 tokens."""
+        """Cancel the request, so that its result is 0 tokens."""
         self._end = self._start
 
 
-# At start-up. An exception, or a provider that is not what its hook says, stops the start with a PluginError.
+# These hooks run at start-up. An exception, or a provider of the wrong kind, stops the start with a PluginError.
 
 
 @hookspec
 def kvplug_hashers() -> Iterable[Provider[Hasher]]:
-    """Offer hash functions, for the `hasher` setting. The name is part of every key, so its function never changes."""
+    """Offer hash functions, for the `hasher` setting.
+
+    A name is part of every key, so its function must never change.
+    """
     raise NotImplementedError
 
 
@@ -192,7 +201,7 @@ def kvplug_retrieve(request: Request) -> object:
     """Wrap, shorten or veto a retrieve or a `get`."""
 
 
-# In the service's process, on a thread of its own.
+# This hook runs in the service's process, on a thread of its own.
 
 
 @hookspec

@@ -13,7 +13,7 @@ _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 class _ControlGroup(NamedTuple):
     limit: int
     used: int
-    """Without cached files, which the kernel drops when it needs room. A model's weights leave many behind."""
+    """Leaves out the page cache, which the kernel drops when it needs room. A model's weights fill much of it."""
 
 
 def memory_limit(proc: Path = _PROC, cgroups: Path = _CGROUPS) -> int:
@@ -29,7 +29,7 @@ def free_memory(proc: Path = _PROC, cgroups: Path = _CGROUPS) -> int:
 
 
 def _control_groups(proc: Path, cgroups: Path) -> Iterator[_ControlGroup]:
-    """Those that limit memory, in version 2 or version 1."""
+    """The process's control groups that limit memory, of version 2 or version 1."""
     with suppress(OSError):
         for line in (proc / "self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)

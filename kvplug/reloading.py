@@ -31,15 +31,15 @@ _RELOADED = ("tiers", "backing", *_LIMITS, "retain_share", "drain_seconds", "log
 class Reloaded(NamedTuple):
     changed: list[str]
     needs_restart: list[str]
-    """What differs in the new config, and stays as it was."""
+    """The settings that differ in the new config, but keep their old values until a restart."""
 
 
 class Reloader:
-    """For one thread at a time, which is not the one that answers requests."""
+    """Call it from one thread at a time, and never from the thread that answers requests."""
 
     def __init__(self, config: Config, plugins: Plugins, service: Service, cleanup: ExitStack) -> None:
         self.config = config
-        """What is in effect."""
+        """The config that is in effect."""
         self._plugins, self._state, self._cleanup = plugins, service.state, cleanup
         self._pool, self._choices = choose_tiers(config, plugins)
         backing = service.state.backing
@@ -76,13 +76,20 @@ class Reloader:
         return Reloaded(taken, left if is_same_pool else [*left, "the pool"])
 
     def _fixed_by_workers(self, new: Config) -> tuple[str, ...]:
-        """Workers that read a tier themselves keep what they were told of it when they connected."""
+        """The settings that cannot be reloaded because workers read a tier themselves.
+
+        Workers get them only on connecting.
+        """
         was, now = (worker_tier_choice(config, self._plugins) for config in (self.config, new))
         before, after = (it and (it.name, it.options, it.is_first) for it in (was, now))
         return (*(_LIMITS if was else ()), *(["tiers"] if before != after else []))
 
     def _start_tiers(self, choices: dict[str, Choice], config: Config) -> dict[str, SealedTier]:
-        """A tier that is given less room evicts at once. So those in use come last, when no other can fail any more."""
+        """Starts the new and changed tiers.
+
+        A tier whose size shrinks evicts at once, which cannot be undone. So tiers that are in use start last, when no
+        other tier can fail any more.
+        """
 
         def start_order(name: str) -> tuple[bool, bool]:
             if (old := self._choices.get(name)) is None:
@@ -136,5 +143,5 @@ class Reloader:
 
 
 def _described(choices: dict[str, Choice]) -> list[tuple[str, str, object]]:
-    """Without their places in the file."""
+    """The choices in a form to compare, without their places in the config file."""
     return [(name, choice.name, choice.table) for name, choice in choices.items()]

@@ -50,7 +50,10 @@ class Lz4(kvplug.Codec):
 
 
 def _width(dtype: str) -> int:
-    """A wrong guess costs only room. Engines keep fp8 in uint8, and states of 16 or 32 bits in int8."""
+    """The bytes in one value. Engines keep fp8 in uint8, and 16-bit or 32-bit states in int8.
+
+    A wrong guess only makes the compression worse.
+    """
     return 4 if dtype == "float32" else 1 if dtype == "uint8" or dtype.startswith("float8") else 2
 
 

@@ -25,7 +25,7 @@ class Recorder:
 
     def __init__(self, options: Options) -> None:
         self._options, self._began, self._is_full = options, time.monotonic(), False
-        # Never written, so that nobody can test the file for a prompt that they guess.
+        # The secret is never written out, so that nobody can check whether the trace has a prompt that they guess.
         self._secret = secrets.token_bytes(32)
         try:
             self._file = open(options.path, "ab", buffering=0, opener=partial(os.open, mode=0o600))  # noqa: SIM115

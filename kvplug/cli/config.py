@@ -75,7 +75,7 @@ def _print_translation(translation: Translation, as_json: bool) -> None:
 
 
 def _literal(value: Any) -> str:
-    """As TOML has it, which writes strings, numbers and lists as JSON does."""
+    """A value in TOML's syntax, which for strings, numbers and lists is the same as JSON's."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_escaped(key)} = {_literal(item)}" for key, item in value.items()) + "}"
     return _escaped(json.dumps(value, ensure_ascii=False))

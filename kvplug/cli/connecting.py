@@ -42,7 +42,7 @@ def given_address(config: Config, override: str | None) -> Address | None:
 
 
 def is_given(config: Config) -> bool:
-    """Whether it says which cache is meant. The pool's size alone, as from KVPLUG_SIZE, does not."""
+    """Whether the config identifies a cache. One that sets only the pool's size, as KVPLUG_SIZE does, does not."""
     return bool(config.source) or any(choice.name != POOL_TIER for choice in choices_of(config, "tiers"))
 
 
@@ -52,12 +52,12 @@ def has_only_tiers(config: Config, address: str | None) -> bool:
 
 
 def servers_of(config: Config) -> list[RunningServer]:
-    """For a config with no `server`: those that were started from it. With no config, all of this user's."""
+    """The running servers that were started from this config. Without a config, all of this user's servers."""
     return [server for server in running_servers() if not is_given(config) or server.is_started_from(config)]
 
 
 def find_servers(config: Config, override: str | None, seconds: float) -> list[Target]:
-    """The one whose address is given, or else at least one of `servers_of`."""
+    """The server whose address is given, or else those from `servers_of`. Waits up to `seconds` for at least one."""
     if address := given_address(config, override):
         return [Target(address)]
     deadline = time.monotonic() + seconds
@@ -81,7 +81,7 @@ def find_one_server(config: Config, override: str | None, seconds: float) -> Add
 
 @contextmanager
 def connected(address: Address, seconds: float) -> Iterator["Connection"]:
-    """The way that engines take, so a server that is deaf to them fails here too."""
+    """Connects as an engine does, so that a server which does not answer engines fails here too."""
     from kvplug.client.connections.connecting import connect
 
     with closing(connect(address, seconds, Faults())) as connection:

@@ -24,7 +24,10 @@ _AWS_HOST = re.compile(r"(.+)\.s3(?:express-[a-z0-9-]+)?(?:\.([a-z0-9-]+))?\.ama
 class Translation(msgspec.Struct):
     config: dict[str, Any] = {}
     not_translated: dict[str, str] = {}
-    """LMCache's keys, with what kvplug has in their place. Their values are left out, since one may be a password."""
+    """The LMCache keys that were left out, each with advice.
+
+    Their values are not shown, since one may be a password.
+    """
     notes: list[str] = []
 
 
@@ -40,7 +43,7 @@ def translate(path: Path) -> Translation:
 
 
 class _Translator:
-    """Each step takes the keys that it knows, so that what is left can be listed."""
+    """Each step removes the keys that it translates, so that those left over can be listed."""
 
     def __init__(self, path: Path, settings: dict[Any, Any]) -> None:
         self._path, self._result = path, Translation()

@@ -83,7 +83,7 @@ def new_plugin(
 
 
 def _new_files(name: str, kind: PluginKind) -> dict[str, str]:
-    """Their texts, by path."""
+    """The text of each file of the new plugin, by path."""
     words = re.split("[-_]", name.lower())
     module, class_prefix = "_".join(["kvplug", *words]), "".join(map(str.capitalize, words))
     values = {

@@ -37,6 +37,7 @@ def launch_args(
     describe = adapter.launch_args if role is None else roles[role]
     if describe is None:
         raise PluginError(f"engine {engine!r} is used from Python, and has no flags")
-    # The file is named and not copied, so its relative paths hold and its secrets stay off the command line.
+    # The flags name the file instead of copying its settings. So its relative paths still work, and its secrets stay
+    # off the command line.
     found = describe(load_config(config).source)
     print(json.dumps(found) if as_json else found.rstrip() if isinstance(found, str) else shlex.join(found))

@@ -89,7 +89,7 @@ def _rows(counts: list[ChunkCount], columns: list[str]) -> list[Row]:
 
 
 def _show(rows: list[Row], columns: list[str], listing: Listing) -> None:
-    """With nothing cut off or wrapped, since names and labels are there to be copied."""
+    """Prints a table in which nothing is cut off or wrapped, since people copy names and labels from it."""
     lines = [[*(column.upper() for column in columns), "CHUNKS", "SIZE", "OLDEST", "NEWEST"]]
     for row in rows[:_MAX_ROWS]:
         names = [_as_text(row[column]) or "-" for column in columns]

@@ -1,4 +1,4 @@
-"""All that a config with tiers and no `server` stands for: its backing tiers, and the servers started from it."""
+"""Clears or lists what a config without `server` refers to: its backing tiers, and the servers started from it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,7 @@ from kvplug.plugins import Plugins
 class ConfigTargets:
     def __init__(self, config: Config, seconds: float) -> None:
         self.statuses: list[Status] = []
-        """Of the servers that answered the latest call."""
+        """The status of each server that answered the latest call."""
         self._config, self._seconds = config, seconds
 
     def clear(self, call: calls.Clear) -> Cleared:
@@ -51,7 +51,7 @@ class ConfigTargets:
     def _ask_servers(
         self, call: calls.Clear | calls.ListChunks, call_for: Callable[[Status], calls.Call | None]
     ) -> tuple[list[Any], dict[str, str], set[str]]:
-        """The answers, why there are none from some servers, and the tiers that the answers cover."""
+        """Returns the servers' answers, the error of each server that failed, and the tiers that the answers cover."""
         results, errors, covered = [], {}, set[str]()
         self.statuses.clear()
         for server in servers_of(self._config):
@@ -71,7 +71,7 @@ class ConfigTargets:
     def _directly(
         self, only: str | None, covered: set[str], errors: dict[str, str], run: Callable[[str | None], list[Any]]
     ) -> list[Any]:
-        """Runs on the tiers that no server has covered. With no server, a tier that is not there is an error."""
+        """Calls `run` for each tier that no server has covered. If there is no server, an unknown tier is an error."""
         if not covered and not errors:
             return run(only)
         names = [name for name in choose_tiers(self._config, Plugins())[1] if only in (None, name)]
@@ -82,13 +82,13 @@ class ConfigTargets:
         return [clear_directly(self._config, replace(call, tier=tier, model=name)) for name in names]
 
     def _stored_names(self, model: str | None) -> set[str | None]:
-        """The names under which the tiers have a model that may be given by its served name."""
+        """The stored names to use for `model`, which may be a served name."""
         known = (each for status in self.statuses for each in status.models)
         return {model, *(each.name for each in known if model and each.served_name == model)}
 
 
 def _merged(known: TierCleared | None, new: TierCleared, is_pool: bool, dry_run: bool) -> TierCleared:
-    """Each server has a pool of its own. A backing tier is the same for all, so each counts the same chunks in it."""
+    """Merges two results for one tier's name. Pools add up, but all servers see the same chunks in a backing tier."""
     if known is None:
         return new
     chunks, unlabelled = None, None

@@ -29,7 +29,7 @@ log = logging.getLogger("kvplug")
 _WATCH_SECONDS = 1.0
 
 _Answers: TypeAlias = list[tuple[Target | None, Status | KVPlugError]]
-"""From each server. If none was found, the one entry has no target."""
+"""Each server's status or error. If no server was found, there is one entry, without a target."""
 
 
 def serve(
@@ -101,7 +101,7 @@ def _status_of(target: Target, seconds: float) -> Status | KVPlugError:
             found: Status = connection.call(calls.GetStatus())
     except KVPlugError as error:
         return error
-    return msgspec.structs.replace(found, clients=found.clients - 1)  # this command is none
+    return msgspec.structs.replace(found, clients=found.clients - 1)  # this command itself is not counted
 
 
 def _as_dict(answers: _Answers) -> dict[str, Any]:
@@ -124,14 +124,14 @@ def _view(answers: _Answers) -> "Group":
     shown: list[Group | Text] = []
     for target, found in answers:
         if target and target.found:
-            # In one piece, since the address is there to be copied.
+            # Not wrapped, since people copy the address.
             shown.append(Text("\n" * bool(shown) + f"Server: {target}", "bold", overflow="ignore", no_wrap=True))
         shown.append(view(found) if isinstance(found, Status) else Text(printable(str(found))))
     return Group(*shown)
 
 
 def _repeatedly(ask: Callable[[], _Answers]) -> Iterator[_Answers]:
-    """Through restarts of the servers, until Ctrl-C."""
+    """Asks once a second until Ctrl-C, and goes on when servers restart."""
     while True:
         try:
             yield ask()

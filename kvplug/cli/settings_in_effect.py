@@ -72,7 +72,7 @@ def _values(config: Config, warnings: list[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _options(choice: Choice, kind: Kind | None, warnings: list[str]) -> Iterator[tuple[str, Any]]:
-    """With the plugin's defaults, and with paths as it will get them. `kind` is None for an entry of `plugins`."""
+    """A plugin's options, with defaults filled in and paths resolved. `kind` is None for an entry of `plugins`."""
     yield f"{choice.place}.type", choice.name
     try:
         if kind is None:

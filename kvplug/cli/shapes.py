@@ -1,4 +1,4 @@
-"""Real models' KV on one rank, in 16 bits."""
+"""The shapes of real models' KV on one rank, with 16-bit values."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ BLOCK_TOKENS = 16
 class Shape(NamedTuple):
     tensors: int
     token_bytes: int
-    """In each tensor."""
+    """The bytes of one token in each tensor."""
 
     @property
     def fragment_bytes(self) -> int:

@@ -1,4 +1,4 @@
-"""A status, for people."""
+"""Formats a status for the terminal."""
 
 from collections.abc import Iterator
 
@@ -28,7 +28,7 @@ _PINNING: dict[PinningState, str] = {
     "low_gpu_memory": "waits for free GPU memory",
     "failed": "failed, and will try again; see its log",
 }
-# Enough of a random id to tell replicas apart, whose processes may have equal ids in their containers.
+# Enough of an instance's id to tell replicas apart. Their process ids may be equal, if they run in containers.
 _INSTANCE_LETTERS = 8
 
 
@@ -69,7 +69,7 @@ def _duration(seconds: float) -> str:
 
 
 def _model(row: int, model: ModelStatus) -> Iterator[str]:
-    """In lines, since a table would cut long names off."""
+    """Plain lines, since a table would cut long names off."""
     processes = ", ".join(map(str, model.processes))
     facts = [
         " ".join(filter(None, [model.engine, model.instance[:_INSTANCE_LETTERS]])),

@@ -1,4 +1,4 @@
-"""What the commands show to people."""
+"""The tables that `kvplug plugins`, `kvplug bench` and `kvplug demo` print."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

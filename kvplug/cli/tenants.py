@@ -1,4 +1,4 @@
-"""The options by which a command is told a tenant."""
+"""The options that select a tenant."""
 
 import getpass
 import re
@@ -30,7 +30,7 @@ Unlabelled = Annotated[
 
 
 def chosen_tenant(salt: str | None, label: str | None, unlabelled: bool) -> str | None:
-    """Its label, or "" for the chunks that have none, or None for all chunks."""
+    """The selected tenant's label. An empty string selects the chunks without a label, and None all chunks."""
     if (salt is not None) + (label is not None) + unlabelled > 1:
         raise InputError("give only one of --tenant, --tenant-label and --unlabelled")
     if label is not None:

@@ -1,4 +1,4 @@
-"""`kvplug verify`, and what else works on a config's backing tiers without a server."""
+"""`kvplug verify`, and the parts of `clear` and `ls` that open a config's backing tiers without a server."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -50,7 +50,7 @@ def verify(
 
 
 def clear_directly(config: Config, call: calls.Clear) -> Cleared:
-    """As a server would, but for the pool."""
+    """Clears the backing tiers as a server would. There is no pool to clear."""
     prefix, results = b"" if call.model is None else model_prefix(call.model), []
     with _opened(config, call.tier, only_headers=True) as tiers:
         for name, sealed in tiers.items():

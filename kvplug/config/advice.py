@@ -1,4 +1,4 @@
-"""What to say about a key that is not known where it stands."""
+"""Advice for error messages about unknown config keys."""
 
 from collections.abc import Sequence
 
@@ -16,11 +16,14 @@ OTHER_NAMES = {
     "compression": "codec",
     **dict.fromkeys(["policy", "eviction_policy"], "eviction"),
 }
-"""Words that people try, and whose spelling does not lead to our key."""
+"""Other names that people try for kvplug's keys, and that a check of the spelling would not find."""
 
 
 def about_unknown_keys(keys: Sequence[object], valid: Sequence[str]) -> str:
-    """Names all of LMCache's keys at once, since such a config has many."""
+    """The message for unknown keys.
+
+    If some are LMCache's, it covers every key at once, since such a config has many.
+    """
     equivalents = {key: equivalent_of(key) for key in keys if isinstance(key, str)}
     if not any(equivalents.values()):
         return f"unknown key {shown(keys[0])}; {_instead_of(str(keys[0]), valid)}"

@@ -20,14 +20,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Choice:
-    """A place in the config that names a plugin."""
+    """An entry in the config that names a plugin, with the options in its table."""
 
     name: str
     table: Mapping[str, Any]
     source: Path | None = None
     place: str = ""
     reserved: tuple[str, ...] = ()
-    """Keys of the table that kvplug reads, and the plugin does not."""
+    """The keys in the table that kvplug reads itself. The plugin does not get them."""
     variables: Mapping[str, str] = field(default_factory=dict, compare=False)
     """As `Config.variables`."""
 
@@ -42,7 +42,10 @@ class Choice:
         return convert(own, kind, Sources(self.source, self.variables), self.place, self.reserved)
 
     def _is_stray_variable(self, key: str, valid: list[str]) -> bool:
-        """A misspelt variable gets a warning like any other. Only here are the plugin's options known."""
+        """Whether a misspelt environment variable set this unknown key. If so, logs a warning instead of failing.
+
+        This cannot be checked earlier, since only here are the plugin's options known.
+        """
         name, option = self.variables.get(f"{self.place}.{key}", ""), str(key).upper()
         if not name.endswith(f"_{option}"):
             return False

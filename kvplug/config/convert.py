@@ -1,4 +1,4 @@
-"""Checks settings against a msgspec type, with errors that say where and what would do."""
+"""Checks settings against a msgspec type. An error says where the setting is, and what would be valid."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -34,7 +34,7 @@ class Sources(NamedTuple):
 
 
 def convert(value: object, target: type[T], sources: Sources, place: str = "", also: Sequence[str] = ()) -> T:
-    """`place` is where `value` stands in the config. The keys in `also` are for someone else to read."""
+    """`place` is where `value` stands in the config. `also` are further valid keys, to list in errors."""
 
     def decode(kind: type, raw: object) -> object:
         if isinstance(kind, type) and issubclass(kind, Size):
@@ -53,7 +53,7 @@ def convert(value: object, target: type[T], sources: Sources, place: str = "", a
 
 
 def _check_names(value: Any, kind: inspect.Type, sources: Sources, place: str, also: Sequence[str] = ()) -> None:
-    """Refuses unknown keys and choices. msgspec would ignore the first, and suggest nothing for the second."""
+    """Refuses unknown keys and values. msgspec would ignore such a key, and suggest nothing for such a value."""
     match kind:
         case inspect.StructType() if isinstance(value, Mapping):
             fields = {field.encode_name: field.type for field in kind.fields}

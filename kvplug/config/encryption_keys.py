@@ -11,7 +11,7 @@ _MAKE_ONE = "`openssl rand -hex 32` makes one"
 
 
 def key_variables(tier: Choice) -> list[str]:
-    """Empty if the tier is not encrypted."""
+    """The names of the variables that hold the tier's keys. Empty if the tier is not encrypted."""
     if "encryption_key_env" not in tier.table:
         return []
     given = tier.table["encryption_key_env"]
@@ -35,7 +35,7 @@ def refuse_encryption(tier: Choice) -> None:
 
 
 def read_keys(tier: Choice) -> dict[str, bytes]:
-    """By variable, the one that encrypts first."""
+    """The keys, by the name of their variable. The first key is the one that encrypts."""
     keys = {}
     for name in key_variables(tier):
         if not (text := os.environ.get(name, "").strip()):

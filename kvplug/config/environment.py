@@ -28,7 +28,10 @@ _SERVICE_LINK = re.compile(r".*_(?:SERVICE_HOST=|SERVICE_PORT[_=]|PORT_\d+_(?:TC
 
 
 def apply_environment(tree: dict[str, Any], warnings: list[str]) -> None:
-    """A variable that names no key is left alone, since builds, Kubernetes and users share the prefix."""
+    """Sets keys in `tree`.
+
+    A variable that names no key is no error, since builds, Kubernetes and users share the prefix.
+    """
     expanded = {name for _, value in values_in(tree) for name in value.variables}
     variables = [
         (re.sub("_+", "_", match[1]).lower(), name, text)
@@ -51,7 +54,10 @@ def apply_environment(tree: dict[str, Any], warnings: list[str]) -> None:
 
 
 def _order(key: str) -> tuple[int, int, str]:
-    """A whole list comes before its entries, and numbered entries before the pool can be put in front of them."""
+    """The order in which variables apply. A whole list comes before its entries.
+
+    Entries that are named by number come before those named by type, which may insert the pool and shift the numbers.
+    """
     if key in TOP_LEVEL_KEYS:
         return 0, 0, key
     numbered = re.match(r"[a-z]+_([0-9]{1,4})_", key)
@@ -59,7 +65,10 @@ def _order(key: str) -> tuple[int, int, str]:
 
 
 def _find(tree: dict[str, Any], key: str, name: str) -> tuple[dict[str, Any], str] | None:
-    """The table and the key in it that a variable sets. A table or list of the wrong type is left to be refused."""
+    """The table and the key in it that a variable sets.
+
+    None also if that table or list has the wrong type, which a later check reports.
+    """
     if key in TOP_LEVEL_KEYS:
         return tree, key
     if key in _NESTED_KEYS:
@@ -88,7 +97,10 @@ def _set_names() -> set[str]:
 
 
 def _labels(entries: list[Any]) -> list[tuple[str, int]]:
-    """Each entry's number, and its type: `disk`, then `disk_2`. The longest comes first, since it may hold another."""
+    """The labels by which a variable can name each entry: its number, and its type, as in `disk` and then `disk_2`.
+
+    The longest label comes first, since a shorter one may be its beginning.
+    """
     labels, seen = [], Counter[str]()
     for position, entry in enumerate(entries):
         labels.append((str(position), position))
@@ -118,7 +130,7 @@ def _parse(name: str, text: str, key: str) -> Any:
 
 
 def _advice(tree: dict[str, Any], key: str) -> str | None:
-    """None for a name that is like none of ours."""
+    """Advice about a variable that sets nothing. None if its name is not close to any of kvplug's."""
     first, _, rest = key.partition("_")
     label, _, option = rest.partition("_")
     candidates = ["config", *TOP_LEVEL_KEYS, *_NESTED_KEYS]

@@ -14,7 +14,7 @@ _URL_WITH_PASSWORD = re.compile(r"([\w+.-]+://(?:\$\{[^{}]*\}|\$(?!\{)|[^:/$])*:
 
 
 def expand(place: str, raw: object, file: Path, warnings: list[str]) -> Value:
-    """The first release expanded nothing, so a value that worked there is kept, or changed with a warning."""
+    """Expands one value. The first release expanded nothing, so a value that worked then is kept, or gets a warning."""
     if not isinstance(raw, str):
         return Value(raw, Source.FILE)
     where = f"{file}: {place}"

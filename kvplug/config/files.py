@@ -1,4 +1,4 @@
-"""Reads TOML, YAML and JSON files as people save them."""
+"""Reads TOML, YAML and JSON files, in the encodings that editors save them in."""
 
 import io
 import json
@@ -54,7 +54,7 @@ def read_settings(path: Path) -> object:
 
 
 def _unique(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
-    """JSON and YAML parsers let the last of two equal keys win, which would drop a setting in silence."""
+    """Refuses a repeated key. JSON and YAML parsers would let the last one win, and silently drop a setting."""
     table = {}
     for key, value in pairs:
         if key in table:
@@ -91,7 +91,10 @@ def _parse_yaml(text: str) -> object:
 
 
 def _check_yaml_limits(text: str) -> None:
-    """Before anything is built: the loader copies what a merge key (`<<`) names, so a short file can fill memory."""
+    """Checks the limits before loading.
+
+    The loader copies what a merge key (`<<`) names, so a short file can fill memory.
+    """
     import yaml
 
     values = 0

@@ -50,7 +50,7 @@ _EQUIVALENTS = {
 
 
 def equivalent_of(key: str) -> str | None:
-    """None unless the key is LMCache's. In vLLM's extra config such keys begin with `lmcache.`."""
+    """kvplug's equivalent of an LMCache key, or None for any other key. The key may have vLLM's prefix `lmcache.`."""
     spellings = key, key.removeprefix("lmcache.")
     for patterns, equivalent in _EQUIVALENTS.items():
         if any(fnmatchcase(spelling, pattern) for pattern in patterns.split() for spelling in spellings):

@@ -29,14 +29,15 @@ ConfigSource: TypeAlias = Config | Mapping[str, Any] | str | os.PathLike[str] | 
 class Loaded(NamedTuple):
     config: Config
     values: dict[str, Value]
-    """What was given, by its place."""
+    """Every value that was set, by its place, such as `tiers[0].size`."""
     warnings: list[str]
 
 
 def load_config(config: ConfigSource = None) -> Config:
-    """Check a mapping, a file or a `Config`. With None: the file that KVPLUG_CONFIG names, else the defaults.
+    """Load and check a config from a mapping, a file's path or a `Config`. Raises ConfigError if it is wrong.
 
-    KVPLUG_ variables override a file, and fill in what a mapping leaves out. A `Config` is taken as it is.
+    With None, it loads the file that KVPLUG_CONFIG names, or else the defaults. KVPLUG_ variables override a file, and
+    fill in what a mapping leaves out. They do not change a `Config`.
     """
     if isinstance(config, Config):
         settings = _settings_of(config)
@@ -131,7 +132,7 @@ def _checked(settings: Mapping[str, Any], sources: Sources) -> Config:
 
 
 def _settings_of(config: Config) -> dict[str, Any]:
-    """As a file would give them, so that they are checked in the same way."""
+    """A config's settings as plain values, so that they are checked in the same way as a file's."""
     return {
         key: msgspec.structs.asdict(value) if isinstance(value, msgspec.Struct) else value
         for key, default in msgspec.structs.asdict(Settings()).items()

@@ -15,7 +15,7 @@ _LOCAL_URL = re.compile(r"file://(?:localhost)?(/.*)", re.IGNORECASE)
 
 
 def resolve_path(raw: object, file: Path | None) -> Path:
-    """`file` is the config's. Raises ValueError."""
+    """Resolves a path against the folder of the config `file`. Raises ValueError if it is no local path."""
     if not isinstance(raw, str | os.PathLike) or raw == "":
         raise ValueError(f"{shown(raw)} is not a path")
     path = as_written(raw, file)

@@ -62,7 +62,7 @@ class Config(Settings, frozen=True, kw_only=True):
     """The keys of a config file, as attributes; docs/config.md explains them."""
 
     source: Path | None = None
-    """The file that they came from, against whose folder relative paths are resolved."""
+    """The file that the settings came from. Relative paths are resolved against its folder."""
     given: tuple[str, ...] = ()
     """The keys that were set, and not left to their defaults."""
     variables: dict[str, str] = {}

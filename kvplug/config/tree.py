@@ -69,7 +69,7 @@ def table_at(parent: Any, key: str | int) -> dict[str, Any]:
 
 
 def pool_table(tiers: list[Any], cause: Value) -> dict[str, Any]:
-    """The pool's table. If `tiers` has none, it is put in front, with the source of `cause`."""
+    """The pool's table in `tiers`. If there is none, one is inserted at the front, with the same source as `cause`."""
     if POOL_TIER not in map(type_of, tiers):
         tiers.insert(0, cause._replace(value=POOL_TIER))
     return table_at(tiers, [type_of(entry) for entry in tiers].index(POOL_TIER))

@@ -1,4 +1,4 @@
-"""The handlers of the calls that are no part of a plain lookup, load or store."""
+"""The handlers of registering, flushing, the status and workers' reports."""
 
 from typing import TYPE_CHECKING
 

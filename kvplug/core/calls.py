@@ -1,4 +1,4 @@
-"""Every call that the service takes, with its answer. They reach it alike in one process and over a socket.
+"""Every call that the service takes, with its answer. The calls are the same within one process and over a socket.
 
 `service.py` names the handler of each. Calls from one client start in the order in which they were made.
 """
@@ -27,7 +27,7 @@ Presence: TypeAlias = dict[str, list[bool]]
 """By group, a flag for each chunk of a span."""
 
 MAX_STORED_CHUNKS = 512
-"""In the span of one `Reserve`. A client cuts a longer store into several."""
+"""The most chunks in the span of one `Reserve`. A client cuts a longer store into several spans."""
 
 
 class Context(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -35,7 +35,7 @@ class Context(msgspec.Struct, frozen=True, omit_defaults=True):
 
     tenant: Tenant = ""
     age_seconds: Annotated[float, Meta(ge=0)] = 0
-    """How long ago a store was asked for. If its tenant has been erased since, it keeps nothing."""
+    """How long ago the engine asked for this store. If the tenant has been erased since then, nothing is stored."""
 
 
 class Span(msgspec.Struct, frozen=True, array_like=True):
@@ -43,25 +43,28 @@ class Span(msgspec.Struct, frozen=True, array_like=True):
 
     digests: Digests
     chunks: dict[str, list[int]]
-    """By group, which of them the call is about, as rising indices into `digests`."""
+    """By group, the chunks that the call is about, as rising indices into `digests`."""
     first: Count = 0
     """The position of `digests[0]` in the prompt."""
     previous: Digest | None = None
     """The digest of the chunk before the span."""
     is_prompt: bool = True
-    """False for keys that stand each by itself, as in `put` and `get`."""
+    """False if the keys are independent of each other, as in `put` and `get`."""
     context: Context = Context()
 
 
 class Found(msgspec.Struct, frozen=True, array_like=True):
-    """A hit ends at token `end`. Unless it is empty, the hold `ticket` keeps its chunks."""
+    """The answer to a `Lookup`. The hit ends at token `end`. Unless it is empty, the hold `ticket` keeps its chunks."""
 
     end: int
     ticket: int | None = None
     is_put_off: bool = False
-    """There may be a hit, but not yet the room or a tier's time for all of it. Nothing is held."""
+    """True if the caller should look again later: the pool has no room, or a tier no time, for the whole hit yet.
+
+    Nothing is held.
+    """
     is_cut_short: bool = False
-    """The tiers have more than there was room for."""
+    """True if the backing tiers have more of the prompt than the pool had room for."""
     sources: dict[int, str] = {}
     """By position in the prompt, the backing tier that a chunk comes from."""
     pool: str = ""
@@ -69,11 +72,11 @@ class Found(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Lease(msgspec.Struct, frozen=True, array_like=True):
-    """Places in the pool that a worker may copy from or to, until it ends the ticket."""
+    """Locations in the pool that a worker may copy from or to, until it commits or releases the ticket."""
 
     ticket: int
     locations: dict[str, dict[int, Location]]
-    """By group and index in the span. What was asked for and not granted is left out."""
+    """By group and by index in the span. Chunks that were asked for and not granted are left out."""
     other_rank_writes: bool = False
     """Whether some of the offered chunks are replicated, and are being written by another rank."""
     clears: int = 0
@@ -85,12 +88,12 @@ class Lease(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Passage(msgspec.Struct, frozen=True, array_like=True):
-    """As a `Lease`, for chunks that only pass through the pool."""
+    """Like a `Lease`, but for chunks that only pass through the pool on their way to the backing tiers."""
 
     ticket: int
     locations: dict[str, dict[int, Location]]
     stop: int
-    """Each of the span's chunks before this index has a location here, or needs no copy: the pool has it."""
+    """The passage covers the span's chunks before this index. Each has a location here, or is already in the pool."""
     clears: int
 
 
@@ -114,17 +117,23 @@ class OwnerCall(Call, frozen=True):
 
 
 class Register(OwnerCall, frozen=True):
+    """Adds a rank. It must come before the owner's other calls."""
+
     registration: Registration
 
 
 class Unregister(OwnerCall, frozen=True):
-    """Ends all that an owner has; its chunks stay cached. Its copies must be over, or its process dead."""
+    """Ends an owner's holds, leases and retentions. Its chunks stay cached.
+
+    The owner's copies must have ended, or its process must be dead.
+    """
 
 
 class Lookup(OwnerCall, frozen=True):
     """Finds the longest prefix that every group on every rank can restore from token `start` on, and holds it.
 
-    A scheduler makes it when a request arrives. It is the only call that looks at all ranks and the whole prompt.
+    A scheduler makes this call when a request arrives. It is the only call that looks at all ranks and the whole
+    prompt.
     """
 
     answer = Found
@@ -137,13 +146,13 @@ class Lookup(OwnerCall, frozen=True):
     tail: Count = 0
     """The tokens after the last whole chunk, for the statistics."""
     request: Count | None = None
-    """Lookups with the same number count as one request, when `CountRequest` comes."""
+    """Identifies a request that may be looked up again. Its lookups are counted once, at its `CountRequest`."""
     context: Context = Context()
     terms: Terms = Terms()
     group_starts: dict[str, Count] = {}
-    """For some groups, a token before which the request needs nothing of that group."""
+    """For some groups, the first token that the request needs of that group."""
     is_counted: bool = True
-    """False for a prefetch, which is no request."""
+    """False for a prefetch, which the statistics leave out."""
 
 
 class CountRequest(OwnerCall, frozen=True):
@@ -151,20 +160,20 @@ class CountRequest(OwnerCall, frozen=True):
 
     request: Count
     tail_tokens: Count = 0
-    """What it loads of a tail, after its hit. Lookups of tails are not counted themselves."""
+    """How many tokens of a cached tail the request loads after its hit. The lookup of a tail is not counted itself."""
     end: Count | None = None
-    """Where its hit ended, if another host had less than this one."""
+    """Where the request's hit ended, if another host had less of it than this host."""
     is_counted: bool = True
     """False if another host counts it."""
 
 
 class CountLoad(OwnerCall, frozen=True):
-    """Tokens have arrived in an engine's memory. Only one of the engine's processes says so."""
+    """Reports that tokens were loaded into an engine. Only one of the engine's processes makes this call."""
 
     tokens_by_tier: dict[str, Count]
     """The empty name stands for the pool."""
     prefill_seconds: Annotated[float, Meta(ge=0, le=1e9)] | None = None
-    """What computing them would have taken, if the engine has measured its prefill."""
+    """How long computing the tokens would have taken, if the engine has measured its prefill."""
 
 
 class Claim(OwnerCall, frozen=True):
@@ -193,14 +202,14 @@ class Exists(OwnerCall, frozen=True):
 
 
 class Read(OwnerCall, frozen=True):
-    """Leases those of a span's chunks that are cached. A worker makes it just before it copies them."""
+    """Leases those of a span's chunks that are cached. A worker makes this call just before it loads them."""
 
     answer = Lease
     span: Span
     found_by_lookup: bool = False
-    """Whether a lookup has found them. They then survive a clear for as long as its hit is held."""
+    """Whether a lookup has found the chunks. If so, they can be read after a clear, for as long as the hit is held."""
     seconds: Seconds = 0
-    """How long the backing tiers may take to deliver the others."""
+    """How long the backing tiers may take to deliver the chunks that the pool lacks."""
 
 
 class Reserve(OwnerCall, frozen=True):
@@ -224,15 +233,18 @@ class Commit(OwnerCall, frozen=True):
 
 
 class ReservePassage(OwnerCall, frozen=True):
-    """Leases some room for those of a span's chunks that the pool lacks. None if the tiers cannot take them."""
+    """Leases room for some leading chunks of a prompt that is too long for the pool, to pass them to the backing tiers.
+
+    The answer is None if the tiers cannot take them.
+    """
 
     answer = Passage | None
     span: Span
     is_first: bool
-    """Of its store. It then waits for the writes that are queued."""
+    """Whether this is the store's first passage. The first waits until the queued writes have ended."""
     seconds: Seconds
     prompt: Digests = ()
-    """From the first rank, once for each store: the prompt up to the store's end, to be marked as used."""
+    """The prompt up to the store's end, to be marked as used. Only the first rank sends it, once for each store."""
 
 
 class WritePassage(OwnerCall, frozen=True):
@@ -241,7 +253,7 @@ class WritePassage(OwnerCall, frozen=True):
     answer = bool
     ticket: Count
     clears: Count
-    """As in the store's first passage. After a clear nothing more is written."""
+    """The `clears` of the store's first passage. If there has been a clear since, nothing is written."""
     seconds: Seconds
 
 
@@ -273,16 +285,20 @@ class Retain(OwnerCall, frozen=True):
 
 
 class StopRetaining(OwnerCall, frozen=True):
+    """Ends the retention with this name, if there is one."""
+
     name: str
     context: Context = Context()
 
 
 class ReportWorkerIO(Call, frozen=True):
+    """Reports what a worker has read from or written to a `WorkerReadTier`."""
+
     report: WorkerIOReport
 
 
 class ReportPinning(Call, frozen=True):
-    """The answer is every worker's progress, by which they pace themselves."""
+    """Reports how much of the pool a worker has page-locked. The answer is every worker's progress, for pacing."""
 
     answer = list[WorkerStatus]
     worker: WorkerStatus
@@ -291,7 +307,7 @@ class ReportPinning(Call, frozen=True):
 
 
 class ForgetWorker(Call, frozen=True):
-    """A server's client has gone, and its report of pinning with it."""
+    """A client of the server has gone, so its report of pinning is dropped."""
 
     client: Count
 
@@ -304,10 +320,14 @@ class CountPooled(OwnerCall, frozen=True):
 
 
 class TakeChanges(OwnerCall, frozen=True):
+    """Returns what has happened to this rank's chunks since its last `TakeChanges`."""
+
     answer = Changes
 
 
 class LeaveNotes(OwnerCall, frozen=True):
+    """Attaches an engine's notes to chunks, for other engines to get through `TakeChanges`."""
+
     notes: list[ChunkNote]
 
 
@@ -322,7 +342,7 @@ class Clear(Call, frozen=True):
     model: str | None = None
     tier: str | None = None
     tenant: Tenant | None = None
-    """Only this tenant's, or with "" only those that have none."""
+    """Clear only this tenant's chunks. An empty string means the chunks that have no tenant."""
     dry_run: bool = False
 
 
@@ -331,7 +351,7 @@ class ListChunks(Call, frozen=True):
     model: str | None = None
     tier: str | None = None
     tenant: Tenant | None = None
-    """Other tenants' chunks need not be listed, which saves reading their headers."""
+    """If set, a tier may leave out other tenants' chunks, which saves reading their headers."""
 
 
 class GetStatus(Call, frozen=True):

@@ -29,7 +29,7 @@ def list_chunks(state: State, call: calls.ListChunks) -> Steps[Listing]:
 
 
 def _reload_count(state: State) -> int | None:
-    """Changes with every reload."""
+    """How often the backing tiers have been reloaded. None while there are none."""
     return state.backing.in_use.reloads if state.backing else None
 
 
@@ -40,7 +40,7 @@ def _clear_prefix(state: State, call: calls.Clear, prefix: bytes) -> Steps[Clear
     if backing is None:
         results = [TierCleared(index.name, state.pool.clears.clear(prefix))]
     else:
-        # It clears the pool too, at a moment when no tier can bring anything back.
+        # This also clears the pool, at a moment when no tier can read a chunk back into it.
         yield (cleared := backing.admin.clear(names, prefix))
         results = cleared.result()
     yield from state.pool.clears.free_all()
@@ -67,7 +67,7 @@ def _list_prefix(state: State, call: calls.ListChunks, prefix: bytes) -> Steps[L
 
 
 def _erase_or_count(state: State, call: calls.Clear, names: list[str], prefix: bytes) -> Steps[Cleared]:
-    """Unlike a whole clear, this holds up nobody but the tenant that is being erased."""
+    """Erases one tenant, or only counts chunks. Unlike a whole clear, this holds up no other tenant."""
     index = state.pool.index
 
     def steps() -> Steps[Cleared]:
@@ -111,7 +111,7 @@ def _served_as(state: State, model: str | None) -> list[str]:
 
 
 def _prefixes(model: str | None, served: list[str]) -> list[bytes]:
-    """A served name may be a stored name too, of chunks that are older than this service."""
+    """The key prefixes to cover. `model` itself is included: it may also be the stored name of older chunks."""
     return [b""] if model is None else [model_prefix(name) for name in (*served, model)]
 
 

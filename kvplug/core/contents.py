@@ -14,23 +14,23 @@ class TierCleared(msgspec.Struct, frozen=True):
     unlabelled_chunks: int | None = 0
     """After the erasure of a tenant: how many are left that have no label, and so may be that tenant's.
 
-    They were stored without a salt, by the first release, or by an engine that does not tell the tenant.
-    None if the tier cannot count them.
+    Such chunks were stored without a salt, by the first release, or by an engine that does not tell the tenant. None if
+    the tier cannot count them.
     """
     error: str = ""
-    """Why chunks that were to go may still be there."""
+    """Why the tier did not confirm the clear, so that chunks may remain. Empty if it did."""
 
 
 class Cleared(msgspec.Struct, frozen=True):
-    """From `Cache.clear`."""
+    """The result of `Cache.clear`, for each tier."""
 
     tiers: list[TierCleared]
     models: list[str] = []
-    """If `model` was a served name: the stored names that it stood for."""
+    """If the clear named a model by its served name: the stored names that were cleared for it."""
 
     @property
     def chunks(self) -> int:
-        """In all the tiers that count them."""
+        """The total of the tiers that count what they remove."""
         return sum(tier.chunks or 0 for tier in self.tiers)
 
     @property
@@ -39,6 +39,7 @@ class Cleared(msgspec.Struct, frozen=True):
         return any(tier.unlabelled_chunks != 0 for tier in self.tiers)
 
     def check(self) -> "Cleared":
+        """Raises ClearError if some tier did not confirm the clear. Otherwise returns this result."""
         if failed := [tier for tier in self.tiers if tier.error]:
             raise ClearError(
                 f"these tiers fail or do not answer, and may not be clear: {', '.join(tier.tier for tier in failed)}"
@@ -49,7 +50,7 @@ class Cleared(msgspec.Struct, frozen=True):
 
 
 class ClearError(UnavailableError):
-    """Some tier has not confirmed a clear. `result` says which, and what left the others."""
+    """Some tier has not confirmed a clear. `result` says which tier, and what the other tiers removed."""
 
     def __init__(self, message: str, result: Cleared | None = None) -> None:
         super().__init__(message)
@@ -61,23 +62,26 @@ class ChunkCount(msgspec.Struct, kw_only=True, gc=False):
 
     tier: str
     model: str
-    """Chunks of format 1 do not name theirs. It is then "unknown " and the hex digits with which their keys begin."""
+    """The stored name.
+
+    Chunks of format 1 do not record it: they show "unknown " and the first hex digits of their keys.
+    """
     revision: str
     tenant: str
     """The label, or "" for none."""
     chunks: int = 0
     bytes: int = 0
     oldest: float | None = None
-    """When the oldest was stored, in seconds since 1970. None if no chunk has a time."""
+    """When the oldest chunk was stored, in seconds since 1970. None if no chunk records a time."""
     newest: float | None = None
 
 
 class Listing(msgspec.Struct, frozen=True):
-    """From `Cache.list_chunks`."""
+    """The result of `Cache.list_chunks`."""
 
     counts: list[ChunkCount]
     errors: dict[str, str] = {}
-    """By tier, why its chunks are missing from `counts`."""
+    """For each tier that could not be listed, the reason."""
 
 
 Names: TypeAlias = tuple[str, str, str]
@@ -85,7 +89,7 @@ Names: TypeAlias = tuple[str, str, str]
 
 
 class Tally:
-    """Adds one tier's chunks up."""
+    """Counts one tier's chunks by model, revision and tenant."""
 
     def __init__(self, tier: str) -> None:
         self._tier = tier

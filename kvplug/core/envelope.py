@@ -24,7 +24,7 @@ _NEW_FIELDS = struct.Struct(f"<Q{LABEL_BYTES}s1024s256s{KEY_ID_BYTES}s{NONCE_BYT
 _HEADER_CHECKSUM = slice(HEADER_BYTES - 8, HEADER_BYTES)
 
 AUTHENTICATED = slice(0, _FIELDS.size + _NEW_FIELDS.size - TAG_BYTES)
-"""What the tag of an encrypted chunk covers of the header: every field before it."""
+"""The part of the header that an encrypted chunk's tag authenticates: every field before the tag."""
 
 
 class DamagedError(KVPlugError):
@@ -32,19 +32,19 @@ class DamagedError(KVPlugError):
 
 
 class UnknownFormatError(DamagedError):
-    """It may be whole, but only another installation can read it."""
+    """The chunk may be intact, but this installation cannot read it. Such a chunk is never deleted as damaged."""
 
 
 class WrongKeyError(UnknownFormatError):
-    """It is encrypted with a key that this tier was not given."""
+    """The chunk is encrypted with a key that this tier was not given."""
 
 
 class ExpiredError(DamagedError):
-    """It is older than `max_age_seconds`."""
+    """The chunk is older than `max_age_seconds`."""
 
 
 class Origin(NamedTuple):
-    """When, for whom and by which model a chunk was computed. Format 1 has none of it."""
+    """When, for whom and by which model a chunk was computed. Format 1 records none of this."""
 
     stored_at: float = 0
     """In seconds since 1970, or 0 if that is not known."""
@@ -69,7 +69,7 @@ class Header(NamedTuple):
 
 
 def has_expired(stored_at: float, max_age_seconds: float | None) -> bool:
-    """Also if it has no time, or one so far ahead that its clock must have been wrong."""
+    """A chunk also counts as expired if it has no time, or one so far ahead that its writer's clock was wrong."""
     return max_age_seconds is not None and (not stored_at or abs(time.time() - stored_at) >= max_age_seconds)
 
 
@@ -114,7 +114,7 @@ def read_header(header: memoryview, key: bytes, bytes_read: int) -> Header:
 
 
 def checked_header(header: memoryview, key: bytes, bytes_read: int, length: int) -> Header:
-    """Also checks its lengths, against the chunk's and against what was read."""
+    """Reads a header, and checks its lengths against the expected `length` of the chunk and against `bytes_read`."""
     found, arrived = read_header(header, key, bytes_read), bytes_read - HEADER_BYTES
     if found.chunk_bytes != length:
         raise DamagedError(f"it claims {found.chunk_bytes} bytes, of {length} expected")
@@ -131,10 +131,13 @@ def check_not_encrypted(found: Header) -> None:
 def unseal(
     found: Header, chunk: Buffers, decoder: Callable[[str], Codec], scratch: Callable[[int], memoryview]
 ) -> None:
-    """Turn the plain payload that was read into `chunk` into the chunk, or raise. `found` is a `checked_header`."""
+    """Verifies the unencrypted payload that was read into `chunk`, and decodes it in place, or raises DamagedError.
+
+    `found` comes from `checked_header`.
+    """
     payload = chunk
     if found.codec != NO_CODEC:
-        # The chunk is decoded to where its payload was read.
+        # The decoded chunk will overwrite the payload, so the payload is copied out first.
         encoded, at = scratch(found.payload_bytes), 0
         for piece in chunk:
             taken = piece[: found.payload_bytes - at]

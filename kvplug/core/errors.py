@@ -16,7 +16,7 @@ class ConfigError(KVPlugError, ValueError):
     """A setting is unknown, malformed or cannot be met."""
 
     def __init__(self, message: object = "") -> None:
-        # It often repeats the setting, which may be a URL with a password.
+        # The message often quotes the setting, which may be a URL with a password.
         super().__init__(re.sub(r"://[^\s'\"]*@", "://***@", str(message)))
 
 
@@ -45,7 +45,7 @@ class ProtocolError(KVPlugError):
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:
-    """The end of an error message: the nearest valid choice if one is near, then all of them."""
+    """The end of an error message about an unknown word: the nearest valid choice, if any, and then all the choices."""
     valid = sorted(choices)
     if not valid:
         return "none is valid here"
@@ -64,7 +64,7 @@ def shown(value: object) -> str:
 
 
 def as_int(value: Any) -> int | None:
-    """numpy's and torch's integers count; a bool or a float does not."""
+    """The value as an int, or None if it is no integer. numpy's and torch's integers count, but a bool does not."""
     try:
         return None if isinstance(value, bool) else operator.index(value)
     except TypeError:

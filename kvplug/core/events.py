@@ -16,7 +16,7 @@ class ChunksStored(msgspec.Struct, frozen=True, tag=True):
 
 
 class ChunksRemoved(msgspec.Struct, frozen=True, tag=True):
-    """These chunks left a tier."""
+    """These chunks were evicted, erased or deleted from a tier."""
 
     tier: str
     keys: list[bytes]
@@ -30,22 +30,25 @@ class ChunksCleared(msgspec.Struct, frozen=True, tag=True):
 
 
 class LookedUp(msgspec.Struct, frozen=True, kw_only=True):
-    """What one request found, however often it was looked up while it waited."""
+    """The hits and misses of one request. There is one event, however often the request was looked up."""
 
     model: str
     hit_tokens: dict[str, int]
-    """By the tier that they came from."""
+    """By the name of the tier that had them."""
     missed_tokens: dict[Cause, int]
     seconds: float
     keys: list[bytes]
-    """Of the prompt's whole chunks, in one group."""
+    """The keys of the prompt's whole chunks, for one group on one rank."""
     chunk_tokens: int
     tenant: str = ""
     """The `tenant_label` of the request's salt, or "" if it has none."""
 
 
 class Transferred(msgspec.Struct, frozen=True):
-    """One call to a backing tier, or one worker's copy from its lease to its release. Bytes count before encoding."""
+    """One call to a backing tier, or one copy by a worker to or from the pool.
+
+    A worker's copy is timed from its lease to its release. `bytes` is the size before encoding.
+    """
 
     tier: str
     operation: Literal["read", "write"]
@@ -57,11 +60,14 @@ class Started(msgspec.Struct, frozen=True):
     """The first event."""
 
     status: Callable[[], Status]
-    """For any thread. It waits in line with the engines' requests, and raises UnavailableError if it gets no turn."""
+    """Returns the status, from any thread.
+
+    It queues with the engines' calls, and raises UnavailableError on a timeout.
+    """
 
 
 class Stopping(msgspec.Struct, frozen=True):
-    """A server has freed its address, and a successor may start while it finishes its writes."""
+    """The server is stopping and has freed its address. Another server may start while it finishes its writes."""
 
 
 Change: TypeAlias = ChunksStored | ChunksRemoved | ChunksCleared
@@ -70,7 +76,7 @@ Observer: TypeAlias = Callable[[Sequence[Event]], object]
 
 
 class ChunkNote(msgspec.Struct, frozen=True, array_like=True):
-    """What an engine says of the chunk at `position` in a prompt. The service does not read `data`."""
+    """An engine's note about the chunk at `position` in a prompt. The service keeps `data`, and does not read it."""
 
     key: bytes
     position: int
@@ -78,14 +84,18 @@ class ChunkNote(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Changes(msgspec.Struct, frozen=True):
-    """What has happened to one rank's chunks since it last asked."""
+    """What has happened to one rank's chunks since the last call of `Model.changes`."""
 
     events: list[Change]
     pool: str
     """The name of the first tier."""
     is_whole: bool
-    """False the first time, after a restart of the server, and after asking too seldom: earlier news may be stale."""
+    """Whether `events` continues the previous answer without a gap.
+
+    False on the first call, after a restart of the server, and if calls came too seldom. What earlier answers said may
+    then be out of date.
+    """
     notes: list[ChunkNote] = []
-    """What other engines have said of the chunks that `events` list as stored."""
+    """Other engines' notes about the chunks that `events` lists as stored."""
     earlier_notes: list[ChunkNote] = []
-    """The same, for chunks that were there before the first call. Prompts' first chunks come first."""
+    """Their notes about chunks that were stored before the first call. Chunks early in a prompt come first."""

@@ -1,4 +1,4 @@
-"""Frees what has expired in the service's own memory, also while no request comes."""
+"""Frees the pool's expired chunks and notes, even while no request comes."""
 
 import math
 import threading
@@ -26,7 +26,7 @@ class ExpiryThread:
         pool, notes_swept_at, pause = self._state.pool, time.monotonic(), _TICK_SECONDS
         while not self._closed.wait(pause):
             with pool.faults.contained("freeing expired chunks"), pool.lock:
-                if pool.index.ages:  # a hold that has lapsed would keep its expired chunks
+                if pool.index.ages:  # an expired hold would keep expired chunks pinned
                     pool.expire_holds()
                     without_pauses(pool.finish_unpinning())
                 pause = 0.001 if pool.index.remove_some_expired() else _TICK_SECONDS

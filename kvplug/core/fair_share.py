@@ -37,17 +37,17 @@ def chunks_that_fit(prompt: Prompt, span: Span, budget: int, pinned: Container[L
     fitting = bisect_right(list(accumulate(costs)), budget)
     if not trailing or fitting == len(costs):
         return fitting
-    # What follows the last window or state that fits could never be part of a hit.
+    # Chunks after the last window or state that fits could never be part of a hit.
     end = longest_end([(layout, flags[:fitting]) for layout, flags in trailing], 0, prompt.chunk_tokens)
     return end // prompt.chunk_tokens
 
 
 def _expected(prompt: Prompt, span: Span, shard: Shard) -> list[bool]:
-    """The chunks that every rank will have in this shard's group: those that some rank has, and those on offer."""
+    """Which chunks every rank will have in this shard's group: those that some rank has, or that the span offers."""
     registered = prompt.registered
     alike = [found for other, found in prompt.locations.items() if other.group == shard.group]
     expected = list(map(any, zip(*alike, strict=True)))
-    # Other ranks store the groups that this one lacks, and the replicated ones that it leaves to the first.
+    # Other ranks store the groups that this rank lacks, and the replicated groups that it leaves to a lower rank.
     is_left = shard.group not in span.chunks and any(
         rank.tp < registered.registration.rank.tp and other.shards.get(shard.group) is shard
         for rank, other in registered.deployment.ranks.items()

@@ -20,13 +20,14 @@ class Faults:
         self._lock = threading.Lock()
 
     def contained(self, source: str) -> "_Containment":
+        """A context manager that records an exception as a fault of `source`, and swallows it."""
         return _Containment(self, source)
 
     def record(self, source: str, error: BaseException, *, log_once: bool = False) -> None:
         with self._lock:
             self._counts[source] += 1
             count = self._counts[source]
-        # The 1st, 2nd, 4th, 8th...: a fault on every request must not flood the engine's log.
+        # Only the 1st, 2nd, 4th, 8th... is logged, so that a fault on every request does not flood the engine's log.
         if count == 1 or (count.bit_count() == 1 and not log_once):
             surprising = count == 1 and not isinstance(error, KVPlugError | TimeoutError)
             log.warning("%s failed (%d so far): %s", source, count, error, exc_info=error if surprising else None)
@@ -57,7 +58,7 @@ class _Containment:
 
 @contextmanager
 def starting(what: str, remedy: str = "") -> Iterator[None]:
-    """At start-up, a plugin's failure is one clear error."""
+    """Turns any exception from a plugin's code at start-up into one clear PluginError."""
     try:
         yield
     except KVPlugError:

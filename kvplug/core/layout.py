@@ -1,4 +1,4 @@
-"""What one group's blocks hold, and which rank holds them. No addresses: those are bound in the client."""
+"""Describes one group's blocks, and the rank that holds them. Only the client knows their addresses."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -24,14 +24,14 @@ class TpSlice(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Layout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """One group of layers on one rank, as `PagedKV.layout` derives it. msgspec can carry it to a scheduler."""
+    """The KV of one group of layers on one rank, from `PagedKV.layout`. msgspec can serialise it for a scheduler."""
 
     block_size: int
-    """Tokens a block."""
+    """The number of tokens in a block."""
     block_bytes: int
     dtype: str
     arrangement: str
-    """A digest of which element each byte of a stored block belongs to."""
+    """A digest of the order of the bytes in a stored block. Two engines share KV only if it is equal."""
     format: str = ""
     """What the dtype and shape do not say, such as "fp8_e4m3" for tensors of bytes."""
     kind: Literal["full", "window", "recurrent"] = "full"
@@ -43,7 +43,10 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     chunked: bool = False
     """Whether the window starts afresh at each multiple of `window`, and does not slide."""
     trimmed_regions: tuple[int, ...] = ()
-    """Set if a chunk keeps only the blocks of the window before its end. These are a block's bytes in each region."""
+    """If set, a chunk stores only the blocks that the window covers at its end.
+
+    The values are a block's bytes in each region.
+    """
     tp_slice: TpSlice | None = None
     """If set, the keys leave out the tensor-parallel rank and size."""
 
@@ -68,7 +71,7 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return self.kind == "recurrent" or bool(self.trimmed_regions)
 
     def engine_group(self, name: str) -> str:
-        """The group whose blocks it uses, given its own name."""
+        """The name of the engine's group whose blocks this layout uses. `name` is the layout's own group name."""
         return self.tp_slice.group if self.tp_slice else name
 
     def ranks_with_same_bytes(self, tp_size: int) -> int:
@@ -86,14 +89,14 @@ class Layout(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return self.blocks_per_chunk(chunk_tokens) * self.block_bytes
 
     def first_needed_token(self, start: int, end: int) -> int:
-        """Where a load must begin to take an engine that has the tokens before `start` on to `end`."""
+        """The first token to load, for an engine that has the tokens before `start` and continues at `end`."""
         if self.chunked and self.window:
             return max(start, end - end % self.window)
         reach = 1 if self.kind == "recurrent" else self.window or end
         return max(start, end - reach)
 
     def needed_chunks(self, start: int, end: int, chunk_tokens: int) -> range:
-        """The chunks that such a load reads."""
+        """The positions of the chunks that a load of the tokens [start, end) reads."""
         if (first := self.first_needed_token(start, end)) >= end:
             return range(0)
         return range(first // chunk_tokens, -(-end // chunk_tokens))
@@ -125,7 +128,7 @@ class Rank(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
 
 
 def groups_difference(here: Mapping[str, Layout], there: Mapping[str, Layout]) -> str | None:
-    """Names the first field in which two ranks' groups differ."""
+    """Describes the first difference between two ranks' groups. None if they are equal."""
     if here.keys() != there.keys():
         return f"the groups are {sorted(here)} here and {sorted(there)} there"
     for group, layout in here.items():

@@ -1,4 +1,4 @@
-"""The handlers of lookups, and of the holds that they give."""
+"""The handlers of lookups, and of the holds that lookups take."""
 
 import time
 from collections import Counter
@@ -103,7 +103,7 @@ def release(state: State, call: calls.Release) -> Steps[None]:
 
 
 def _fetch_from_backing_tiers(state: State, call: calls.Lookup, prompt: Prompt, search: Search) -> Steps[None]:
-    """What the pool has of the hit stays pinned meanwhile, so that the fetch does not evict it."""
+    """Runs the search. The part of the hit that the pool has is pinned first, so that the fetch does not evict it."""
     assert state.backing
     pool = state.pool
     end = prompt.hit_end(call.start, _budget(pool, call, None), pool.index.pins)
@@ -113,18 +113,20 @@ def _fetch_from_backing_tiers(state: State, call: calls.Lookup, prompt: Prompt, 
 
 
 def _budget(pool: Pool, call: calls.Lookup, search: Search | None) -> int | None:
+    """How many more bytes this lookup may pin. None means no limit."""
     return 0 if call.terms.takes == "already_pinned" else pool.hit_budget(call.owner, search.ticket if search else None)
 
 
 def _hold_the_hit(
     state: State, call: calls.Lookup, prompt: Prompt, search: Search | None, sources: dict[int, str]
 ) -> Steps[calls.Found]:
+    """Finds the longest hit that fits the owner's budget, and pins it under a new hold."""
     pool = state.pool
     is_short = prompt.key_count <= MAX_KEYS_IN_ONE_STEP
     while True:
         finding = prompt.find_in(pool.index, elsewhere=search.left_in_tier if search else (), takes_room=False)
         without_pauses(finding) if is_short else (yield from finding)
-        state.registry.get(call.owner)  # it may have left during a pause
+        state.registry.get(call.owner)  # raises if the owner unregistered during a pause
         budget = _budget(pool, call, search)
         end = prompt.hit_end(call.start, budget, pool.index.pins)
         if (search and search.is_put_off) or (
@@ -163,6 +165,7 @@ def _pin(pool: Pool, pin: Callable[[Shard, list[Location]], None], prompt: Promp
 
 
 def _announce_to_policy(pool: Pool, prompt: Prompt) -> Steps[None]:
+    """Tells an eviction policy that learns from its traffic about a new request."""
     if pool.index.order.policy_learns:
         keys: list[Sequence[bytes]] = []
         for shard in prompt.shards:
@@ -178,7 +181,7 @@ def _mark_as_used(state: State, record: LookupRecord) -> Steps[None]:
     chunks, is_hit, was_fetched = record.end // prompt.chunk_tokens, record.end > record.start, bool(record.search)
     # The tail first, so that the head ends up as the most recent.
     for part in reversed(list(slices(0, chunks, len(prompt.shards)))):
-        # With the chunk before it, by which a policy can tell that they are one prompt.
+        # Each slice includes the chunk before it, from which the policy can tell that the slices are one prompt.
         digests = prompt.digests[max(part.start - 1, 0) : part.stop]
         keys = index.touch(prompt.shards, digests)
         if was_fetched:

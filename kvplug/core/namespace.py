@@ -1,4 +1,4 @@
-"""Everything but the prompt that decides a chunk's bytes."""
+"""The namespace of a key: a hash of everything that decides a chunk's bytes, other than the prompt."""
 
 from functools import cache
 
@@ -43,26 +43,29 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
 
 
 class Registration(msgspec.Struct, frozen=True, kw_only=True):
-    """One rank's account of its KV."""
+    """What one rank tells the service about its KV."""
 
     identity: Identity
     chunk_tokens: int
     groups: dict[str, Layout]
     rank: Rank = Rank()
     purpose: str = ""
-    """Set to "tails" or "segments" if it keeps those for an engine that has a main registration too. In no key."""
+    """"tails" or "segments" for an engine's extra registration that stores those. Not part of any key."""
     instance: str = ""
-    """Which ranks belong together, when identities do not tell. It is no part of any key."""
+    """Names the running engine, so that the ranks of two equal engines are kept apart. Not part of any key."""
     local_ranks: int | None = None
-    """How many of the engine's ranks use this service, if the others are on other hosts. In no key."""
+    """How many of the engine's ranks use this service, if the others are on other hosts. Not part of any key."""
     looks_up_for_host: bool = False
-    """Whether a hit here needs only those `local_ranks`, since the engine asks its other hosts too. In no key."""
+    """Whether a hit here needs only the `local_ranks`, since the engine asks its other hosts too.
+
+    Not part of any key.
+    """
     set_apart: str = ""
-    """Why the engine shares no KV, where only it can know. It is no part of any key either."""
+    """Why the engine shares no KV, if that is for a reason that only the engine knows. Not part of any key."""
     served_name: str = ""
-    """What the engine's users call the model. In no key."""
+    """What the engine's users call the model. Not part of any key."""
     process: int = 0
-    """The id of the registering process, as it sees it in its own container. In no key."""
+    """The id of the registering process, as seen inside its own container. Not part of any key."""
 
     def __post_init__(self) -> None:
         if not self.groups:
@@ -96,7 +99,10 @@ def _is_on_rank(part: TpSlice, rank: Rank) -> bool:
 
 
 def _hashed_fields(value: msgspec.Struct, always: tuple[str, ...]) -> dict[str, object]:
-    """A field that was added later counts only when it is set, so that the keys of those who do not use it stay."""
+    """The fields to hash.
+
+    One that is not in `always` counts only if it is set, so that adding a field changes no key.
+    """
     defaults = _defaults(type(value))
     return {
         name: msgspec.structs.astuple(field) if isinstance(field, msgspec.Struct) else field

@@ -1,6 +1,7 @@
-"""The handlers by which a prompt that is longer than the pool still reaches the backing tiers whole.
+"""The handlers that get all of a prompt to the backing tiers, even if it is longer than the pool.
 
-The pool keeps the prompt's head. The rest passes through a little of its room, under no key, a part at a time.
+The pool keeps the prompt's head. The rest is copied, one part at a time, into a little room in the pool that has no
+key, and is written to the tiers from there. One such part is a passage.
 """
 
 import time
@@ -13,7 +14,7 @@ from kvplug.core.state import State
 from kvplug.core.steps import Steps
 from kvplug.core.tiers import Location
 
-# Of the pool, for all of an engine's ranks together.
+# The share of the pool that the passages of all of an engine's ranks may take together.
 _PASSING_SHARE = 1 / 8
 
 
@@ -28,17 +29,19 @@ def reserve_passage(state: State, call: calls.ReservePassage) -> Steps[calls.Pas
     tenant, asked_at = span.context.tenant, time.monotonic() - span.context.age_seconds
     if not state.backing or not state.backing.takes_writes:
         return None
-    # Making room evicts some of the head, so that must have been written first.
+    # Making room evicts some of the prompt's head, so the head must reach the tiers first.
     if call.is_first and not (yield from state.backing.wait_for_backlog(call.seconds)):
         return None
     registered = state.registry.get(call.owner)
     registered.check(span)
     if pool.erasures.forbid(tenant, asked_at):
         return None
-    # The pool does not know the chunks that passed before. Without this they would be older than their tails.
+    # The pool does not know the chunks of earlier passages. Untouched, they would look older to a tier than their
+    # tails.
     shards = registered.deployment.shards
     state.backing.touch([shard.namespace + digest for digest in call.prompt for shard in shards], tenant)
-    # Also those that the pool has: another rank's passage may have evicted a part of their row before it was written.
+    # This includes chunks that the pool has: another rank's passage may have evicted part of their row before its
+    # write.
     places = sorted((chunk, group) for group, chunks in span.chunks.items() for chunk in chunks)
     by_key = {registered.shards[group].namespace + span.digests[chunk]: (chunk, group) for chunk, group in places}
     limit = int(pool.index.tier.capacity * _PASSING_SHARE) // registered.registration.rank.world_size

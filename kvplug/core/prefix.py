@@ -9,10 +9,10 @@ from kvplug.core.layout import Layout
 def restorable_ends(
     parts: Iterable[tuple[Layout, Sequence[object]]], start: int, chunk_tokens: int, offset: int = 0
 ) -> list[int]:
-    """The token positions past `start`, in rising order, at which every part can be restored.
+    """The token positions after `start`, in rising order, at which a hit can end.
 
-    A part is one group on one rank: its layout, and for each chunk of the prompt a value that is true if cached.
-    The values begin at the chunk at token `offset`.
+    Each of `parts` is one shard: its layout, and for each chunk of the prompt a value that is true if the chunk is
+    cached. The first value is for the chunk at token `offset`.
     """
     first = (start - offset) // chunk_tokens
     stop: int | None = None

@@ -19,7 +19,10 @@ ShardsByKey: TypeAlias = dict[bytes, Shard]
 
 
 class Prompt:
-    """A prompt's digests, and where `find_in` last saw its chunks. It pins nothing, so after a pause it is a hint."""
+    """A prompt's digests, and where `find_in` last saw its chunks.
+
+    It pins nothing, so a pause may leave it out of date.
+    """
 
     def __init__(
         self,
@@ -35,11 +38,14 @@ class Prompt:
         self.locations: dict[Shard, list[Location | None]] = {}
         """Where each chunk is in the pool."""
         self.present: dict[Shard, Sequence[object]] = {}
-        """True for each chunk that is in the pool, or elsewhere."""
+        """For each chunk, a true value if it is in the pool, or is known to be available elsewhere."""
         self._takes_no_room: dict[Shard, list[bool]] = {}
 
     def find_in(self, index: Index, elsewhere: Container[bytes] = (), takes_room: bool = True) -> Steps[None]:
-        """The keys `elsewhere` count as present. `takes_room` says whether a hit would bring them into the pool."""
+        """Fills `locations` and `present` from the index. The keys in `elsewhere` count as present too.
+
+        `takes_room` says whether a hit would bring those keys into the pool.
+        """
         parts = list(slices(0, len(self.digests)))
         for shard in self.shards:
             found: list[Location | None] = []
@@ -55,7 +61,10 @@ class Prompt:
                 self._takes_no_room[shard] = [not at for at in found]
 
     def add_elsewhere(self, keys: Container[bytes], paid_for: Container[bytes] = ()) -> None:
-        """These count as present too. A hit would bring them into the pool, where those `paid_for` have their room."""
+        """Counts `keys` as present too.
+
+        A hit would bring them into the pool, where those in `paid_for` already have room.
+        """
         for shard in self.shards:
             own = shard.keys(self.digests)
             free = self._takes_no_room.get(shard)
@@ -68,7 +77,7 @@ class Prompt:
             self.present[shard] = list(map(or_, map(bool, self.present[shard]), map(keys.__contains__, own)))
 
     def with_all_but(self, keys: Container[bytes]) -> "Prompt":
-        """A copy in which every absent chunk but these counts as present."""
+        """A copy in which every absent chunk counts as present, except for `keys`."""
         hoped = copy.copy(self)
         hoped.present = {
             shard: list(map(ge, map(bool, flags), map(keys.__contains__, shard.keys(self.digests))))
@@ -80,11 +89,11 @@ class Prompt:
 
     @property
     def has_trailing_groups(self) -> bool:
-        """Windows or states, of which a hit needs only the chunks at its end."""
+        """Whether some group is a window or a recurrent state. A hit needs only the last chunks of such a group."""
         return any(shard.layout.kind != "full" for shard in self.shards)
 
     def chunks_before_gap(self, start: int) -> int:
-        """Where full attention first lacks a chunk, from token `start` on."""
+        """The position of the first chunk, from token `start` on, that a full-attention group lacks."""
         full = [part for part in self._flags() if part[0].kind == "full"]
         return longest_end(full, start, self.chunk_tokens) // self.chunk_tokens if full else len(self.digests)
 
@@ -93,7 +102,10 @@ class Prompt:
         return longest_end(self._flags(), start, self.chunk_tokens) < len(self.digests) * self.chunk_tokens
 
     def hit_end(self, start: int, budget: int | None, pinned: Container[Location | None]) -> int:
-        """The furthest restorable end whose chunks take at most `budget` bytes, those already pinned aside."""
+        """The end of the longest hit whose chunks take at most `budget` bytes. Chunks in `pinned` cost nothing.
+
+        A budget of None is no limit. Without a hit, the result is `start`.
+        """
         ends = restorable_ends(self._flags(), start, self.chunk_tokens) if self.registered.has_all_ranks else []
         if not ends:
             return start
@@ -111,30 +123,31 @@ class Prompt:
                 shard.size * (len(chunks) - free[chunks.stop] + free[chunks.start]) for shard, chunks, free in needed
             )
 
-        # Only full attention costs more with every chunk; a window or a state may be pinned at one end and not another.
+        # Only the cost of full attention grows with the end, so only that cost can be bisected. A window or a state may
+        # be pinned at one end and not at another.
         growing = {shard: free for shard, free in free_before.items() if shard.layout.kind == "full"}
         affordable = ends[: bisect_right(ends, budget, key=lambda end: cost(end, growing))]
         return next((end for end in reversed(affordable) if cost(end, free_before) <= budget), start)
 
     def needed_chunks(self, start: int, end: int) -> ShardsByKey:
-        """What a load of the tokens [start, end) reads."""
+        """The keys that a load of the tokens [start, end) reads, head first."""
         places = [(chunk, shard) for shard in self.shards for chunk in self.chunks_of(shard, start, end)]
         places.sort(key=lambda place: place[0])
         return {shard.namespace + self.digests[chunk]: shard for chunk, shard in places}
 
     def chunks_of(self, shard: Shard, start: int, end: int) -> range:
-        """The positions of the chunks that such a load reads of one shard."""
+        """The positions of one shard's chunks that a load of the tokens [start, end) reads."""
         return shard.layout.needed_chunks(max(start, self.group_starts.get(shard.group, 0)), end, self.chunk_tokens)
 
     def absent_keys(self, start: int, end: int) -> Iterator[bytes]:
-        """Of the tokens [start, end): those of full attention from the head, and then the others from the end."""
+        """The absent keys of the tokens [start, end): full attention's from the head, then the rest from the end."""
         chunks = range(start // self.chunk_tokens, -(-end // self.chunk_tokens) if end > start else 0)
         for is_full, order in ((True, chunks), (False, chunks[::-1])):
             parts = [(s.namespace, self._flags_of(s)) for s in self.present if (s.layout.kind == "full") == is_full]
             yield from (name + self.digests[chunk] for chunk in order for name, flags in parts if not flags[chunk])
 
     def present_keys(self, part: slice) -> list[bytes]:
-        """Head first, with all the shards of a chunk together."""
+        """The present keys of these chunks, head first. All the shards of a chunk come together."""
         keys = zip(*(shard.keys(self.digests[part]) for shard in self.shards), strict=True)
         flags = zip(*(self.present[shard][part] for shard in self.shards), strict=True)
         return list(compress(chain.from_iterable(keys), chain.from_iterable(flags)))
@@ -149,7 +162,7 @@ class Prompt:
         return [(shard.layout, self._flags_of(shard)) for shard in self.present]
 
     def _flags_of(self, shard: Shard) -> Sequence[object]:
-        """A chunk before its group's start is as good as present."""
+        """The shard's `present`. Chunks before the group's start are not needed, so they count as present."""
         flags = self.present[shard]
         unneeded = min(self.group_starts.get(shard.group, 0) // self.chunk_tokens, len(flags))
         return [*[True] * unneeded, *flags[unneeded:]] if unneeded else flags

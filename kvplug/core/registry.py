@@ -15,7 +15,7 @@ _MAX_SERVED_NAMES = 4096
 
 
 class Untrimmed(NamedTuple):
-    """Where a trimmed shard's chunks lie if they were stored whole, and how many blocks they then have."""
+    """The namespace of a trimmed shard's chunks if they are stored untrimmed, and how many blocks they then have."""
 
     namespace: bytes
     blocks: int
@@ -42,15 +42,15 @@ class Shard:
 
 @dataclass(eq=False)
 class Deployment:
-    """The ranks that serve requests together."""
+    """One engine: the ranks that serve requests together."""
 
     key: Hashable
     ranks: dict[Rank, "Registered"] = field(default_factory=dict)
     references: Counter[Rank] = field(default_factory=Counter)
     owners: dict[int, Registration] = field(default_factory=dict)
-    """Each owner's own registration. Those of one rank differ in their process, and may in their served name."""
+    """Each owner's registration. Owners of the same rank differ in their process, and perhaps in their served name."""
     shards: list[Shard] = field(default_factory=list)
-    """Of all its ranks. The list is replaced, never changed, so a handler may keep it through a pause."""
+    """The shards of all the ranks. The list is replaced and never changed, so a handler may keep it across a pause."""
     set_apart: str = ""
     host_ranks: int | None = None
     """How many ranks a hit needs, if the others use other services."""
@@ -69,7 +69,7 @@ class Registered:
     deployment: Deployment
     registration: Registration
     shards: dict[str, Shard]
-    """Its own, by group."""
+    """This rank's shards, by group."""
 
     @property
     def has_all_ranks(self) -> bool:
@@ -91,7 +91,10 @@ class Registry:
     def __init__(self, footprint: Callable[[int], int]) -> None:
         self.deployments: dict[Hashable, Deployment] = {}
         self.departed: dict[Hashable, Registration] = {}
-        """For each name and set of groups, the last engine to have left. `status` compares new ones with it."""
+        """For each name and set of groups, the last engine that left.
+
+        The status compares running engines with these.
+        """
         self._footprint = footprint
         self._by_owner: dict[int, Registered] = {}
         self._served: dict[tuple[str, str], None] = {}  # served and stored names, the latest to register last
@@ -115,7 +118,8 @@ class Registry:
             raise InputError(f"owner {owner} is already registered")
         rank = registration.rank
         namespaces = {group: registration.namespace(group) for group in registration.groups}
-        # A lone rank has nobody to agree with, so its variants (another dtype, say) live side by side.
+        # A single rank has no other rank to agree with, so its variants, such as another dtype, are separate
+        # deployments.
         instance = registration.instance or (frozenset(namespaces.values()) if rank.world_size == 1 else None)
         key = (registration.identity, rank.sizes, instance, registration.purpose)
         deployment = self.deployments.get(key) or Deployment(key)

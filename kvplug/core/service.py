@@ -1,4 +1,4 @@
-"""The cache's state machine. It hands out locations in the pool, and never touches the bytes in them."""
+"""Runs each call's handler under the pool's lock. The service hands out locations, and never touches their bytes."""
 
 import math
 import time
@@ -57,7 +57,10 @@ class Caller(Protocol):
         """Called once for each operation, with its result or a `KVPlugError`."""
 
     def resume(self, operation: "Operation") -> None:
-        """What the operation waited for is done, so it must be advanced again. Any thread may call this."""
+        """Called when the future that the operation waited for is done. The caller must advance it again.
+
+        Any thread may call this.
+        """
 
 
 class Operation:
@@ -71,7 +74,10 @@ class Operation:
         self._early: AnswerNow | None = None
 
     def advance(self) -> bool:
-        """Runs one step. True means that it has paused, and should be advanced again once others have had a turn."""
+        """Runs one step. Returns True if the handler paused: advance it again after other operations have run.
+
+        Returns False if it has ended, or waits for a future.
+        """
         pool, result = self._state.pool, None
         with pool.lock:
             try:
@@ -94,7 +100,7 @@ class Operation:
         return False
 
     def cancel(self) -> None:
-        """Stops its wait for the backing tiers, if it is in one. It is still answered."""
+        """Cancels the operation's wait for the backing tiers, if it is waiting. The operation is still answered."""
         if self._awaited:
             self._awaited.cancel()
 
@@ -120,7 +126,7 @@ class Operation:
 
 
 class InlineCaller:
-    """Advances an operation on the thread that starts it, or after a wait on the thread that ends the wait."""
+    """Advances an operation on the thread that starts it. After a wait, the thread that ended the wait continues it."""
 
     takes_early_answers = False
 
@@ -154,7 +160,7 @@ class Service:
         return operation
 
     def call(self, call: calls.Call) -> Any:
-        """`start`, and wait for the answer."""
+        """Runs a call, waits for its answer, and returns or raises it."""
         answers: SimpleQueue[object] = SimpleQueue()
         self.start(call, answers.put)
         if isinstance(result := answers.get(), KVPlugError):

@@ -1,4 +1,4 @@
-"""The handlers of loads and stores. Each works on one rank's span, and only `_look_at_whole_prompt` sees more."""
+"""The handlers of loads and stores. Each works on one rank's span. Only `_look_at_whole_prompt` looks beyond it."""
 
 import time
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def read(state: State, call: calls.Read) -> Steps[Lease]:
     registered.check(span)
     if pool.index.ages:
         yield from pool.catch_up()
-        state.registry.get(call.owner)  # it may have left during a pause
+        state.registry.get(call.owner)  # raises if the owner unregistered during a pause
     sources: dict[int, str] = {}
     if state.backing and call.seconds:
         wanted = _head_first(registered, span)
@@ -39,7 +39,7 @@ def read(state: State, call: calls.Read) -> Steps[Lease]:
                 yield from state.backing.search(search)
                 shards = [registered.shards[group] for group in span.chunks]
                 sources = yield from tiers_of_chunks(search.sources, shards, span.digests)
-            state.registry.get(call.owner)  # it may have left meanwhile
+            state.registry.get(call.owner)  # raises if the owner unregistered during the search
 
     ticket = pool.open_lease(call.owner)
     find = pool.clears.find_also_cleared if call.found_by_lookup else pool.index.find
@@ -52,7 +52,7 @@ def read(state: State, call: calls.Read) -> Steps[Lease]:
             granted[group].update(compress(zip(part, found, strict=True), found))  # type: ignore[arg-type]
             pool.pin(ticket, shard, list(filter(None, found)), is_copied=True)
             yield None
-    if not call.found_by_lookup:  # else the lookup has done it
+    if not call.found_by_lookup:  # otherwise the lookup has already marked them as used
         yield from touch(state, calls.Touch(call.owner, span.digests))
     return Lease(ticket, granted, sources=sources)
 
@@ -81,7 +81,7 @@ def reserve(state: State, call: calls.Reserve) -> Steps[Lease | None]:
         fitting, previous = yield from _look_at_whole_prompt(pool, registered, span, call.earlier or ())
 
     while True:
-        state.registry.get(call.owner)  # it may have left during a pause
+        state.registry.get(call.owner)  # raises if the owner unregistered during a pause
         is_erased = pool.erasures.forbid(tenant, asked_at)
         missing, other_rank_writes = ({}, False) if is_erased else _missing_chunks(pool, registered, span)
         wanted = (
@@ -112,9 +112,9 @@ def commit(state: State, call: calls.Commit) -> Presence:
     own, siblings = list(registered.shards.values()), registered.deployment.shards
     if span.is_prompt:
         index.link(own, store.previous, span.digests)
-    # The chunk before the span tells a policy which prompt this is.
+    # The chunk before the span tells the policy which prompt the span continues.
     digests = [store.previous, *span.digests] if store.previous and span.is_prompt else span.digests
-    if index.order.policy_learns:  # the other ranks' keys tell it which engine
+    if index.order.policy_learns:  # the other ranks' keys tell the policy which shards form one engine
         index.touch(own, digests[2:], after=index.cached_keys(siblings, digests[:2]))
     else:
         index.touch(own, digests)
@@ -126,7 +126,7 @@ def commit(state: State, call: calls.Commit) -> Presence:
 
 
 def _is_stored_or_on_its_way(pool: Pool, shards: Sequence[Shard], digest: bytes) -> bool:
-    """A worker on a GPU reserves one span while it still copies the span before."""
+    """A reserved chunk counts too: a worker on a GPU reserves a span while it still copies the one before."""
     index = pool.index
     return index.has_chunk(shards, digest) or any(index.is_reserved(shard.namespace + digest) for shard in shards)
 
@@ -139,9 +139,9 @@ def _head_first(registered: Registered, span: Span) -> ShardsByKey:
 
 
 def _missing_chunks(pool: Pool, registered: Registered, span: Span) -> tuple[dict[int, list[Shard]], bool]:
-    """By rising index, the offered chunks that nobody has stored or is storing. A repeated key counts once.
+    """The offered chunks that are neither cached nor reserved, by rising index. A repeated key counts once.
 
-    Also whether another rank is storing some that all ranks share.
+    Also returns whether another rank is writing some chunk that this rank shares with it.
     """
     missing: dict[int, list[Shard]] = {}
     other_rank_writes = False
@@ -160,7 +160,7 @@ def _missing_chunks(pool: Pool, registered: Registered, span: Span) -> tuple[dic
 def _look_at_whole_prompt(
     pool: Pool, registered: Registered, span: Span, earlier: Sequence[bytes]
 ) -> Steps[tuple[int, bytes | None]]:
-    """Gives how many of the span's chunks may be stored, and the last chunk before the span that is cached."""
+    """Returns how many of the span's chunks may be stored, and the digest of the last cached chunk before the span."""
     if len(earlier) != span.first:
         raise InputError(f"{span.first} chunks come before the span, not {len(earlier)}")
     prompt = Prompt(registered, [*earlier, *span.digests])

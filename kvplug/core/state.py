@@ -13,10 +13,10 @@ if TYPE_CHECKING:  # asyncio is slow to import
 
 @dataclass
 class State:
-    """Whoever uses it holds the pool's lock."""
+    """A handler uses it only while it holds the pool's lock."""
 
     pool: Pool
     registry: Registry
     recorder: Recorder
     backing: "BackingTiers | None"
-    """A reload may set it, and never takes it away."""
+    """None if there is no backing tier. A reload may set it, but never resets it to None."""

@@ -7,33 +7,34 @@ import msgspec
 Cause: TypeAlias = Literal[
     "not_seen", "evicted", "tail", "rank_missing", "deadline", "tier_down", "damaged", "no_room", "slow_tier", "expired"
 ]
-"""Why tokens were not served. docs/operating.md explains each."""
+"""Why tokens were not served. docs/misses.md explains each cause."""
 
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 
 PinningState: TypeAlias = Literal["pinning", "pinned", "low_gpu_memory", "failed"]
-"""In the last two, the worker tries again later."""
+"""After `low_gpu_memory` and `failed`, the worker tries again later."""
 
 
 class TierStatus(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     capacity_bytes: int | None
-    """This and the next two are None where a backing tier does not say."""
+    """`capacity_bytes`, `used_bytes` and `chunks` are None if a backing tier does not report them."""
     used_bytes: int | None
     chunks: int | None
     held_bytes: int = 0
-    """What holds, leases and the backing tiers' calls keep from eviction."""
+    """The bytes that cannot be evicted now, because a hold, a lease or a backing tier's call uses them."""
     stored_chunks: int
     evicted_chunks: int = 0
     healthy: bool = True
     details: dict[str, int]
     way: str = ""
-    """For a tier that workers read themselves: how the latest of them did, and why."""
+    """For a tier that workers read themselves: the I/O path that the latest worker reported, and why it took that path.
+    """
     expired_chunks: int = 0
     retained_bytes: int = 0
     """The part of `held_bytes` that `Model.retain` keeps."""
     largest_tenants: dict[str, int] = {}
-    """The bytes of at most ten tenants by label, the largest first, if the tier knows. "" stands for no tenant."""
+    """By label, the bytes of the ten largest tenants, if the tier knows them. The empty label stands for no tenant."""
 
 
 class ModelStatus(msgspec.Struct, frozen=True, kw_only=True):
@@ -42,11 +43,14 @@ class ModelStatus(msgspec.Struct, frozen=True, kw_only=True):
     engine: str
     chunk_tokens: int
     ranks: int
-    """Lookups miss until this reaches `world_size`."""
+    """How many ranks have registered. Lookups miss until all the ranks on this host have."""
     world_size: int
     references: int
     differs: str = ""
-    """Why it shares no KV with another engine that seems to serve the same model, present or the last to leave."""
+    """Why this engine shares no KV with another that seems to serve the same model. Empty if there is no such engine.
+
+    The other engine is a running one, or the last one to leave.
+    """
     ranks_elsewhere: int = 0
     """How many of its ranks are on other hosts, and so will never register here."""
     served_name: str = ""
@@ -61,9 +65,9 @@ class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     """How much of the pool one process has pinned for its GPU."""
 
     number: int = 0
-    """The lowest that was free when it first reported."""
+    """A small number that identifies the worker: the lowest that was unused when it first reported."""
     process: int
-    """Its id, as it sees it in its own container."""
+    """The process id, as seen inside the worker's own container."""
     device: str
     pinned_bytes: int
     state: PinningState
@@ -85,13 +89,16 @@ class Counters(msgspec.Struct, kw_only=True):
     hit_tokens: int = 0
     hit_tokens_by_tier: dict[str, int] = {}
     missed_tokens: dict[Cause, int] = msgspec.field(default_factory=lambda: dict.fromkeys(CAUSES, 0))
-    """With `hit_tokens`, they add up to `asked_tokens`."""
+    """By cause. The missed tokens and `hit_tokens` add up to `asked_tokens`."""
     dropped_chunks: int = 0
-    """Offered for storing when there was no room."""
+    """Chunks that an engine tried to store when the pool had no room for them."""
     expired_holds: int = 0
     dropped_events: int = 0
     loaded_tokens: int = 0
-    """What arrived in engines' memory, once for each request. A hit counts when it is found, whether loaded or not."""
+    """Tokens that were copied into an engine, once for each request.
+
+    `hit_tokens` also counts hits that were not loaded.
+    """
     loaded_tokens_by_tier: dict[str, int] = {}
     saved_prefill_seconds: float | None = None
     """What engines would have taken to compute the loaded tokens. None while no engine has measured its prefill."""
@@ -108,14 +115,14 @@ class Status(msgspec.Struct, frozen=True, kw_only=True):
     faults: dict[str, int]
     """How often each plugin or kind of copy has failed."""
     clients: int = 1
-    """The caches that are open on this service."""
+    """How many `Cache` objects are open on this service."""
     workers: list[WorkerStatus] = []
-    """Those of them that copy on a GPU."""
+    """The clients that copy to and from a GPU."""
     refused_clients: int = 0
     """How often a server has refused a client that it cannot serve."""
     loads: list[ModelLoads] = []
 
     @property
     def hit_rate(self) -> float:
-        """The share of the tokens looked up that were found, also if the engine's own cache then served them."""
+        """The share of the tokens looked up that were found, even if the engine's own cache then served them."""
         return self.counters.hit_tokens / (self.counters.asked_tokens or 1)

@@ -32,7 +32,7 @@ def slices(start: int, stop: int, keys_per_chunk: int = 1) -> Iterator[slice]:
 
 
 def without_pauses(steps: Steps[T]) -> T:
-    """Runs steps that wait for no future."""
+    """Runs steps to their end, and returns their result. They must not yield a future."""
     try:
         while True:
             next(steps)

@@ -1,4 +1,4 @@
-"""The terms on which a scheduler looks a request up."""
+"""What a scheduler tells the service with a lookup, so that the service can decide how much to fetch and hold."""
 
 from typing import Annotated, Literal, TypeAlias
 
@@ -22,9 +22,9 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
 
     takes: Takes = "what_fits"
     prefill_seconds: Seconds = 0
-    """What computing one token takes. With 0, loading is always better."""
+    """How long the engine takes to compute one token. With 0, loading always counts as faster."""
     busy_seconds: Seconds = 0
-    """How long the requests before it will keep the engine busy."""
+    """How long the requests ahead of this one will keep the engine busy."""
 
     @property
     def can_wait(self) -> bool:
@@ -35,6 +35,10 @@ class Terms(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.takes in ("what_fits", "whole")
 
     def is_better_computed(self, tokens: float, load_seconds: float) -> bool:
-        """Loading leaves the engine free for others, so it loses only if it takes twice as long and 50 ms longer."""
+        """Whether to compute these tokens rather than load them.
+
+        A load leaves the engine free for other requests. So it is given up only if it takes twice as long as computing,
+        and at least 50 ms longer.
+        """
         compute = tokens * self.prefill_seconds
         return compute > 0 and load_seconds >= self.busy_seconds + max(2 * compute, compute + 0.05)

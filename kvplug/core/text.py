@@ -1,8 +1,8 @@
-"""Names come from engines and files, so they may hold anything."""
+"""Makes names safe to show. They come from engines and files, so they may contain any character."""
 
 
 def printable(text: str) -> str:
-    """For a terminal, a log or a label: control characters and their like become escapes such as `\\x1b`."""
+    """Replaces control and other unprintable characters with escapes, for a terminal, a log or a metric's label."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -12,13 +12,16 @@ class AnsweringThread(threading.Thread):
 
 
 def refuse_in_callback() -> None:
-    """Whatever waits for an answer calls this first."""
+    """Raises InputError on an `AnsweringThread`, where waiting for an answer would deadlock. Call it before a wait."""
     if isinstance(threading.current_thread(), AnsweringThread):
         raise InputError("a future's callback cannot wait for the cache: it runs on a thread that would have to answer")
 
 
 class Threads:
-    """Every task starts at once, on an idle thread or a new one. Unlike an executor's, they never block an exit."""
+    """Runs each task at once, on an idle thread or a new one.
+
+    Unlike an executor's threads, these never delay an exit.
+    """
 
     def __init__(self, name: str, max_idle: int) -> None:
         self._name, self._max_idle = name, max_idle

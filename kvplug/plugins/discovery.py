@@ -1,4 +1,4 @@
-"""Entry points: reading their metadata imports nothing."""
+"""Finds plugins through their entry points. Listing them imports nothing."""
 
 from collections import defaultdict
 from importlib.metadata import EntryPoint, entry_points
@@ -11,7 +11,7 @@ from kvplug.hookspecs import PLUGIN_API
 
 GROUP = "kvplug"
 
-# Used for nothing but advice: the project's own plugins, and the folders under plugins/ from which they install.
+# Only for advice in error messages: the project's own plugins, by kind.
 _OWN = {
     "hasher": ("sha256", "blake3"),
     "codec": ("lz4", "none"),
@@ -20,7 +20,7 @@ _OWN = {
     "tier": ("cpu", "disk", "gds", "valkey", "s3", "mooncake", "mock"),
     "engine": ("transformers", "vllm", "sglang", "trtllm"),
 }
-# Names that people try, and whose spelling does not lead to ours.
+# Other names that people try for those plugins, and that a check of the spelling would not find.
 _OTHER_NAMES = {
     **dict.fromkeys(["redis", "rediss", "resp", "elasticache"], "valkey"),
     **dict.fromkeys(["file", "fs", "filesystem", "local_disk", "nvme", "ssd", "nfs"], "disk"),
@@ -68,7 +68,7 @@ class Installed:
             package = f"kvplug-{folder.replace('_', '-')}"
             advice = f"It is in {package}: in a checkout that has it, `pip install ./plugins/{folder}`"
         else:
-            # Only an import would tell what kind a stranger's plugin is.
+            # Only an import would tell the kind of a third-party plugin, so all of them count as valid.
             strangers = self._points.keys() - {name for names in _OWN.values() for name in names}
             valid, ours = {*_OWN.get(kind, ()), *strangers}, _OTHER_NAMES.get(choice.name.lower())
             nearest = suggestion(ours if ours in valid else choice.name, valid)

@@ -59,7 +59,7 @@ class Plugins:
         self._manager.register(implementations, "kvplug core")
 
     def activate(self, choices: Sequence[Choice], side: Side) -> None:
-        """Start those wrappers and observers of the config's `plugins` list that have work on this side."""
+        """Starts the plugins in the config's `plugins` list that have a hook to run on this side."""
         # pluggy calls the last registered first.
         for choice in reversed(choices):
             if sum(other.name == choice.name for other in choices) > 1:
@@ -76,7 +76,10 @@ class Plugins:
                     self._manager.register(self._instance(choice.name, loaded, options), choice.name)
 
     def create(self, kind: Kind, choice: Choice, factory: str = "create") -> Any:
-        """`factory` names the field of the provider to use, if it has that."""
+        """Creates what `choice` names.
+
+        `factory` is the provider's field to call; if that is None, `create` is called.
+        """
         provider = self.provider(kind, choice)
         with starting(f"{choice}: creating {kind} {choice.name!r}"):
             options = choice.options(provider.options)
@@ -89,14 +92,14 @@ class Plugins:
         return created
 
     def attach(self, choice: Choice, descriptors: list[int]) -> Mover:
-        """The worker's half of a direct tier that lives in another process."""
+        """Makes the `Mover` for a pool that lives in another process."""
         if (attach := self.provider(Kind.TIER, choice).attach) is None:
             raise PluginError(f"{choice}: {choice.name!r} cannot be used from another process")
         with starting(f"{choice}: attaching to {choice.name!r}"):
             return attach(descriptors)
 
     def offers(self, choice: Choice) -> list[str]:
-        """What a plugin can be chosen as. This imports it, and starts nothing."""
+        """The kinds of provider and the hooks that a plugin has. This imports the plugin, but starts nothing."""
         hooks = _checked_hooks(self._manager, self._installed.load(choice, "plugin"), choice)
         kinds = [kind for kind in Kind if kind.value[0] in hooks]
         offered = [
@@ -107,7 +110,7 @@ class Plugins:
         return found
 
     def observers(self) -> dict[str, Observer]:
-        """One caller for each, since in a shared call one exception would silence the rest."""
+        """One function for each observer. In a shared call, one observer's exception would skip the others."""
 
         def observer(plugin: object) -> Observer:
             call = self._manager.subset_hook_caller("kvplug_events", self._manager.get_plugins() - {plugin})
@@ -139,7 +142,7 @@ class Plugins:
         loaded = self._installed.load(choice, str(kind))
         if inspect.isclass(loaded):
             raise PluginError(f"{choice}: {choice.name!r} is a class, and only a module can offer a {kind}")
-        # A manager of its own: choosing a provider must not activate the module's wrappers and observers.
+        # Use a separate manager, so that choosing a provider does not activate the module's wrappers and observers.
         manager = _new_manager()
         _checked_hooks(manager, loaded, choice)
         with starting(f"{choice}: asking plugin {choice.name!r} for its offers"):
@@ -157,7 +160,10 @@ def _new_manager() -> pluggy.PluginManager:
 
 
 def _checked_hooks(manager: pluggy.PluginManager, plugin: Any, choice: Choice) -> list[str]:
-    """The hooks that a module or class implements. pluggy accepts each of these mistakes in silence."""
+    """The hooks that a module or class implements.
+
+    Raises PluginError for mistakes that pluggy would accept silently.
+    """
     hooks = []
     for attribute in dir(plugin):
         if (marks := manager.parse_hookimpl_opts(plugin, attribute)) is None:

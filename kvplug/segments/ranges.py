@@ -8,7 +8,7 @@ from kvplug.core.errors import InputError, as_int
 
 
 def checked_segments(segments: Any, tokens: int) -> list[range]:
-    """From (start, end) pairs in any order, for a prompt of `tokens` tokens. The result is in the prompt's order."""
+    """Checks (start, end) pairs for a prompt of `tokens` tokens, and returns them as ranges in the prompt's order."""
     if not _is_list(segments):
         raise InputError(f"segments must be a list of [start, end] pairs, not {segments!r:.80}")
     checked = []
@@ -30,7 +30,7 @@ def checked_segments(segments: Any, tokens: int) -> list[range]:
 
 
 def marked_segments(tokens: Sequence[int], marker: int) -> list[range]:
-    """The text between each marker and the next."""
+    """The ranges of tokens between each marker and the next."""
     if marker not in tokens:
         return []
     places = [place for place, token in enumerate(tokens) if token == marker]
@@ -38,16 +38,16 @@ def marked_segments(tokens: Sequence[int], marker: int) -> list[range]:
 
 
 def part_to_load(segment: range, *, cached: int, recomputed: int, prefix: int, tokens: int) -> range:
-    """What to load of a segment whose first `cached` tokens are cached. It may be empty.
+    """The tokens to load of a segment whose first `cached` tokens are cached. The range may be empty.
 
-    Its first `recomputed` tokens are computed, and so is the last of the prompt's `tokens`, for its logits.
-    The first `prefix` tokens of the prompt are there already, and are exact.
+    It leaves out the segment's first `recomputed` tokens, and the last of the prompt's `tokens`, whose logits are
+    needed. It also leaves out the prompt's first `prefix` tokens, which the engine already has exactly.
     """
     return range(max(segment.start + recomputed, prefix), min(segment.start + cached, segment.stop, tokens - 1))
 
 
 def gaps(start: int, loaded: Iterable[range]) -> list[range]:
-    """The tokens from `start` to the last loaded range that none of them covers."""
+    """The ranges between `start` and the last loaded range that no loaded range covers. The engine computes them."""
     found = []
     for part in filter(None, loaded):
         if part.start > start:

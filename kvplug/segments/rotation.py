@@ -25,12 +25,15 @@ class Rotation:
     """Whether a pair is two neighbours. If not, it is one number from each half."""
 
     def cos_sin(self, shifts: torch.Tensor) -> torch.Tensor:
-        """For `rotate`, from how many positions each token moves. In 64 bits, since the angles grow large."""
+        """The `cos_sin` argument of `rotate`, from the number of positions by which each token moves.
+
+        It computes in 64 bits, since the angles grow large.
+        """
         angles = shifts.double()[:, None] * self.frequencies.double()
         return torch.stack([angles.cos(), angles.sin()], dim=1).float()
 
     def rotate(self, keys: torch.Tensor, cos_sin: torch.Tensor) -> None:
-        """In place. `keys` is [token, head, number]."""
+        """Rotates `keys` in place. Their shape is [token, head, head size]."""
         if len(self.frequencies):
             cos, sin = cos_sin[:, :1], cos_sin[:, 1:]
             first, second = self.pairs(keys)
@@ -46,7 +49,10 @@ class Rotation:
 
 
 def probe_starts(longest: int, run: int) -> list[int]:
-    """Where the check's runs of `run` tokens begin. A slow frequency shows an error only at a far position."""
+    """The positions at which the check's runs of `run` tokens begin.
+
+    A low frequency shows an error only at a far position.
+    """
     last = max(longest // run - 1, 0)
     return sorted({0, *(run * (last // 8**power) for power in range(4))})
 
@@ -56,7 +62,7 @@ def find_rotations(
 ) -> list[Rotation]:
     """Each layer's rotation, from its keys and values for one token that is repeated at `positions`.
 
-    Both are [token, head, number]. `frequencies` has those of each RoPE that the model may use.
+    Both have the shape [token, head, head size]. `frequencies` has the frequencies of each RoPE that the model may use.
     Raises LayoutError if no rotation explains a layer.
     """
     candidates = [Rotation(torch.empty(0))]
@@ -76,9 +82,9 @@ def find_rotations(
 
 
 def _error(rotation: Rotation, keys: torch.Tensor, shifts: torch.Tensor) -> float:
-    """The worst among a key's numbers. In a sum over all of them, a few large ones would hide the others."""
+    """The largest relative error in any dimension of a key. In a sum, a few large dimensions would hide the others."""
     moved_back = keys.clone()
     rotation.rotate(moved_back, rotation.cos_sin(-shifts))
     errors, sizes = (each.norm(dim=(0, 1)) for each in (moved_back - keys[:1], keys))
-    # Rounding in earlier layers adds about as much to a small number as to a usual one.
+    # Rounding in earlier layers adds about as much error to a small dimension as to a typical one.
     return float((errors / sizes.clamp(min=sizes.median())).max())

@@ -33,7 +33,7 @@ class Piece(NamedTuple):
     id: int = 0
     """For the caller's own use."""
     tenant: str = ""
-    """That of the segment's keys. Without it, erasing the tenant would not find what is saved."""
+    """The tenant of the segment's keys. Without it, erasing the tenant would not find the stored chunks."""
 
     @classmethod
     def of(cls, keys: Keys, position: int, start: int, end: int) -> "Piece":
@@ -41,9 +41,9 @@ class Piece(NamedTuple):
 
 
 class SegmentStore:
-    """One rank's segments, beside its `model`. Close it too.
+    """Stores and loads one rank's segments, through a second registration beside `model`. Close it as well as `model`.
 
-    `shapes` has the (heads, head size) of each layer's keys and then its values.
+    `shapes` has, for each layer, the (heads, head size) of its keys and then of its values.
     """
 
     def __init__(self, model: Model, shapes: Sequence[tuple[int, int]], dtype: torch.dtype) -> None:
@@ -54,11 +54,11 @@ class SegmentStore:
             session.registration, chunk_tokens=_CHUNK_TOKENS, groups={_GROUP: layout}, purpose="segments"
         )
         self.model = Model(Binding(Session(session.runtime, registration), {}))
-        """For lookups with `keys`. A hit may reach past the segment's end."""
+        """The model on which to look up the result of `keys`. A hit may reach past the segment's end."""
         self._max_chunks = max(_MAX_BATCH_BYTES // layout.block_bytes, 1)
 
     def keys(self, tokens: Tokens, *, salt: str | None = None, tags: Mapping[str, str] | None = None) -> Keys:
-        """Each key covers the whole segment, so that two segments which begin alike share nothing."""
+        """A segment's keys. Each depends on the whole segment, so two segments that begin alike share no chunk."""
         ids = as_list("tokens", tokens)
         padded = [len(ids), *ids, *[0] * (-(len(ids) + 1) % _CHUNK_TOKENS)]
         whole = self.model.keys(padded, salt=salt, tags=tags).digests[-1]
@@ -93,8 +93,8 @@ class SegmentStore:
     ) -> "Batch":
         """Starts to store pieces that each begin where a hit of their segment ended, or where the segment begins.
 
-        `layers` gives each layer's keys and values as [token, head, number], for the tokens of all the pieces in turn.
-        They have been read when this returns.
+        `layers` gives each layer's keys and values as [token, head, head size], for the tokens of all the pieces in
+        order. `layers` has been read when this returns.
         """
         batch = Batch(pieces, self._staging(_count_chunks(pieces), device))
         batch.fill(layers, rotations)
@@ -114,7 +114,10 @@ class SegmentStore:
             batch.copies.append(copy(keys, blocks, chunks.start * _CHUNK_TOKENS, chunks.stop * _CHUNK_TOKENS))
 
     def _staging(self, chunks: int, device: torch.device | str) -> list[torch.Tensor]:
-        """One allocation, which a GPU copies faster. Zeros, so that no other request's KV is stored as padding."""
+        """Tensors in one allocation, which a GPU copies faster.
+
+        They are zeroed, so no other request's KV is stored as padding.
+        """
         tokens = chunks * _CHUNK_TOKENS
         sizes = [tokens * heads * size for heads, size in self._shapes]
         parts = torch.zeros(sum(sizes), dtype=self._dtype, device=device).split(sizes)
@@ -126,7 +129,7 @@ class SegmentStore:
 
 
 class Batch:
-    """Pieces on their way between the cache and tensors that hold their whole chunks."""
+    """Pieces that are being loaded or stored, with the tensors that hold their whole chunks."""
 
     def __init__(self, pieces: Sequence[Piece], tensors: list[torch.Tensor]) -> None:
         self.pieces, self.tensors = list(pieces), tensors
@@ -136,7 +139,7 @@ class Batch:
         return all(copy.done() for copy in self.copies)
 
     def ends(self) -> list[int]:
-        """Waits for the copies, and gives the token of the prompt up to which each piece got through."""
+        """Waits for the copies. Returns, for each piece, the token of the prompt up to which it was copied."""
         return [
             max(piece.start, min(piece.position + copy.result().end, piece.end))
             for piece, copy in zip(self.pieces, self.copies, strict=True)
@@ -145,7 +148,7 @@ class Batch:
     def layers(self, rotations: Sequence[Rotation]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """After a load: each layer's keys and values as `SegmentStore.save` takes them, at the pieces' positions.
 
-        What lies past a piece's entry in `ends` is no KV.
+        A piece's rows after its entry in `ends` hold no valid KV.
         """
         self.ends()
         rows, cos_sins = self._rows(), self._cos_sins(rotations, direction=1)

@@ -1,4 +1,4 @@
-"""For testing kvplug and plugins for it. The mock engines need torch, and `kvplug.testing.stateful` Hypothesis."""
+"""Tools for testing kvplug and its plugins. The mock engines need torch, and `stateful` needs Hypothesis."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Late, so that a server can load the mock tier without importing torch.
+    # Imported late, so that a server can load the mock tier without importing torch.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{'cluster' if name == 'MockCluster' else 'engine'}"), name)

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def wait_until(condition: Callable[[], T], seconds: float = 30) -> T:
-    """The first true value of `condition`. The limit only turns a hang into a failure."""
+    """Polls `condition`, and returns its first true value. Raises AssertionError after `seconds`, to end a hang."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
@@ -20,7 +20,7 @@ def wait_until(condition: Callable[[], T], seconds: float = 30) -> T:
 
 
 def assert_idle(cache: Cache, seconds: float = 5) -> None:
-    """No hold, lease or transfer is left, so the whole pool can be evicted. Releases get `seconds` to arrive."""
+    """Asserts that no hold, lease or transfer is left. Waits up to `seconds` for releases that are on their way."""
 
     def left() -> dict[str, int]:
         status = cache.status()

@@ -97,7 +97,7 @@ class MockCluster:
         return served
 
     def run(self) -> None:
-        """Until every request has ended, and every job."""
+        """Steps until every request and every job has ended."""
         while self.requests or self.scheduler.has_jobs:
             self.step()
             time.sleep(0.001)
@@ -180,7 +180,7 @@ class MockCluster:
             self._count_references(job.blocks, 1)
 
     def _assume_finished(self, orders: Orders, reports: list[Report]) -> list[Finished]:
-        """Such an engine takes every load for granted; its workers would have raised."""
+        """A synchronous engine assumes that every load worked, since its workers would otherwise have raised."""
         ends = [end for report in reports for end in report.ends]
         for job in orders.step.loads:
             if any(job_id == job.id and end != job.end for job_id, end in ends):

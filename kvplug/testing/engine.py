@@ -18,7 +18,7 @@ from kvplug.core.keys import Keys, Media
 from kvplug.core.layout import Rank
 
 MARKER = 0xA5
-"""What fills a block that holds no KV."""
+"""The byte that fills a block which holds no KV."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class MockGroup:
         return memory.permute([self.order.index(axis) for axis in sizes])
 
     def needed_blocks(self, start: int, end: int) -> range:
-        """What the engine must be given to continue at `end`, if it has the tokens before `start`."""
+        """The blocks that an engine needs to continue at `end`, if it has the tokens before `start`."""
         if end <= start:
             return range(0)
         if self.recurrent:
@@ -62,7 +62,7 @@ class MockRequest:
 
 
 class MockEngine:
-    """Ranks of one engine in this process: all of them, unless `ranks` picks some. Safe from several threads.
+    """Runs all the ranks of one engine in this process, or only `ranks` if that is given. Safe from several threads.
 
     Further arguments go to `Cache.register`.
     """
@@ -113,7 +113,7 @@ class MockEngine:
 
     @contextmanager
     def blocks_for(self, request: MockRequest) -> Iterator[dict[str, list[int]]]:
-        """Shuffled blocks, full of the marker."""
+        """Lends blocks for a request, in random order and filled with `MARKER`."""
         counts = {group.name: -(-len(request.tokens) // group.block_size) for group in self.groups}
         with self._lock:
             taken = self._random.sample(self._free, max(counts.values()))
@@ -132,7 +132,7 @@ class MockEngine:
     def compute(
         self, request: MockRequest, blocks: Mapping[str, Sequence[int]], start: int = 0, end: int | None = None
     ) -> None:
-        """The prefill of the blocks that the tokens [start, end) complete."""
+        """Writes the KV of the blocks that the tokens [start, end) complete, as a prefill would."""
         end = len(request.tokens) if end is None else end
         for rank, group in itertools.product(self.memory, self.groups):
             for position in range(start // group.block_size, end // group.block_size):
@@ -149,7 +149,7 @@ class MockEngine:
         end: int,
         attempted_end: int | None = None,
     ) -> None:
-        """Raises unless the blocks needed at `end` hold the right KV, and those that no load needed the marker."""
+        """Asserts that the blocks needed at `end` hold the right KV, and that unneeded ones still hold `MARKER`."""
         for group in self.groups:
             needed, attempted = group.needed_blocks(start, end), group.needed_blocks(start, attempted_end or end)
             for position, block in enumerate(blocks[group.name]):
@@ -179,7 +179,10 @@ class MockEngine:
         }
 
     def _kv(self, request: MockRequest, rank: Rank, group: MockGroup, position: int) -> torch.Tensor:
-        """One block of all layers. It shares no code with the product's keys, so a hole in those shows."""
+        """One block's KV for all layers.
+
+        This shares no code with kvplug's keys, so it exposes anything that they leave out.
+        """
         end = (position + 1) * group.block_size
         prompt = (
             [int(token) for token in request.tokens[:end]],

@@ -12,7 +12,7 @@ from typing import Any
 
 
 class ServerProcess:
-    """It starts at once, on an address of its own. `config` is what its clients need."""
+    """A server in a subprocess, started at once on an address of its own. Give `config` to its clients."""
 
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
         # Not in a test's own folder, whose path may be too long for a socket.
@@ -28,13 +28,16 @@ class ServerProcess:
         self.process = subprocess.Popen(command)
 
     def stop(self, number: int = signal.SIGTERM) -> int:
-        """Returns its exit status."""
+        """Sends the signal `number`, and returns the server's exit status."""
         self.process.send_signal(number)
         self.process.send_signal(signal.SIGCONT)
         return self.process.wait()
 
     def zero_pool(self) -> None:
-        """A control for tests of engines: hits go on, but an engine that really uses their bytes answers otherwise."""
+        """Overwrites the pool with zeros, as a control in tests of engines.
+
+        Lookups still hit, so an engine that really uses the loaded bytes must then give a different answer.
+        """
         descriptors = Path(f"/proc/{self.process.pid}/fd").iterdir()
         pool = next(path for path in descriptors if path.resolve().name.startswith("memfd:kvplug"))
         with pool.open("r+b") as file:

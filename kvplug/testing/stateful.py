@@ -27,7 +27,7 @@ from kvplug.plugins import Plugins
 __all__ = ["SETTINGS", "ServiceMachine"]
 
 SETTINGS = settings(derandomize=True, database=None, deadline=None, max_examples=60, stateful_step_count=60)
-"""Seeded and quick."""
+"""Hypothesis settings for a quick, repeatable run."""
 
 _CHUNK_TOKENS = 4
 _PAGE = mmap.PAGESIZE
@@ -61,7 +61,7 @@ prompts = st.text("ab", min_size=1, max_size=5).map(lambda text: [fingerprint(te
 
 @dataclass
 class _Open:
-    """A ticket, as the dict sees it."""
+    """An open ticket, as the reference dict sees it."""
 
     rank: int
     number: int
@@ -90,7 +90,7 @@ class _Bytes:
 
 
 class ServiceMachine(RuleBasedStateMachine):
-    """The dict learns of evictions by asking; everything else it predicts."""
+    """The reference dict asks the service which chunks it has evicted, and predicts everything else."""
 
     config: ClassVar[Mapping[str, Any]] = {"tiers": [{"type": "cpu", "size": 20 * _PAGE}]}
 
@@ -229,7 +229,7 @@ class ServiceMachine(RuleBasedStateMachine):
         assert self.service.call(calls.Commit(self.owners[ticket.rank], ticket.number)) == expected
 
     def _needed(self, rank: int, digests: list[bytes], start: int, end: int) -> set[bytes]:
-        """Token by token, unlike the service."""
+        """The keys that a hit needs. Worked out token by token, so that it is independent of the service's method."""
         keys = set()
         for peer in self._peers(rank):
             for group, layout in _RANKS[peer].groups.items():

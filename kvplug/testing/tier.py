@@ -13,7 +13,7 @@ import msgspec
 import kvplug
 
 Fault: TypeAlias = Literal["raise", "hang", "lie", "nonsense"] | float
-"""A number is a delay in seconds. A call that hangs goes on once its fault is lifted."""
+"""A number is a delay in seconds. A call that hangs continues once its fault is removed."""
 
 
 class Options(msgspec.Struct):
@@ -21,7 +21,7 @@ class Options(msgspec.Struct):
 
 
 class MockTier(kvplug.BackingTier):
-    """A test makes one on the same folder as the service's, and controls and inspects it through that."""
+    """A test makes its own instance on the same folder as the service's, to control and inspect the service's tier."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -30,11 +30,11 @@ class MockTier(kvplug.BackingTier):
 
     @property
     def config(self) -> dict[str, str]:
-        """Its entry in `tiers`."""
+        """This tier's entry for a config's `tiers`."""
         return {"type": "mock", "path": str(self._path)}
 
     def misbehave(self, **faults: Fault) -> None:
-        """By method name. What is not named heals."""
+        """Sets each named method's fault. Methods that are not named work normally again."""
         self._publish(self._path / "faults", [msgspec.json.encode(faults)])
 
     def calls(self, method: str) -> list[bytes]:

@@ -74,7 +74,7 @@ class MockWorker:
         return self._rank, self._cache.server_id
 
     def pause_copies(self) -> None:
-        """They stop with their leases taken, just before they move their bytes."""
+        """Makes copies stop after they have taken their leases, just before they move any bytes."""
         self._copying.clear()
         self._may_copy.clear()
 

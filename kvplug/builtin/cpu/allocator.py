@@ -1,4 +1,4 @@
-"""Hands out the pool's bytes."""
+"""Allocates ranges of bytes in the pool."""
 
 from bisect import bisect_left, insort
 

@@ -11,18 +11,19 @@ from kvplug.memory import free_memory
 log = logging.getLogger("kvplug")
 
 PIECE_BYTES = 32 * 1024**2
-"""What one call pins. No copy crosses from one piece into the next."""
+"""How much one call to the driver page-locks. No copy crosses from one piece into the next."""
 
 _STEP_BYTES = 8 * 1024**2
 _MAX_THREADS = 8
-# The server's threads finish their steps out of order, so its allocated bytes are not all at the front.
+# How far a client stays behind the server. The server's threads finish out of order, so its pages have gaps at the
+# front.
 _CLIENT_DISTANCE_BYTES = 2 * _MAX_THREADS * _STEP_BYTES
 _CHECK_MEMORY_BYTES, _MAX_RESERVE_BYTES = 16 * _STEP_BYTES, 8 * 1024**3
 _POLL_SECONDS = 0.02
 
 
 class PoolMapping:
-    """Usable at once. Copies to parts that are not yet faulted in are only slower.
+    """The mapping can be used at once. Copies to parts that are not yet faulted in are only slower.
 
     The descriptor must stay open until `close`.
     """
@@ -30,7 +31,7 @@ class PoolMapping:
     def __init__(self, descriptor: int) -> None:
         self.memory = kvplug.HostMemory(map_aligned(descriptor, os.fstat(descriptor).st_size), PIECE_BYTES)
         self.faulted_bytes = 0
-        """From the front, which is where the allocator begins."""
+        """How many bytes are faulted in, counted from the front, where the allocator begins."""
         self.has_failed = False
         self._descriptor = descriptor
         self._steps = iter(range(0, self.memory.size, _STEP_BYTES))
@@ -44,9 +45,10 @@ class PoolMapping:
         self._lock = threading.Lock()
 
     def fault_in(self, *, allocate: bool, threads: int | None = None) -> None:
-        """Only the first call counts.
+        """Starts the threads that fault the pool in. Later calls do nothing.
 
-        Whoever touches a page first is charged for it, so a client, which must not `allocate`, follows the server.
+        The process that touches a page first is charged for its memory. So only the server may `allocate`, and a client
+        touches only pages that the server has allocated.
         """
         count = threads or (min(len(os.sched_getaffinity(0)), _MAX_THREADS) if allocate else 1)
         with self._lock:
@@ -84,7 +86,10 @@ class PoolMapping:
             log.warning("faulting in the pool stopped, so some copies will be slower: %s", error)
 
     def _wait_for_free_memory(self, offset: int) -> None:
-        """Workers may still have a dead server's pool, and running the host out of memory would kill an engine."""
+        """Waits while memory is short.
+
+        Workers may still map a dead server's pool, and running out would kill an engine.
+        """
         reserve = min(self.memory.size // 20, _MAX_RESERVE_BYTES)
         with self._checking_memory:  # which holds back the other threads too
             while offset % _CHECK_MEMORY_BYTES == 0 and (free := free_memory()) < reserve:

@@ -14,11 +14,14 @@ _NODES = Path("/sys/devices/system/node")
 
 
 def place(pool: kvplug.HostMemory, nodes: Sequence[int]) -> None:
-    """Before any page is touched. With no `nodes` the pool is interleaved, since GPUs on every socket copy from it."""
+    """Sets the pool's NUMA policy. Call it before any page is touched.
+
+    With no `nodes`, the pool is interleaved over all nodes, since GPUs on every socket copy from it.
+    """
     if nodes:
         return _bind(pool, sorted(set(nodes)))
     try:
-        # Whoever starts this process under numactl has chosen.
+        # A policy that the operator has set, as with numactl, stays.
         if not _native.has_memory_policy():
             _native.interleave_over_nodes(pool)
     except RuntimeError as error:

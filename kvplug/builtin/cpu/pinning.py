@@ -11,9 +11,9 @@ from kvplug.builtin.cpu.mapping import PIECE_BYTES, PoolMapping
 
 log = logging.getLogger("kvplug")
 
-# Pinning holds a lock of the driver's that launches need. All workers together hold it for this share of the time.
+# Pinning holds a driver lock that kernel launches need. All workers together hold it for this share of the time.
 _LOCKED_SHARE = 1 / 3
-# A call that was slow for once, as behind a long kernel, says little about the next.
+# One slow call, as behind a long kernel, says little about the next, so the pause after it is limited.
 _LONGEST_PAUSE_SECONDS = 1.0
 # A dead server's pool takes its memory until the last worker has unpinned it, and the next server needs that memory.
 _MAX_PACED_UNPINNING_SECONDS = 30.0
@@ -23,7 +23,7 @@ _RETRY_SECONDS = 10.0
 
 
 class Pinner:
-    """Until a part of the pool is pinned, the copier passes it through a pinned buffer."""
+    """Pins the pool piece by piece. Until a piece is pinned, the copier passes its bytes through a pinned buffer."""
 
     def __init__(self, mapping: PoolMapping, device: int, context: kvplug.PinningContext) -> None:
         self._mapping, self._device, self._context = mapping, device, context
@@ -56,7 +56,7 @@ class Pinner:
             self._report("pinned")
 
     def _pin_next_piece(self) -> float:
-        """Returns how long to wait before the next."""
+        """Returns how many seconds to wait before the next piece."""
         mapping, memory, floor = self._mapping, self._mapping.memory, self._context.min_free_gpu_bytes
         # Faulting in first keeps that work out from under the driver's lock.
         if mapping.faulted_bytes < min(memory.pinned_bytes + PIECE_BYTES, memory.size) and not mapping.has_failed:

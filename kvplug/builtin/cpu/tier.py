@@ -26,7 +26,7 @@ _EXTENT = struct.Struct("<QQ")
 
 
 class _PoolSize(kvplug.Size):
-    """It may also be a percentage of the memory that the process may have."""
+    """A size, or a percentage of the memory that the process may use."""
 
     @classmethod
     def parse(cls, value: object) -> kvplug.Size:

@@ -16,7 +16,7 @@ class Metrics:
         host: str = "127.0.0.1"
 
     def __init__(self, options: Options) -> None:
-        # Only now: clients import this module too, and an engine may have yet to configure prometheus_client.
+        # Imported late: clients import this module too, and an engine may not have configured prometheus_client yet.
         from kvplug.builtin.metrics.figures import Figures
         from kvplug.builtin.metrics.port import Port
 

@@ -22,7 +22,7 @@ Labels = tuple[str, ...]
 
 
 class _Histogram:
-    """Not the library's own, which in an engine's process may keep its values in that engine's files."""
+    """Not prometheus_client's histogram, which in an engine's process may keep its values in the engine's files."""
 
     def __init__(self, name: str, text: str, labels: Labels, bounds: Sequence[float]) -> None:
         self._described, self._labels, self._bounds = (f"kvplug_{name}", text), labels, bounds
@@ -71,7 +71,7 @@ class Figures(Collector):
     def collect(self) -> Iterator[Metric]:
         status = self._status()
         with self._lock:
-            # From 0, or a rate would miss a series' first rise.
+            # Every series starts at 0. Otherwise Prometheus's `rate` would miss its first increase.
             hit = {(model, tier.name): 0 for (model,) in self._asked for tier in status.tiers} | self._hit
             missed = {(model, cause): 0 for (model,) in self._asked for cause in kvplug.CAUSES} | self._missed
             families = [
@@ -85,7 +85,7 @@ class Figures(Collector):
 
 
 def _of_loads(status: kvplug.Status) -> Iterator[Metric]:
-    """vLLM's own metrics have the served name in `model_name` too."""
+    """The label `model_name` is the served name, as in vLLM's own metrics."""
     labels = ("model", "model_name")
     present = {(model.name, model.served_name or model.name): 1 for model in status.models}
     tokens = Counter({(*names, tier.name): 0 for names in present for tier in status.tiers})
@@ -125,7 +125,7 @@ def _of_tiers(status: kvplug.Status) -> Iterator[Metric]:
 
 
 def _large_tenants(status: kvplug.Status) -> dict[Labels, int]:
-    """Only those with a real part of a tier, or among many small tenants each scrape would bring new series."""
+    """Only tenants that hold a sizeable part of a tier. Among many small tenants, each scrape would add new series."""
     return {
         (tier.name, tenant or "none"): size
         for tier in status.tiers
@@ -166,7 +166,7 @@ def _of_workers(status: kvplug.Status) -> Iterator[Metric]:
 def _family(name: str, text: str, labels: Labels, values: Mapping[Any, float | None]) -> Metric:
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     family = kind(f"kvplug_{name}", text, labels=labels)
-    # Added up, since two names may be equal once they are escaped, and a repeated series would fail the scrape.
+    # Equal series are added up. Two names may be equal once escaped, and a repeated series would fail the scrape.
     series: dict[Labels, float] = defaultdict(float)
     for its_labels, value in values.items():
         if value is not None:

@@ -1,4 +1,4 @@
-"""The HTTP port."""
+"""Serves /metrics and /health. prometheus_client's own server has no /health, and cannot answer with a 503."""
 
 import errno
 import socket
@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 
 import kvplug
 
-_BIND_SECONDS = 1.0  # a predecessor may be just about to free the port
+_BIND_SECONDS = 1.0  # the previous server may be just about to free the port
 _POLL_SECONDS = 0.1
 
 

@@ -1,7 +1,7 @@
-"""How likely a chunk is to be asked for again at each age, and so what keeping it is worth.
+"""Estimates how likely a chunk is to be requested again at each age, and from that how much keeping it is worth.
 
-The rate of reuse at an age is a general one, times a factor for each of the chunk's traits. Chunks that have not come
-back count for as long as they have waited.
+This is a proportional-hazards model. The rate of reuse at an age is a base rate, times a factor for each of the chunk's
+traits. A chunk that has not been requested again counts for as long as it has waited.
 """
 
 import math
@@ -15,7 +15,7 @@ from typing import TypeAlias
 Kind: TypeAlias = tuple[int, ...]
 """A value for each trait."""
 
-# Ages count requests, in buckets that grow by half.
+# An age is a number of requests. Ages fall into buckets, each 1.5 times as wide as the one before.
 _EDGES = sorted({0, *(int(1.5**power) for power in range(48))})
 _WIDTHS = [end - start for start, end in pairwise(_EDGES)]
 # With no evidence the rate falls with age, which makes the order that of LRU.
@@ -29,7 +29,7 @@ class Hazards:
         self._general = [_PRIOR_REUSES / end for end in _EDGES[1:]]
         self._factors: dict[tuple[int, int], list[float]] = defaultdict(lambda: [1.0] * len(_WIDTHS))
         self._worths: dict[Kind, list[float]] = {}
-        self._buckets = 2  # that have been reached, and one more
+        self._buckets = 2  # how many buckets any chunk has reached, plus one
 
     def waited(self, kind: Kind, chunks: int, since: int, until: int) -> None:
         waits, last = self._waits[kind], _bucket(until)
@@ -41,7 +41,7 @@ class Hazards:
         self._reuses[kind][_bucket(max(age - 1, 0))] += chunks
 
     def worth(self, kind: Kind, age: int) -> float:
-        """The most hits for each request that it stays, over all the ages at which it could then be given up."""
+        """The expected hits per request for which the chunk stays cached, if it is evicted at the best age."""
         if (worths := self._worths.get(kind)) is None:
             worths = self._worths[kind] = _worths(self._rates(kind))
         return worths[min(_bucket(age), len(worths) - 1)]
@@ -49,7 +49,8 @@ class Hazards:
     def fit(self, kept: float, prior: float) -> None:
         """One round of proportional fitting.
 
-        The past keeps the share `kept` of its weight, and a trait is half believed once it has `prior` reuses.
+        Past observations keep the share `kept` of their weight. A trait's factor gets half of its full effect once the
+        trait has `prior` reuses.
         """
         count = self._buckets
         for row in (*self._reuses.values(), *self._waits.values()):
@@ -91,7 +92,7 @@ def _sums(rows: Iterable[list[float] | None]) -> list[float]:
 
 
 def _smoothed(values: list[float]) -> list[float]:
-    """Each with its neighbours, whose weight halves with each step."""
+    """Adds to each value its neighbours, whose weight halves with each step of distance."""
     sums = list(values)
     for order in range(len(values)), reversed(range(len(values))):
         carried = 0.0

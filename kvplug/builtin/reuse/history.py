@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kvplug.builtin.reuse.hazards import Hazards, Kind
 
 _MIN_REMEMBERED, _REMEMBERED_FOR_EACH_CACHED = 2**16, 4
-# A fit goes through all visits, so this keeps its cost for each request level.
+# A fit goes through all visits. Fitting less often as they grow keeps the cost per request constant.
 _VISITS_FOR_EACH_REQUEST, _MIN_REQUESTS_A_FIT = 64, 8
 _MAX_TURNS, _MAX_SIZE = 7, 7
 _NONE = -1
@@ -16,11 +16,14 @@ _NEW, _OLD, _SHARED = range(3)
 
 @dataclass(slots=True, eq=False)
 class Visit:
-    """Some chunks of one request, until each is asked for again."""
+    """Chunks of one request that have the same traits. A chunk leaves its visit when it is requested again."""
 
     time: int
     kind: Kind
-    """Its conversation's turn, how much of the prompt was new, how long the last turn was ago, and the chunks' role."""
+    """The traits: the conversation's turn, how much of the prompt was new, the time since the last turn, and the role.
+
+    The role says whether the chunks are new, from an earlier turn, or shared between conversations.
+    """
     turn: int
     chunks: int
     tail: bytes | None
@@ -32,7 +35,7 @@ class History:
         self.now = 0
         self.hazards = Hazards()
         self.visits: OrderedDict[bytes, Visit] = OrderedDict()
-        self._forks: set[bytes] = set()  # where prompts have parted
+        self._forks: set[bytes] = set()  # the chunks after which prompts have diverged
         self._waiting: dict[Visit, None] = {}
         self._fitted_at = 0
 
@@ -60,7 +63,7 @@ class History:
         self._add(digests[:shared], (_NONE - 1, _NONE, _NONE - 1, _SHARED), 0, None)
 
     def extend(self, before: bytes | None, digests: Sequence[bytes]) -> None:
-        """These were stored and never looked up, as generated tokens are."""
+        """Records chunks that were stored without a lookup, as generated tokens are."""
         if earlier := self.visits.get(before or b""):
             self._add(digests, earlier.kind, earlier.turn, digests[-1])
         else:
@@ -77,12 +80,15 @@ class History:
         return self.now - self._fitted_at >= requests
 
     def fit(self, kept: float = 1.0) -> None:
-        """The past's weight halves in as many requests as there are visits, and is also multiplied by `kept`."""
+        """Fits the hazards again. Past observations lose half their weight in as many requests as there are visits.
+
+        Their weight is also multiplied by `kept`.
+        """
         for visit in self._waiting:
             self.hazards.waited(visit.kind, visit.chunks, visit.counted_age, age := self.now - visit.time)
             visit.counted_age = age
         half_lives = (self.now - self._fitted_at) / max(len(self._waiting), _VISITS_FOR_EACH_REQUEST)
-        # The chunks of one prompt come back together, so it takes a prompt's worth of them to show anything.
+        # The chunks of one prompt come back together, so a whole prompt's chunks count as one piece of evidence.
         self.hazards.fit(kept * 0.5 ** min(half_lives, 1), prior=self.mean_chunks)
         self._fitted_at = self.now
 

@@ -1,4 +1,7 @@
-"""The order of eviction: of the chunks that no other follows, the oldest, or one that is clearly worth less."""
+"""The order of eviction.
+
+Among the chunks that no other follows, the oldest goes first, unless one is clearly worth less.
+"""
 
 import heapq
 from collections import Counter
@@ -12,16 +15,16 @@ from kvplug.builtin.reuse.shadow_lru import ShadowLru
 
 _DIGEST_BYTES = 32
 _MIN_WORTH_RATIO = 2  # a smaller ratio of two worths may be chance
-_KEPT_WHEN_BEATEN = 0.25  # of what was learned
+_KEPT_WHEN_BEATEN = 0.25  # the weight that past observations keep when LRU does better
 
 
 _Entry: TypeAlias = tuple[float, float, int, bytes]
 
 
 class Reuse(kvplug.EvictionPolicy):
-    """A chunk's name is its model's scope and its digest.
+    """Chunks are tracked by name: a scope, which stands for the model, followed by the digest.
 
-    All that is kept for a chunk is bytes and numbers in plain dicts, which the garbage collector does not visit.
+    Everything kept for a chunk is bytes and numbers in plain dicts, which the garbage collector does not visit.
     """
 
     def __init__(self) -> None:
@@ -34,7 +37,8 @@ class Reuse(kvplug.EvictionPolicy):
         self._leaves: dict[bytes, None] = {}
         self._by_worth: list[_Entry] = []
         self._by_age: list[_Entry] = []
-        self._entry_numbers: dict[bytes, int] = {}  # of each chunk's entry in the queues; its other entries are stale
+        # The number of each chunk's current entry in the queues; its other entries are stale.
+        self._entry_numbers: dict[bytes, int] = {}
         self._unqueued: dict[bytes, None] = {}
         self._numbers = count(1)
         self._newest: bytes | None = None
@@ -83,7 +87,7 @@ class Reuse(kvplug.EvictionPolicy):
         self._update_queues()
         named_children, newest = Counter[bytes](), list[bytes]()
         while name := self._next(named_children) or (newest.pop() if newest else None):
-            # The caller may pass over it, so it is queued again unless it is discarded.
+            # The pool may skip this chunk, so it is queued again unless it is discarded.
             self._unqueued[name], was_queued = None, self._entry_numbers.pop(name, 0)
             # The prompt that is being stored comes last, since a store never evicts its own chunks.
             if name == self._newest and was_queued:
@@ -110,9 +114,9 @@ class Reuse(kvplug.EvictionPolicy):
         return oldest if self._shadow_lru.is_in_charge or worth <= _MIN_WORTH_RATIO * least else cheapest
 
     def _scope_of(self, keys: Iterable[bytes]) -> bytes:
-        """Keys that come in one call are of one model, whose scope this returns.
+        """The scope of these keys' model. Keys that come in one call always belong to one model.
 
-        Two models' chunks of one prompt have the same digest, and nothing else in common.
+        Two models' chunks of one prompt have the same digest, so the digest alone cannot name a chunk.
         """
         namespaces = sorted({key[:-_DIGEST_BYTES] for key in keys})
         known = (self._places[namespace][0] for namespace in namespaces if namespace in self._places)

@@ -1,23 +1,26 @@
-"""LRU, run beside the learned order on digests alone, to notice when traffic has changed and LRU would do better."""
+"""Simulates LRU beside the learned order, to notice when the traffic has changed and LRU would do better."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
 
 from kvplug.builtin.reuse.history import leading
 
-# A lead is more than luck once it is this many prompts' worth of hits, and this share of the cache.
+# LRU's lead counts as real once it exceeds both this many prompts' worth of hits and this share of the cache.
 _LEAD_IN_PROMPTS, _LEAD_SHARE = 8, 0.02
 
 
 class ShadowLru:
-    """Once LRU leads, it is in charge until the cache has turned over: twice as long each time that it leads again."""
+    """Once LRU leads, it decides evictions until the cache has turned over.
+
+    That time doubles whenever it leads again.
+    """
 
     def __init__(self) -> None:
         self._oldest_first: OrderedDict[bytes, None] = OrderedDict()
         self._lead = 0
         self._requests_left = 0.0
         self._turnovers = 1
-        self._gain = 0  # of the learned order, since LRU last took charge
+        self._gain = 0  # the learned order's lead in hits since LRU last took charge
 
     @property
     def is_in_charge(self) -> bool:

@@ -1,4 +1,4 @@
-"""The fastest that this machine does each kind of work, with no kvplug."""
+"""Baselines: the fastest that this machine does each kind of work without kvplug."""
 
 import ctypes
 import mmap
@@ -38,7 +38,7 @@ def memory_limit(device: torch.device, size: int) -> Limit:
 
 @contextmanager
 def file_limit(folder: str, chunks: int, chunk_bytes: int, threads: int) -> Iterator[Limit]:
-    """A file a chunk, past the page cache where that can be."""
+    """Reads and writes one file for each chunk, with direct I/O where the file system allows it."""
     data = memoryview(mmap.mmap(-1, chunks * chunk_bytes))
     for at in range(0, len(data), chunk_bytes):
         data[at : at + chunk_bytes] = os.urandom(4096) * (chunk_bytes // 4096)
@@ -72,7 +72,7 @@ def beside_matmul(device: torch.device, copy: Callable[[], object]) -> tuple[flo
     The copies' fences go on another stream, or they would wait for the matmuls.
     """
     matrix = torch.randn(4096, 4096, dtype=torch.bfloat16, device=device)
-    # A graph, as in an engine, so that Python's share of a launch is not measured.
+    # A CUDA graph, as in an engine, so that Python's cost of a launch is not measured.
     stream, graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
     torch.cuda.synchronize(device)
     with torch.cuda.stream(stream):

@@ -1,4 +1,4 @@
-"""What it costs to make a pool ready, and how much that and the copies meanwhile hold up an engine's launches."""
+"""Measures how long a pool takes to set up, and how much the set-up and copies delay an engine's kernel launches."""
 
 import os
 import random
@@ -121,7 +121,7 @@ def _alone(name: str, size: int, work: Callable[[], object]) -> Step:
 
 @cache
 def _launcher(device: torch.device) -> tuple[torch.cuda.Stream, torch.Tensor]:
-    """Made once, or its memory would be counted as pinning's."""
+    """Created only once. Otherwise its GPU memory would be counted as a cost of pinning."""
     with torch.cuda.stream(stream := torch.cuda.Stream(device)):
         return stream, torch.zeros(1, device=device).add_(1)
 

@@ -20,7 +20,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Step:
-    """One step in making a pool ready, or a copy before that has ended."""
+    """One step in setting up a pool, or a copy that runs before the set-up has ended."""
 
     name: str
     seconds: float
@@ -44,7 +44,7 @@ class Report:
 
 
 def best_threshold(rows: list[Row]) -> int | None:
-    """The one that moves a byte of each measured fragment size in the least time."""
+    """The `copy.kernel_below` that is fastest over all the measured fragment sizes, with equal bytes of each."""
     rivals = [row for row in rows if row.executor in ("kernel", "dma")]
 
     def seconds(below: int) -> float:

@@ -1,4 +1,4 @@
-"""Times stores and retrieves through the front door, in alternate rounds with the machine's limit."""
+"""Times stores and retrieves through the public API, in rounds that alternate with a baseline's."""
 
 import random
 import secrets
@@ -62,7 +62,7 @@ def _executors(device: torch.device, copy: kvplug.CopyConfig) -> dict[str, kvplu
         return {"one thread": msgspec.structs.replace(copy, threads=1), "threads": copy}
     if device.type != "cuda" or not kvplug.with_cuda:
         return {"torch": copy}
-    # The last two serve memory whose layers are not evenly spaced.
+    # "dma" and "kernel" are what copies use when the layers are not evenly spaced in memory.
     plain = partial(msgspec.structs.replace, copy, strided_dma=False)
     return {"as set": copy, "dma": plain(kernel_below=0), "kernel": plain(kernel_below=2**62)}
 

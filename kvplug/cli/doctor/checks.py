@@ -1,4 +1,4 @@
-"""The checks in their order, and those of the installation."""
+"""Runs all the checks in order. Those of the installation are in this file."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""What a check finds, and running one that may raise or hang."""
+"""The result of a check, and a safe way to run a check that may raise or hang."""
 
 import threading
 from collections.abc import Callable
@@ -18,7 +18,7 @@ class Finding(msgspec.Struct, frozen=True):
 
 
 class CheckError(KVPlugError):
-    """A check's own verdict, with a better remedy than its usual one."""
+    """A check raises this to give a more specific remedy than its default one."""
 
     def __init__(self, detail: str, remedy: str, state: Literal["warning", "failed"] = "failed") -> None:
         super().__init__(detail)
@@ -26,7 +26,7 @@ class CheckError(KVPlugError):
 
 
 def attempt(name: str, check: Callable[[], str], remedy: str, seconds: float = 120) -> Finding:
-    """`check` says what it found, or raises."""
+    """Runs `check` on a thread, with a deadline. `check` returns a description of what it found, or raises."""
     findings = []
 
     def run() -> None:

@@ -59,7 +59,7 @@ def has_driver() -> bool:
 
 
 def memory(pool_bytes: int, is_taken: bool) -> str:
-    """`is_taken`: a running server has the pool already."""
+    """`is_taken` means that a running server has already allocated the pool."""
     limit, pool = memory_limit(), f"a pool of {format_size(pool_bytes)}"
     if pool_bytes > _MAX_SHARE_OF_MEMORY * limit:
         remedy = "Lower the first tier's size, or raise the container's memory limit."

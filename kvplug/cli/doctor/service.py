@@ -53,7 +53,7 @@ def examine(config: Config, override: str | None) -> Iterator[Finding]:
             yield Finding(f"the server's tier {tier.name}", "failed", detail, "The server's log has the error.")
         served += found
     if served and not config.tiers:
-        return  # a client's config
+        return  # a config without tiers is a client's, and has nothing more to check
 
     if config.plugins and not served:
         remedy = "Correct its options under `plugins`, or stop the process that has its port."
@@ -121,7 +121,7 @@ def _backing_tier(config: Config, choice: Choice) -> str:
             sealed = create("for_commands")
         except ConfigError:  # it has never been started
             sealed = create("create")
-        # First, since a setting may be why the round trip fails.
+        # Check the settings first, since a wrong setting may be why the round trip fails.
         remedies = dict(sealed.tier.check_settings())
         problems, remedy = "; ".join(remedies), " ".join(dict.fromkeys(remedies.values()))
         try:

@@ -1,4 +1,4 @@
-"""The hits of a trace's requests: in the real service, and at best."""
+"""Replays a trace, through the real service and through the offline optimum."""
 
 import heapq
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _ONE_PAGE_A_BLOCK = Registration(
 
 
 def through_service(trace: Trace, blocks: int, policy: str) -> Iterator[int]:
-    """Nothing is copied, so the pool takes no memory."""
+    """Yields each request's hit, in blocks. Nothing is copied, so the pool takes no memory."""
     pool = {"type": "cpu", "size": min(blocks, trace.distinct_blocks + 1) * _PAGE_BYTES, "prefault": False}
     config = Config(eviction=policy, tiers=[pool])  # not loaded, since KVPLUG_ variables must not change the figures
     with ExitStack() as cleanup:
@@ -52,7 +52,7 @@ def _store(service: Service, prompt: list[bytes], first: int) -> None:
 
 
 def optimum(trace: Trace, blocks: int) -> Iterator[int]:
-    """Evicts what is needed furthest in the future, tails first."""
+    """Yields each request's hit under the best policy: it evicts what is needed furthest in the future, tails first."""
     later: dict[int, int] = {}
     next_uses = []
     for time, request in reversed(list(enumerate(trace.requests))):

@@ -28,7 +28,7 @@ class _Line(msgspec.Struct):
 @dataclass(frozen=True)
 class Trace:
     requests: list[list[int]]
-    """Each one's whole blocks, numbered from 0 as they first appear."""
+    """Each request's whole blocks. Blocks are numbered from 0 in the order in which they first appear."""
     distinct_blocks: int
     block_tokens: int
 
@@ -38,7 +38,7 @@ class Trace:
 
 
 def read_trace(path: Path, block_tokens: int | None) -> Trace:
-    """`block_tokens` is for lines that do not say, and leaves out those that say otherwise."""
+    """`block_tokens` applies to lines that give no block size. If it is set, lines with another size are skipped."""
     requests, numbers, sizes = [], dict[int, int](), set()
     decoder = msgspec.json.Decoder(_Line)
     for number, text in _lines(path):
@@ -59,7 +59,7 @@ def read_trace(path: Path, block_tokens: int | None) -> Trace:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
+    """The lines that are not blank, with their numbers."""
     too_large = InputError(f"{path} is larger than the limit of {format_size(_MAX_BYTES)}; replay a part of it")
     try:
         with path.open("rb") as raw:

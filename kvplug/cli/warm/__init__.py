@@ -38,7 +38,7 @@ def warm(
     as_json: AsJson = False,
 ) -> None:
     """Fill the cache: send a file of prompts through an engine, and ask for one token each."""
-    # Only now, so that other commands start without ssl and the progress bar.
+    # Imported late, so that other commands start without loading ssl and the progress bar.
     from kvplug.cli.warm.endpoint import Endpoint
     from kvplug.cli.warm.report import print_summary, progress_bar
     from kvplug.cli.warm.sending import send_all
@@ -66,7 +66,10 @@ def warm(
 
 
 def _retained(prompt: Prompt, seconds: float) -> Prompt:
-    """The line's own options stay, its own `retain_seconds` included."""
+    """Adds `retain_seconds` to a prompt.
+
+    Options in the prompt's line take precedence, even its own `retain_seconds`.
+    """
     params = prompt.fields.get("kv_transfer_params") or {}
     if not (isinstance(params, dict) and isinstance(options := params.get("kvplug") or {}, dict)):
         raise InputError(f"line {prompt.line}: for --retain, kv_transfer_params and its kvplug must be objects")
@@ -82,7 +85,7 @@ def _secret_from(flag: str, variable: str) -> str:
 
 
 def _served_models(endpoint: "Endpoint", wait_seconds: float) -> list[str]:
-    """Also finds a wrong address or API key before any prompt is sent. Empty if the endpoint has no list."""
+    """The endpoint's models, or nothing if it has no list. This also reveals a wrong address or API key early."""
     from kvplug.cli.warm.endpoint import RequestError
 
     deadline = time.monotonic() + wait_seconds

@@ -122,7 +122,7 @@ class Endpoint:
 
 
 def _without_control_characters(text: str) -> str:
-    """What a server sends must not steer the terminal."""
+    """Text from a server must not be able to control the terminal."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 

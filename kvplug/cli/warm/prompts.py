@@ -26,7 +26,7 @@ class Format(str, Enum):
 class Prompt:
     line: int
     fields: dict[str, Any] = field(repr=False)
-    """Of the request's body: `prompt` or `messages`, and whatever else the line has."""
+    """The request's body: `prompt` or `messages`, and whatever else the line has."""
 
 
 def read_prompts(path: Path, file_format: Format) -> list[Prompt]:
@@ -37,7 +37,8 @@ def read_prompts(path: Path, file_format: Format) -> list[Prompt]:
         raise InputError(f"{name} has no prompts")
     advice = ""
     if file_format is Format.AUTO and path.suffix.lower() not in _JSON_SUFFIXES:
-        # Any line decides, or a title above JSON Lines would have the salts sent as text.
+        # One line of JSON is enough. Otherwise a title above JSON Lines would make the file text, and send salts as
+        # prompts.
         file_format = Format.JSONL if any(map(_LOOKS_LIKE_JSON.match, lines.values())) else Format.TEXT
         advice = "\nIt was read as JSON Lines. If each line is a prompt as it stands, add --format text."
     if file_format is Format.TEXT:

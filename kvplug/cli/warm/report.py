@@ -1,4 +1,4 @@
-"""What `kvplug warm` shows to people."""
+"""The progress bar and the summary of `kvplug warm`."""
 
 import sys
 from collections.abc import Callable, Iterator

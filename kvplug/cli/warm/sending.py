@@ -12,7 +12,7 @@ from kvplug.cli.warm.endpoint import Endpoint, RequestError, Tokens
 from kvplug.cli.warm.prompts import Prompt
 
 MAX_ENGINE_FAILURES_IN_A_ROW = 10
-# These blame one prompt, so the next may well succeed.
+# These statuses are about one prompt, so the next prompt may well succeed.
 _PROMPT_REFUSED = (400, 413, 422)
 
 
@@ -30,7 +30,7 @@ class Summary(msgspec.Struct, kw_only=True):
     unfinished: int = 0
     prompt_tokens: int = 0
     cached_tokens: int | None = None
-    """None if no reply said."""
+    """None if no reply reported cached tokens."""
     seconds: float = 0
     stopped: Literal["interrupted", "engine_failing"] | None = None
     failures: list[Failure] = []

@@ -1,4 +1,4 @@
-"""The chunks that wait to be written to one tier, in an order that keeps what is written usable."""
+"""The chunks that wait to be written to one tier. They are written head first, so that what is written can hit."""
 
 import heapq
 import itertools
@@ -13,8 +13,8 @@ from kvplug.core.pool.index import Index
 from kvplug.core.registry import Deployment, Shard
 
 RANK_WAIT_SECONDS = 1.0
-"""After this long, an idle tier takes a row for which some ranks have not come."""
-# The later steps of a store follow its dropped head within this time. What comes after that is another request.
+"""After this long, an idle tier writes a row even though some ranks have not stored their part of it."""
+# A store's later spans follow its dropped head within this time. A span that comes later is from another request.
 _OFFER_AGAIN_SECONDS = 10.0
 _MAX_DROPPED_ROWS = 2**16
 
@@ -28,16 +28,16 @@ class Row:
     deployment: Deployment
     digest: bytes
     previous: bytes | None
-    """The chunk without which this one is of no use."""
+    """The digest of the row before it in the prompt, if this row is useless without that one."""
     changed_at: float
     tenant: str
     shards: set[Shard] = field(default_factory=set)
-    """Those that have offered it."""
+    """The shards that have stored this chunk so far."""
     place: int = 0
-    """Among the rows that are ready."""
+    """The row's position in the queue of ready rows."""
     first_failed_at: float | None = None
     was_evicted: bool = False
-    """Whether that is why it was dropped."""
+    """Whether the row was dropped because the pool had evicted it."""
 
     @property
     def name(self) -> RowName:
@@ -48,12 +48,16 @@ class Row:
 
 
 class Backlog:
-    """It pins nothing, so a slow tier costs the pool no room. A row that is evicted is dropped, and its tail too."""
+    """One tier's write queue. A row is gathering until all ranks have stored their part, and is then ready to write.
+
+    The queue pins nothing, so a slow tier costs the pool no room. If the pool evicts a queued row, that row and the
+    rows after it are dropped.
+    """
 
     def __init__(self, index: Index, max_keys: int, count_dropped: Callable[[int], None]) -> None:
         self._index, self._max_keys, self._count_dropped = index, max_keys, count_dropped
         self.keys = 0
-        self._gathering: OrderedDict[RowName, Row] = OrderedDict()  # some ranks have yet to offer them
+        self._gathering: OrderedDict[RowName, Row] = OrderedDict()  # rows that some ranks have not stored yet
         self._ready: dict[RowName, Row] = {}
         self._heap: list[tuple[int, int, Row]] = []  # of the ready rows
         self._dropped: OrderedDict[RowName, Row] = OrderedDict()
@@ -64,7 +68,10 @@ class Backlog:
         return bool(self._gathering)
 
     def offer(self, deployment: Deployment, span: Span, offered: Sequence[tuple[int, Shard]], alone: bool) -> None:
-        """`offered` are indices in the span, rising. With `alone`, no other rank is waited for."""
+        """Queues chunks, given as (index in the span, shard) in rising order.
+
+        With `alone`, they wait for no other rank.
+        """
         self._drop_evicted_rows()
         now, groups = time.monotonic(), [] if alone else _shards_by_group(deployment)
         is_chained = span.is_prompt and any(shard.layout.kind == "full" for shard in deployment.shards)
@@ -81,12 +88,13 @@ class Backlog:
                 self._make_ready(row)
 
     def stop_gathering(self, older_than_seconds: float = 0) -> None:
+        """Makes gathering rows ready, without waiting any longer for the ranks that they lack."""
         since = time.monotonic() - older_than_seconds
         for row in list(itertools.takewhile(lambda row: row.changed_at <= since, self._gathering.values())):
             self._make_ready(row)
 
     def next_place(self) -> int:
-        """Rows that are ready now have lower places."""
+        """A place in the queue that is behind every row that is ready now."""
         return next(self._numbers)
 
     def first(self) -> Row | None:
@@ -99,7 +107,7 @@ class Backlog:
         return row
 
     def is_usable(self, row: Row) -> bool:
-        """The pool still has all of it, and the row before it was not dropped."""
+        """Whether the pool still has all of the row, and the row before it was not dropped."""
         return (row.deployment, row.previous) not in self._dropped and self._is_in_pool(row)
 
     def put_back(self, row: Row, shards: set[Shard]) -> None:
@@ -111,14 +119,14 @@ class Backlog:
         known.shards |= shards
 
     def drop(self, row: Row, keys: int) -> None:
-        """Counts `keys` of a row as dropped, and bars the rows after it. The row must not be queued any more."""
+        """Counts `keys` keys as dropped, and keeps the rows after this one out. The row must no longer be queued."""
         self._count_dropped(keys)
         row.changed_at, row.was_evicted, self._dropped[row.name] = time.monotonic(), not self._is_in_pool(row), row
         if len(self._dropped) > _MAX_DROPPED_ROWS:
             self._dropped.popitem(last=False)
 
     def allow_tails(self, name: RowName) -> None:
-        """The row reaches the tier in another way."""
+        """Lets the rows after a dropped row in again, because that row reaches the tier in another way."""
         self._dropped.pop(name, None)
 
     def forget(self, prefix: bytes, tenant: str | None) -> None:
@@ -135,7 +143,7 @@ class Backlog:
         return itertools.chain(self._gathering.values(), self._ready.values())
 
     def _add(self, new: Row, shards: set[Shard], alone: bool) -> Row | None:
-        """Gives the row if it is still gathering."""
+        """Adds shards to a row, which may be new. Returns the row if it is still gathering."""
         name = new.name
         if row := self._gathering.get(name) or self._ready.get(name):
             self.keys += len(shards - row.shards)
@@ -147,7 +155,7 @@ class Backlog:
             self.drop(dropped, len(shards))
             return None
         new.shards, width = shards, len(shards if alone else new.deployment.shards)
-        promised = len(self._gathering) * (width - 1)  # the other ranks of those are never turned away
+        promised = len(self._gathering) * (width - 1)  # room kept for the ranks that gathering rows still await
         is_full = self.keys and self.keys + promised + width > self._max_keys
         if is_full or (new.deployment, new.previous) in self._dropped:
             self.drop(new, len(shards))
@@ -162,7 +170,7 @@ class Backlog:
         heapq.heappush(self._heap, (row.place, row.place, row))
 
     def _drop_evicted_rows(self) -> None:
-        """The oldest, so that during a stall they keep out no chunk that the pool does have."""
+        """Drops evicted rows from the front, so that in a stall they do not crowd out chunks that the pool has."""
         while (row := self.first()) and not self.is_usable(row):
             self.drop(self.take_first(), len(row.shards))
         while (row := next(iter(self._gathering.values()), None)) and not self.is_usable(row):
@@ -171,7 +179,11 @@ class Backlog:
             self.drop(row, len(row.shards))
 
     def _offer_dropped_head(self, deployment: Deployment, digest: bytes | None, now: float) -> None:
-        """A head that keeps hitting in the pool is never stored again, and would bar all its tails from the tier."""
+        """Queues the dropped rows before `digest` again.
+
+        A head that keeps hitting in the pool is never stored again, so once dropped it would keep all its tails out for
+        ever.
+        """
         head: list[Row] = []
         while digest and (row := self._dropped.get((deployment, digest))):
             is_back = row.was_evicted and self._is_in_pool(row)  # so another request has fetched or stored it
@@ -181,14 +193,15 @@ class Backlog:
             digest = row.previous
         for row in reversed(head):
             del self._dropped[row.name]
-            # If the pool has lost it, the engine may have loaded it from this very tier.
+            # If the pool no longer has the row, it stops blocking its tails: the engine may have loaded it from this
+            # tier.
             again = Row(*row.name, row.previous, now, row.tenant)
             if self.is_usable(row) and (new := self._add(again, row.shards, alone=True)):
                 self._make_ready(new)
 
 
 def _shards_by_group(deployment: Deployment) -> list[tuple[set[Shard], bool]]:
-    """With whether a row may lack the group: windows and states are stored only at some chunks."""
+    """Each group's shards, and whether a row may lack the group. Windows and states are stored only at some chunks."""
     groups: dict[tuple[str, bool], set[Shard]] = {}
     for shard in deployment.shards:
         groups.setdefault((shard.group, shard.layout.kind != "full"), set()).add(shard)

@@ -6,7 +6,10 @@ _FAILURES_TO_OPEN = 3
 
 
 class Breaker:
-    """It opens after a few failures in a row, or one hang. Each further failure doubles the pause that follows."""
+    """A circuit breaker.
+
+    It opens after a few failures in a row, or one hang. Each further failure doubles its pause.
+    """
 
     def __init__(self, first_pause_seconds: float, longest_pause_seconds: float) -> None:
         self._first_pause, self._longest_pause = first_pause_seconds, longest_pause_seconds
@@ -15,7 +18,7 @@ class Breaker:
 
     @property
     def is_open(self) -> bool:
-        """Also between its pauses, until a call has worked."""
+        """True until a call has worked, even when the current pause is over."""
         return self._failures >= _FAILURES_TO_OPEN
 
     @property
@@ -24,7 +27,7 @@ class Breaker:
 
     def count_failure(self, *, hung: bool) -> None:
         if self.pause_left:
-            return  # calls that were under way together fail together
+            return  # calls that were running together count as one failure
         self._failures = max(self._failures + 1, _FAILURES_TO_OPEN if hung else 0)
         if self.is_open:
             doublings = min(self._failures - _FAILURES_TO_OPEN, 16)

@@ -26,9 +26,15 @@ class TierCall(Generic[T]):
     work: Callable[[], T]
     """Runs on a thread, and never returns None."""
     on_done: Callable[[T | None], None] = lambda _: None
-    """Runs on the loop once `work` has really ended, however late. Only then may its memory get a new owner."""
+    """Runs on the loop when `work` has ended, even long after its deadline. Only then may its memory be reused.
+
+    It gets the result of `work`, or None if that failed.
+    """
     trial: Callable[[], object] | None = None
-    """If `work` opens the breaker, this is tried in the background until it works. Without it, the next call is."""
+    """If `work` opens the breaker, this is retried in the background to find out when the tier is back.
+
+    Without a trial, the next real call finds that out.
+    """
 
 
 @dataclass(eq=False)
@@ -44,9 +50,11 @@ class _Call:
 
 
 class TierCaller:
-    """One kind of call to one tier, so that a disk which is full can still be read.
+    """Runs one kind of call to one tier.
 
-    It runs `threads` calls at a time, whose sizes add up to at most `max_size`.
+    Each kind has its own breaker, so a tier that fails to write can still be read.
+
+    At most `threads` calls run at a time, and their sizes add up to at most `max_size`.
     """
 
     def __init__(self, name: str, threads: int, seconds: float, faults: Faults, max_size: float = math.inf) -> None:
@@ -76,15 +84,16 @@ class TierCaller:
 
     @property
     def is_idle(self) -> bool:
-        """Calls that hang do not count."""
+        """Whether no call is running or queued. Calls that are past their deadline do not count."""
         return not (self.running or self._waiting)
 
     def call(
         self, begin: Callable[[], TierCall[T] | None], size: int = 0, asked_at: float | None = None
     ) -> "asyncio.Future[T | None]":
-        """`begin` runs when the call's turn comes, unless the future was cancelled. Any failure gives None.
+        """Queues a call, and returns a future of its result. The result is None if the call fails or is refused.
 
-        Turns go by `asked_at`, so the later calls of a request go before the first call of a newer one.
+        `begin` makes the call when it reaches the queue's front, unless the future was cancelled. The queue is ordered
+        by `asked_at`, so a request's later calls go before the first call of a newer request.
         """
         call = _Call(begin, asyncio.get_running_loop().create_future(), size, self.timings.expected_seconds(size))
         heapq.heappush(self._waiting, (asked_at or time.monotonic(), next(self._numbers), call))
@@ -94,7 +103,7 @@ class TierCaller:
         return call.outcome
 
     def queue_seconds(self) -> float:
-        """How long a new call can expect to wait for its turn."""
+        """How long a new call can expect to wait in the queue."""
         if not self._waiting and len(self.running) < self._slots:
             return 0
         now = time.monotonic()
@@ -102,12 +111,12 @@ class TierCaller:
         return (max(self._waiting_seconds, 0) + left) / (len(self.running) or 1)
 
     def work_seconds(self, sizes: Sequence[int]) -> float:
-        """How long calls of these sizes can expect to take together, once their turn has come."""
+        """How long calls of these sizes can expect to run, without their time in the queue."""
         each = [self.timings.expected_seconds(size) for size in sizes]
         return max(sum(each) / self._slots, *each, 0)
 
     def mark_hung(self) -> None:
-        """A call hangs. Each further one would cost a request its whole deadline, so the breaker opens at once."""
+        """Opens the breaker at once. After one hang, each further call would cost a request its whole deadline."""
         self.breaker.count_failure(hung=True)
 
     def mark_healthy(self) -> None:
@@ -115,7 +124,7 @@ class TierCaller:
         self._trial = None
 
     def start_trial_if_due(self) -> None:
-        """Starts a trial if one is due. Nobody waits for it."""
+        """Does not wait for the trial's result."""
         is_due = not (self.breaker.pause_left or self.running) and self.stuck < _MAX_STUCK_CALLS
         if is_due and (trial := self._trial):
             tier_call = TierCall(lambda: (trial(),), trial=trial)
@@ -134,7 +143,8 @@ class TierCaller:
         while self._waiting:
             call = self._waiting[0][2]
             fits = not self._size or self._size + call.size <= self._max_size
-            # With nothing running, only stuck calls are in the way, and they may never end.
+            # If a call does not fit while nothing runs, stuck calls take the room. They may never end, so it is
+            # refused.
             refused = call.outcome.done() or self.is_down or not (fits or self.running)
             if not refused and not (fits and len(self.running) < self._slots):
                 return
@@ -210,7 +220,8 @@ class TierCaller:
     def _plan_trial(self) -> None:
         if self._trial_timer:
             self._trial_timer.cancel()
-        # After a trial that hangs, only a request starts another, or an idle cache would use up its threads.
+        # While a trial hangs, only a request starts another. Otherwise an idle cache would use up its threads on
+        # trials.
         if self._trial and not self._open_trials:
             self._trial_timer = asyncio.get_running_loop().call_later(
                 self.breaker.pause_left + 0.001, self.start_trial_if_due

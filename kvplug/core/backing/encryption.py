@@ -30,7 +30,7 @@ class Encryption:
         self.current_key_id = next(iter(self._keys))
 
     def encrypt(self, header: memoryview, key: bytes, fields: Header, payload: Buffers, into: memoryview) -> None:
-        """Fills `header`, and `into`, which is as long as the payload."""
+        """Fills `header`, and encrypts `payload` into `into`, which has the same length."""
         encrypted = Encrypted(self.current_key_id, secrets.token_bytes(NONCE_BYTES))
         write_header(header, key, fields._replace(encrypted=encrypted))
         encryptor = self._cipher(encrypted).encryptor()
@@ -41,7 +41,10 @@ class Encryption:
         write_header(header, key, fields._replace(encrypted=encrypted._replace(tag=encryptor.tag)))
 
     def check(self, found: Header) -> Encrypted:
-        """Raises unless one of the encryption keys is this chunk's."""
+        """Returns the header's encryption fields.
+
+        Raises unless the chunk was encrypted with one of this tier's keys.
+        """
         if found.encrypted is None:
             raise DamagedError("it is not encrypted, and this tier takes only encrypted chunks")
         if found.encrypted.key_id not in self._keys:
@@ -52,7 +55,7 @@ class Encryption:
         return found.encrypted
 
     def decrypt(self, header: memoryview, found: Header, payload: memoryview, into: Buffers) -> None:
-        """If it raises, `into` holds junk."""
+        """Decrypts `payload` into `into`, and authenticates it and the header. If this raises, `into` holds junk."""
         encrypted = self.check(found)
         decryptor = self._cipher(encrypted).decryptor()
         decryptor.authenticate_additional_data(header[AUTHENTICATED])

@@ -20,6 +20,8 @@ from kvplug.core.tiers import Location
 
 @dataclass(eq=False)
 class Batch:
+    """Chunks that one call reads from one tier."""
+
     tier: TierState
     chunks: ShardsByKey = field(default_factory=dict)
     size: int = 0
@@ -27,11 +29,11 @@ class Batch:
     searches: set[Search] = field(default_factory=set)
     outcome: "asyncio.Future[list[ReadResult] | None]" = field(init=False)
     promised_to: int | None = None
-    """The owner, until the batch takes its room."""
+    """The owner whose budget counts this batch, until the batch has allocated its room."""
     has_queued: bool = False
     started_at: float | None = None
     failure: Cause = "tier_down"
-    """Why the keys that it did not bring are missing, unless the tier is distrusted with them."""
+    """The miss cause for keys that the batch did not deliver, unless the tier's `distrusted` has another for them."""
 
 
 def in_batches(chunks: ShardsByKey, tier_of: Mapping[bytes, Sequence[TierState]]) -> Iterator[Batch]:
@@ -57,12 +59,15 @@ class Fetcher:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self.batches: dict[bytes, Batch] = {}
-        """By the keys that they will bring."""
+        """For each key that is queued or being read, its batch."""
         self.promised: Counter[int] = Counter()
-        """By owner, the room that queued batches will take."""
+        """By owner, the bytes that queued batches will allocate."""
 
     async def fetch(self, search: Search, wanted: ShardsByKey, new: Sequence[Batch]) -> None:
-        """The `new` batches have those of the wanted keys that are not on their way. Cancel it at any time."""
+        """Submits the `new` batches, and waits for them and for other searches' batches that have `wanted` keys.
+
+        It may be cancelled at any time.
+        """
         batches = {self.batches[key] for key in wanted if key in self.batches}.union(new)
         for batch in batches:
             batch.searches.add(search)
@@ -76,7 +81,7 @@ class Fetcher:
                 if not batch.searches and batch.started_at is None:
                     batch.outcome.cancel()
                     self._forget(batch)
-        # Each tier gets one try at a key, so the search ends.
+        # Each tier gets only one try at a key, so that the search always ends.
         for batch in batches:
             for key in batch.chunks.keys() & search.tiers_with_key.keys():
                 search.sources[key] = batch.tier.name
@@ -102,7 +107,7 @@ class Fetcher:
             batch.promised_to = None
 
     def _begin(self, batch: Batch) -> TierCall[list[ReadResult]] | None:
-        """Room is taken only now, so a long queue of reads evicts nothing ahead of time."""
+        """Allocates a batch's room when its read starts, so that a long queue of reads evicts nothing ahead of time."""
         self._end_promise(batch)
         pool, index, chunks, tier = self._pool, self._pool.index, batch.chunks, batch.tier
         if tier.clearing or pool.erasures.forbid(batch.tenant, time.monotonic()):
@@ -144,7 +149,7 @@ class Fetcher:
         tier, pool, started_at = batch.tier, self._pool, batch.started_at or 0
         arrived = {key: result.origin.stored_at for key, result in results.items() if isinstance(result, Header)}
         with pool.lock:
-            # After a clear, nothing older may come back.
+            # A read that began before a clear or an erasure must not bring its chunks back.
             was_cleared = pool.clears.count != clears or pool.erasures.forbid(batch.tenant, started_at)
             pool.end_tier_read(batch.chunks, places, {} if was_cleared else arrived)
             self._pin_for_searches(batch)

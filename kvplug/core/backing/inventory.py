@@ -24,17 +24,17 @@ T = TypeVar("T")
 
 
 class JobProgress(NamedTuple):
-    """How a job tells its caller that it is getting on. Either function may raise, to stop the job."""
+    """The callbacks by which a job reports progress. Either may raise, which stops the job."""
 
     progress: Callable[[float], None] = lambda extra_seconds: None
-    """A step has ended. The next one may take this much longer than a call should."""
+    """Called after each step. The argument is how many extra seconds the next step may take."""
     removed: Callable[[list[bytes]], None] = lambda keys: None
 
 
 def clear(
     tier: str, sealed: SealedTier, prefix: bytes, tenant: str | None, dry_run: bool, job: JobProgress
 ) -> TierCleared:
-    """Removes the chunks with a prefix: all, or one tenant's, or with the tenant "" those that have none."""
+    """Removes the chunks with a prefix: all of them, or one tenant's. An empty `tenant` means those that have none."""
     if tenant is not None:
         return _erase(tier, sealed, prefix, tenant, dry_run, job)
     if dry_run:
@@ -78,7 +78,7 @@ def _erase(tier: str, sealed: SealedTier, prefix: bytes, tenant: str, dry_run: b
 
 
 def list_chunks(tier: str, sealed: SealedTier, prefix: bytes, tenant: str | None, job: JobProgress) -> list[ChunkCount]:
-    """With a `tenant`, it may leave the others out."""
+    """Counts the chunks with a prefix. If `tenant` is given, other tenants' chunks may be left out."""
     if not implements(sealed.tier, "keys"):
         raise UnavailableError("its plugin cannot list its chunks")
     tally, names = Tally(tier), _names(sealed, prefix, job)
@@ -92,7 +92,7 @@ def list_chunks(tier: str, sealed: SealedTier, prefix: bytes, tenant: str | None
 
 
 def with_retries(call: Callable[[], T]) -> T:
-    """Among the thousands of calls of one job, a busy store fails a few."""
+    """Retries a call that fails. A job makes thousands of calls, and a busy store fails a few of them."""
     for pause in _RETRY_PAUSES_SECONDS:
         with suppress(Exception):
             return call()

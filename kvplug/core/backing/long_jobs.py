@@ -1,4 +1,4 @@
-"""Runs a job that has no deadline, such as an erasure, for as long as it gets on."""
+"""Runs a job that has no deadline, such as an erasure, for as long as it makes progress."""
 
 import asyncio
 import threading
@@ -14,9 +14,12 @@ T = TypeVar("T")
 
 
 async def run_long_job(what: str, work: Callable[[Callable[[float], None]], T], max_wait: float, faults: Faults) -> T:
-    """`work` gets a thread, and an `inventory.JobProgress.progress` to call at least every `max_wait` seconds.
+    """Runs `work` on a new thread.
 
-    Any failure raises UnavailableError. Work that was given up or cancelled stops when it next reports progress.
+    It gets a `JobProgress.progress`, and must call it at least every `max_wait` seconds.
+
+    Any failure raises UnavailableError. If the job times out or is cancelled, `work` stops when it next reports
+    progress.
     """
     outcome: Future[T | UnavailableError] = Future()
     outcome.set_running_or_notify_cancel()

@@ -13,7 +13,7 @@ _MAX_REMEMBERED = 2**16
 
 
 class Names:
-    """Safe from several threads."""
+    """Maps keys to names. Safe from several threads."""
 
     def __init__(self, tier: BackingTier, find_unlabelled: bool) -> None:
         self.have_labels, self._find_unlabelled = implements(tier, "clear_tenant"), find_unlabelled
@@ -42,6 +42,7 @@ class Names:
                 self._found_unlabelled.pop(key, None)
 
     def as_last_found(self, keys: Sequence[bytes], tenant: str) -> list[bytes]:
+        """The names of these keys, without the label for each key that was last found without one."""
         names, unlabelled = self.of(keys, tenant), self._found_unlabelled
         if not (tenant and unlabelled):
             return names

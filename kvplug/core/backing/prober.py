@@ -1,4 +1,4 @@
-"""Asks one tier what it has of one search, in waves that grow, so that a miss costs few requests."""
+"""Asks one tier which of a search's keys it has. It asks in growing waves, so that a miss costs few requests."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from kvplug.core.pool.pool import Pool
 from kvplug.core.status import Cause
 
 FIRST_WAVE_KEYS, _WAVE_GROWTH = 32, 4
-# A wait for a thread that is this short is no sign of overload.
+# Waiting this long for a thread is not yet a sign of overload.
 _SHORT_WAIT_SECONDS = 0.05
 
 
@@ -24,16 +24,16 @@ class Prober:
         self.has_stopped = False
 
     def stop(self, cause: Cause) -> None:
-        """The search does without what the tier has not told it yet."""
+        """Stops asking this tier. Keys that it has not been asked about then miss with `cause`."""
         self.has_stopped = True
         self._search.unanswered_cause = self._search.unanswered_cause or cause
 
     async def probe(self) -> bool:
-        """Goes on until the tier can add nothing to the hit. True if it has some key that was not known before."""
+        """Asks until the tier can add nothing more to the hit. Returns whether it found any new key."""
         search, pool, found, began = self._search, self._pool, False, time.monotonic()
         while not (self.has_stopped or self.tier.clearing or pool.erasures.forbid(search.tenant, search.asked_at)):
             if not search.terms.may_fetch and search.tiers_with_key:
-                break  # that there is something to wait for is all that it needs to know
+                break  # this search only needs to know whether a tier has more
             if found and time.monotonic() - began > search.seconds_left:  # the reads need time too
                 search.stop_growing(pool.index)
             with pool.lock:
@@ -54,7 +54,7 @@ class Prober:
         if tier.is_down_for_lookups():
             self.stop("tier_down")
             return False
-        # Only a search that has not begun is turned away.
+        # Overload refuses only a search's first probe. A search that has begun may finish.
         max_wait = self._max_wait(len(keys)) if is_first else search.seconds_left
         if is_first and tier.probes.queue_seconds() > max_wait:
             self._refuse_for_overload()
@@ -89,7 +89,7 @@ class Prober:
         return any(flags)
 
     def _max_wait(self, keys: int) -> float:
-        """How long the first probe may queue: half of the time that it and one read would leave."""
+        """How long the first probe may queue: half of the time that would be left after that probe and one read."""
         tier = self.tier
         needed = tier.probes.work_seconds([keys]) + tier.reads.work_seconds([tier.batch_bytes])
         return max((self._search.seconds_left - needed) / 2, _SHORT_WAIT_SECONDS)

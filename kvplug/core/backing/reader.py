@@ -14,10 +14,10 @@ from kvplug.core.prompt import ShardsByKey
 from kvplug.core.status import Cause
 from kvplug.core.steps import slices, without_pauses
 
-# Of the time that a search has left: what its reads may be expected to take, and how much of that may be queueing if
-# they cannot all end in time. A hit that is cut short by the queue would use the tier no better than a whole one.
+# The share of a search's remaining time that its reads may be expected to take. If they would take longer, the second
+# share limits their time in the queue: the tier is better spent on a search that can get its whole hit.
 _READ_SHARE, _QUEUE_SHARE = 0.9, 0.25
-# A probe that takes this share of the prefill's time is spared, if what it finds would not be loaded.
+# A probe that takes more than this share of the prefill's time is skipped, if what it finds would not be loaded.
 _CHEAP_PROBE_SHARE = 0.05
 _MEASURE_EVERY_SECONDS = 3.0
 
@@ -31,7 +31,7 @@ class Reader:
         self._measured_at: dict[TierState, float] = {}
 
     async def run(self, search: Search, tiers: Sequence[TierState] | None = None) -> None:
-        """Asks one tier after another, until the pool has all that is of use. Cancel it at any time."""
+        """Asks one tier after another, until the pool has all that is of use. It may be cancelled at any time."""
         probers = [Prober(tier, search, self._pool) for tier in tiers or self._in_use.tiers]
         # A later tier may fill the gap at which an earlier one stopped.
         while any([await self._use_tier(prober, search, probers) for prober in probers][1:]):
@@ -39,7 +39,7 @@ class Reader:
         search.is_over = True
 
     async def _use_tier(self, prober: Prober, search: Search, probers: Sequence[Prober]) -> bool:
-        """True if the tier had something new."""
+        """Probes one tier, and fetches what it has. Returns whether the tier had any new key."""
         if search.is_put_off or prober.has_stopped:
             return False
         if self._skip_without_probing(prober, search):
@@ -54,7 +54,7 @@ class Reader:
         return found
 
     async def _fetch_some(self, search: Search, probers: Sequence[Prober]) -> bool:
-        """False if there is nothing left to try."""
+        """Plans one round of reads, and waits for them. Returns False if there is nothing left to try."""
         pool = self._pool
         if search.out_of_room:
             search.is_put_off = search.terms.can_wait
@@ -85,7 +85,10 @@ class Reader:
         return bool(wanted)
 
     def _pin_and_batch(self, search: Search, plan: Plan) -> tuple[ShardsByKey, list[Batch]]:
-        """Pins what the pool has of the plan. Gives the rest, and batches for what nobody else is fetching."""
+        """Pins the planned chunks that the pool has.
+
+        Returns the others, and batches for those that nobody is fetching.
+        """
         pool, chosen = self._pool, list(plan.chunks.items())
         for part in slices(0, len(chosen)):
             with pool.lock:
@@ -97,6 +100,7 @@ class Reader:
         return wanted, list(in_batches(new, search.tiers_with_key))
 
     def _why_skip(self, tier: TierState, search: Search, plan: Plan, batches: Sequence[Batch]) -> Cause | None:
+        """The cause for not reading these batches from `tier`, or None to read them."""
         if not (sizes := [batch.size for batch in batches if batch.tier is tier]):
             return None
         if tier.is_down_for_lookups():
@@ -114,7 +118,10 @@ class Reader:
         return None
 
     def _plan_for_the_time_left(self, search: Search, batches: Sequence[Batch]) -> Plan | None:
-        """A hit that the deadline cuts off would lack the windows and states at its end. None if all is well."""
+        """A shorter plan that can be read before the deadline, or None to keep the present plan.
+
+        If the deadline simply cut a hit off, the hit would lack the windows and states at its new end.
+        """
         if not batches:
             return None
         reads, sizes = batches[0].tier.reads, [batch.size for batch in batches]
@@ -125,7 +132,7 @@ class Reader:
         return plan if plan.tokens > 0 else None
 
     def _skip_without_probing(self, prober: Prober, search: Search) -> bool:
-        """If even a hit on the whole prompt would not be loaded, a slow probe is not worth its wait."""
+        """Whether to skip a tier whose probes are slow, because even a hit on the whole prompt would not be loaded."""
         tier, terms = prober.tier, search.terms
         if not terms.prefill_seconds or tier.is_down_for_lookups() or (tier.is_read_by_workers and not search.pooled):
             return False
@@ -142,7 +149,7 @@ class Reader:
         return True
 
     def _measure_in_background(self, tier: TierState, search: Search, chunks: ShardsByKey) -> None:
-        """Nobody reads a tier that is skipped, so only this can show that it has become faster."""
+        """Reads a few chunks from a skipped tier now and then. Nothing else could show that it has become faster."""
         now = time.monotonic()
         if now < self._measured_at.get(tier, 0) + _MEASURE_EVERY_SECONDS or tier.reads.running:
             return

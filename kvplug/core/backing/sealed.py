@@ -1,4 +1,8 @@
-"""What runs on a tier's threads: its methods, with chunks sealed on the way out and verified on the way in."""
+"""Wraps a tier, to seal chunks as they are written and to verify them as they are read.
+
+Sealing encodes a chunk, perhaps encrypts it, and puts a header with a checksum before it. This code runs on the tier's
+threads.
+"""
 
 import mmap
 import operator
@@ -21,7 +25,7 @@ _LARGEST_CHUNK_BYTES = 4 * 1024**3
 _MIN_HUGE_BYTES = 4 * 1024**2
 
 ReadResult: TypeAlias = Header | DamagedError | None
-"""The header of a chunk that is in order, or what is wrong with it, or None if it is absent."""
+"""The header of an intact chunk, or the error that says what is wrong with it, or None if it is absent."""
 
 
 class EncodingError(Exception):
@@ -37,7 +41,7 @@ class Outgoing(NamedTuple):
 
 
 class SealedTier:
-    """Its methods take either keys and their tenant, or the `names` under which the tier keeps them."""
+    """A method takes keys and their tenant, or `names`: the keys as the tier stores them, perhaps with a label."""
 
     def __init__(
         self,
@@ -59,7 +63,10 @@ class SealedTier:
         self._local = threading.local()
 
     def contains(self, keys: Sequence[bytes], tenant: str = "", *, only_usable: bool = False) -> list[bool]:
-        """With `only_usable`, a chunk does not count if it has expired, or is not encrypted as this tier's must be."""
+        """For each key, whether the tier has it.
+
+        With `only_usable`, expired or wrongly encrypted chunks count as absent.
+        """
         flags = self._contains_names(self.names.of(keys, tenant), only_usable)
         if self.names.may_be_unlabelled(tenant) and not all(flags):
             absent = [key for key, flag in zip(keys, flags, strict=True) if not flag]
@@ -77,7 +84,7 @@ class SealedTier:
         return results
 
     def read_headers(self, names: Sequence[bytes]) -> list[ReadResult]:
-        """Nothing is checked but that each is a whole header of its key."""
+        """Reads only the headers. It checks that each is intact and belongs to its key, but not the payloads."""
         headers, results = _headers(len(names)), list[ReadResult]()
         lengths = _one_answer_per_key(self.tier.read(list(names), [[header] for header in headers]), names)
         for name, header, length in zip(names, headers, lengths, strict=True):
@@ -88,7 +95,10 @@ class SealedTier:
         return results
 
     def check(self, name: bytes, *, reencrypt: bool = False) -> ReadResult:
-        """As `read`, for a chunk whose model is not known. It can write the chunk again with the newest key."""
+        """Reads and verifies a chunk whose size is not known.
+
+        With `reencrypt`, rewrites it if it has an old encryption key.
+        """
         if not isinstance(found := self.read_headers([name])[0], Header):
             return found
         if not 0 < found.chunk_bytes <= _LARGEST_CHUNK_BYTES:
@@ -105,7 +115,10 @@ class SealedTier:
         return bool(self.encryption and found.encrypted and found.encrypted.key_id != self.encryption.current_key_id)
 
     def write(self, chunks: Mapping[bytes, Outgoing], distrusted: set[bytes]) -> dict[bytes, bool]:
-        """Writes the chunks that the tier lacks or cannot serve, and says for each of those whether that worked."""
+        """Writes the chunks that the tier lacks or cannot serve.
+
+        Returns, for each of those, whether the write worked.
+        """
         names = {key: self.names.of([key], chunk.origin.tenant)[0] for key, chunk in chunks.items()}
         present = self._contains_names(list(names.values()), only_usable=True)
         keys = [key for key, found in zip(chunks, present, strict=True) if not found or key in distrusted]
@@ -189,7 +202,10 @@ class SealedTier:
         return [header.toreadonly(), room[: fields.payload_bytes].toreadonly()]
 
     def _scratch(self, purpose: str, size: int) -> memoryview:
-        """Each thread keeps its own, since fresh pages cost as much as encoding does."""
+        """A buffer that this thread reuses for `purpose`.
+
+        Faulting in fresh pages would cost as much as encoding does.
+        """
         kept: dict[str, memoryview] = vars(self._local).setdefault("scratch", {})
         if len(kept.get(purpose, b"")) <= size:
             kept[purpose] = _pages(size + 1, huge=size >= _MIN_HUGE_BYTES)
@@ -204,7 +220,7 @@ class SealedTier:
 
 
 def _pages(size: int, huge: bool = False) -> memoryview:
-    """Aligned, like the pool's chunks, for direct I/O. A page takes memory only once it is written."""
+    """New memory, page-aligned for direct I/O. A page takes physical memory only once it is written."""
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     if huge:
         with suppress(OSError):  # the kernel has no huge pages

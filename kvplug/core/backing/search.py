@@ -17,18 +17,18 @@ from kvplug.core.terms import Terms
 
 class Plan(NamedTuple):
     chunks: ShardsByKey
-    """What to have in the pool, head first."""
+    """The chunks that the pool must have, head first."""
     tokens: int = 0
-    """How much longer that makes the hit."""
+    """How many tokens the reads add to the hit."""
     is_cut_short: bool = False
     """Whether a larger budget would give a longer hit."""
 
 
 class Search(ABC):
-    """A handler makes it, the reader fills it in on the backing tiers' thread, and the handler then reads it.
+    """A handler creates a search, the reader fills it in on the backing tiers' thread, and the handler then reads it.
 
-    Its methods run without the pool's lock, since they are long for a long prompt. What they see of the index is a
-    hint: the reader pins what it relies on.
+    The methods run without the pool's lock, since they take long for a long prompt. So what they see in the index is
+    only a hint, and the reader pins what it relies on.
     """
 
     def __init__(
@@ -37,9 +37,9 @@ class Search(ABC):
         self.untrimmed_namespaces = {shard.namespace: shard.untrimmed.namespace for shard in shards if shard.untrimmed}
         self.owner, self.terms, self.tenant = owner, terms, tenant
         self.probe_only = False
-        """Whether it takes a tier's word that it has a chunk, and reads nothing."""
+        """Whether the search only asks the tiers what they have, and reads nothing."""
         self.ticket = ticket
-        """Pins what has been found so far."""
+        """The lease that pins what has been found so far."""
         self.asked_at = time.monotonic()
         self.deadline = self.asked_at + seconds
         self.pooled = pooled
@@ -47,22 +47,22 @@ class Search(ABC):
         self.left_in_tier: set[bytes] = set()
         """The keys that workers will read themselves."""
         self.tiers_with_key: dict[bytes, list[Any]] = {}
-        """The tiers that claim to have each key, and have not been tried."""
+        """For each key, the tiers that say they have it and have not been read yet."""
         self.sources: dict[bytes, str] = {}
         """The name of the tier that each key came from, or would come from."""
         self.failures: dict[bytes, Cause] = {}
         """Why a tier that had a key did not deliver it."""
         self.unanswered_cause: Cause | None = None
-        """Why some tier has not said what it has."""
+        """The miss cause, if some tier was not asked or did not answer."""
         self.max_tokens = 0
-        """What the tiers could add to the hit."""
+        """The most tokens that the tiers could add to the hit."""
         self.may_fill_pool = False
-        """It was alone when it planned its reads."""
+        """Whether no other hit pinned any room when the reads were planned, so that this one may fill the pool."""
         self.out_of_room = False
         self.is_cut_short = False
-        """With more room, it would have fetched more."""
+        """Whether more would have been fetched if the pool had more room."""
         self.is_put_off = False
-        """The hit could be longer later, and the terms say to wait for that."""
+        """Whether the caller should look again later, when the hit could be longer. Only if its terms allow waiting."""
         self.has_asked_all = False
         self.is_over = False
 
@@ -72,21 +72,24 @@ class Search(ABC):
 
     @abstractmethod
     def keys_to_probe(self, index: Index, asked: Container[bytes], limit: int, budget: int | None) -> list[bytes]:
-        """The next keys to ask a tier about, which has been `asked` about some already."""
+        """Up to `limit` further keys to ask a tier about. `asked` are those that it has been asked about already."""
 
     @abstractmethod
     def plan(self, index: Index, budget: int, on_their_way: Container[bytes]) -> Plan:
-        """Given what the tiers have, how many more bytes may be pinned, and what others are fetching."""
+        """Chooses what to fetch.
+
+        `budget` is how many more bytes may be pinned, and others are fetching `on_their_way`.
+        """
 
     def best_case(self, index: Index) -> Plan:
-        """What it would fetch if a tier had everything. Empty if the chunks cannot be computed instead."""
+        """The plan if a tier had every chunk. It is empty if the engine cannot compute the chunks instead."""
         return Plan({})
 
     def stop_growing(self, index: Index) -> None:  # noqa: B027 (a default)
-        """Time is short, so probe only what completes the hit that has been found so far."""
+        """Called when time is short. From now on, only the keys that complete the hit found so far are probed."""
 
     def rule_out(self, tier: object, key: bytes, cause: Cause) -> None:
-        """The tier will not deliver the key. Another may."""
+        """Records that this tier will not deliver the key. Another tier still may."""
         if tier in (tiers := self.tiers_with_key[key]):
             self.failures[key] = cause
             tiers.remove(tier)
@@ -94,7 +97,7 @@ class Search(ABC):
                 del self.tiers_with_key[key]
 
     def was_not_fetched(self, key: bytes) -> bool:
-        """Whether a tier has the key, and fetching it would only have been of no use, or too much."""
+        """Whether a tier has the key, but it was left there because it was not needed or did not fit."""
         return key in self.left_in_tier or (self.is_over and key in self.tiers_with_key)
 
     def miss_cause(self, key: bytes) -> Cause | None:
@@ -112,12 +115,12 @@ class PrefixSearch(Search):
         self.max_tokens = len(prompt.digests) * prompt.chunk_tokens - prompt.hit_end(call.start, None, ())
 
     def keys_to_probe(self, index: Index, asked: Container[bytes], limit: int, budget: int | None) -> list[bytes]:
-        """Full attention from the head, up to its first gap. Then windows and states, backwards from there."""
+        """First full attention, from the head up to its first gap. Then windows and states, backwards from that gap."""
         known = self._current_prompt(index, with_tiers=True)
         hoped = known.with_all_but(asked)
         end = hoped.hit_end(self._start, None, ())
         if end == known.hit_end(self._start, None, ()):
-            # A hit that the pool cuts short needs the windows and states at another end.
+            # If the pool's room shortens the hit, the hit needs the windows and states at that earlier end.
             end = hoped.hit_end(self._start, budget, index.pins) if known.has_trailing_groups else self._start
             if end <= known.hit_end(self._start, budget, index.pins):
                 return []
@@ -153,7 +156,7 @@ class PrefixSearch(Search):
 
 
 class KeySearch(Search):
-    """For `exists` and `get`: these keys, each by itself. Without `fetch`, the tiers are only asked."""
+    """For `exists` and `get`: keys that are independent of each other. Without `fetch`, the tiers are only asked."""
 
     def __init__(
         self, chunks: ShardsByKey, tenant: str, *, fetch: bool, owner: int, ticket: int, seconds: float
@@ -162,7 +165,7 @@ class KeySearch(Search):
         self._chunks, self.probe_only = chunks, not fetch
 
     def keys_to_probe(self, index: Index, asked: Container[bytes], limit: int, budget: int | None) -> list[bytes]:
-        """All at once, since a gap ends nothing here."""
+        """All the keys at once, since one absent key does not make the others useless."""
         return [
             key for key in self._chunks if not (key in asked or key in self.tiers_with_key or index.location_of(key))
         ]

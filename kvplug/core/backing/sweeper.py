@@ -1,4 +1,4 @@
-"""Deletes one tier's chunks when they expire. That none is served after that is up to whoever reads it."""
+"""Deletes one tier's chunks when they expire. Readers check a chunk's age themselves, so deleting may be late."""
 
 import logging
 import math
@@ -26,7 +26,8 @@ _MAX_REMEMBERED_BYTES = 128 * 1024**2
 class Sweeper:
     """A sweep reads every chunk's header, and remembers those that will expire before the next sweep.
 
-    It remembers this service's own writes too, which are all that it knows of a tier that cannot list its chunks.
+    The sweeper also remembers this service's own writes. If a tier cannot list its chunks, those are the only ones that
+    it knows.
     """
 
     def __init__(
@@ -38,7 +39,8 @@ class Sweeper:
         self._max_age = sealed.max_age_seconds
         self._gap = max(self._max_age / _SWEEPS_IN_A_LIFETIME, _MIN_SWEEP_GAP_SECONDS)
         self._slot_seconds = min(max(self._max_age / 1000, _TICK_SECONDS), 600)
-        self._names_by_slot: dict[int, bytearray] = {}  # each name follows its length; a list would be twice as large
+        # A length byte and then the name, for each name; a list would take twice the memory.
+        self._names_by_slot: dict[int, bytearray] = {}
         self._remembered_bytes = 0
         self._added: deque[tuple[bytes, float]] = deque()
         self._can_list = implements(sealed.tier, "keys")
@@ -54,7 +56,7 @@ class Sweeper:
         self._thread.start()
 
     def add(self, names_and_times: Iterable[tuple[bytes, float]]) -> None:
-        """Chunks, each with when it was stored. For any thread."""
+        """Remembers chunks, each given as its name and the time when it was stored. Any thread may call this."""
         self._added.extend(names_and_times)
 
     def close(self) -> None:
@@ -78,7 +80,7 @@ class Sweeper:
             if time.monotonic() > checked_at + _TICK_SECONDS:
                 self._delete_due()
                 checked_at = time.monotonic()
-            # Half of the time, the tier and the GIL are left to requests.
+            # Resting half of the time leaves the tier and the GIL to requests.
             if self._closed.wait(min(time.monotonic() - rested_at, _TICK_SECONDS)):
                 return
             rested_at = time.monotonic()
@@ -96,7 +98,7 @@ class Sweeper:
             self._remembered_bytes -= len(self._names_by_slot.pop(slot))
 
     def _try_to_delete_expired(self, names: list[bytes]) -> None:
-        """If the tier fails, these get another try soon, and the others need not wait for them."""
+        """If the tier fails, these names are retried soon, and the sweep goes on with the others."""
         with self._contained:
             return self._delete_expired(names)
         for name in names:
@@ -104,7 +106,7 @@ class Sweeper:
         self._closed.wait(_TICK_SECONDS)
 
     def _delete_expired(self, names: list[bytes]) -> None:
-        """By what their headers say now, since a chunk may have been stored again."""
+        """Reads the headers again before it deletes, since a chunk may have been stored again meanwhile."""
         expired = []
         for name, found in zip(names, self._sealed.read_headers(names), strict=True):
             stored_at = found.origin.stored_at if isinstance(found, Header) else 0

@@ -30,17 +30,17 @@ from kvplug.core.tiers import BackingLimits, BackingTier, Location, Usage, Worke
 
 T = TypeVar("T")
 
-# Of the pool, what a tier's reads, and again its writes, may tie up.
+# The share of the pool that a tier's reads may pin. Its writes may pin as much again.
 _IN_FLIGHT_SHARE = 0.25
 _MAX_BATCH_BYTES = 16 * 1024**2
 MAX_BATCH_CHUNKS = 1024
-"""The pool's lock is taken once for each batch."""
+"""Limits how long one batch holds the pool's lock."""
 _MAX_DISTRUSTED = 2**13
-# A tier that is throttled says of some keys that they are absent, and has them all the same.
+# A throttled tier may call a key absent although it has it, so an absent key is distrusted only this long.
 _DISTRUST_VANISHED_SECONDS = 10.0
 _WAIT_FOR_TOUCH_SECONDS = 0.05
 _MAX_WAITING_BACKGROUND_CALLS = 1024
-# Clearing may have to list everything.
+# One step of a job may take this many times `call_seconds`, since a clear may have to list everything.
 _JOB_STEP_TIMEOUT_FACTOR = 12
 
 
@@ -64,11 +64,13 @@ class TierState:
         self._background, self._polls = caller("tending", threads=1), caller("polling", threads=1)
         self._max_wait = _JOB_STEP_TIMEOUT_FACTOR * limits.call_seconds
         self.clearing = 0
-        """While this is not 0, no read or write begins."""
+        """How many clears are running. While it is not 0, no read or write begins."""
         self.counts: Counter[str] = Counter()
         self.distrusted: OrderedDict[bytes, Cause] = OrderedDict()
-        """Keys that it promised and did not deliver. They are not promised again for a while, or if they were
-        damaged, until they have been rewritten."""
+        """Keys that the tier said it had and did not deliver, each with its miss cause.
+
+        The tier is not asked for them again for a while. A damaged one is not asked for until it has been rewritten.
+        """
         self._usage = Usage()
         self._waiting_background_calls = self._swept_chunks = 0
         self._touched = threading.Event()  # set once the latest touch has ended
@@ -82,7 +84,7 @@ class TierState:
         return self.probes.is_down or self.reads.is_down
 
     def probe_call(self, keys: Sequence[bytes], search: Search) -> TierCall[list[bool]]:
-        # Otherwise the read that follows finds out whether a chunk can be used.
+        # If no read through the pool follows, the probe itself must check that the chunks can be used.
         is_promised = search.probe_only or (self.is_read_by_workers and not search.pooled)
         ask = partial(self.sealed.contains, tenant=search.tenant, only_usable=is_promised)
         return TierCall(
@@ -91,7 +93,7 @@ class TierState:
         )
 
     def read_trial(self, key: bytes, tenant: str) -> Callable[[], object]:
-        """It reads into memory of its own, so that it ties up none of the pool if it hangs."""
+        """A trial read into separate memory, so that it pins none of the pool if it hangs."""
         return lambda: self.sealed.check(self.sealed.names.as_last_found([key], tenant)[0])
 
     def write_call(
@@ -100,7 +102,10 @@ class TierState:
         locations: Mapping[bytes, Location],
         on_done: Callable[[dict[bytes, bool] | None], None],
     ) -> TierCall[dict[bytes, bool]]:
-        """Its result says of each key that the tier lacked whether writing it worked. None is worth another try."""
+        """The call's result says, for each key that the tier lacked, whether the write worked.
+
+        A result of None means that the whole call failed, and may be retried.
+        """
         values = {key: self._outgoing(shard, locations[key]) for key, shard in chunks.items()}
         distrusted, began = {key for key in chunks if key in self.distrusted}, time.monotonic()
 
@@ -108,7 +113,8 @@ class TierState:
 
         def write() -> dict[bytes, bool]:
             nonlocal cannot_encode
-            # The touch before a write tells a full tier whether the chunk is worth more than what it would evict.
+            # Wait for the latest touch: it tells a full tier whether this chunk is newer than the chunks that it would
+            # evict.
             if not touched.wait(_WAIT_FOR_TOUCH_SECONDS):
                 touched.set()
             try:
@@ -129,7 +135,7 @@ class TierState:
         return TierCall(write, finish)
 
     def record_results(self, results: Mapping[bytes, ReadResult], tenant: str) -> None:
-        """Of one read."""
+        """Counts the results of one read, and deletes the chunks that were damaged or expired."""
         vanished = [key for key, result in results.items() if result is None]
         errors = {key: result for key, result in results.items() if isinstance(result, DamagedError)}
         expired = [key for key, error in errors.items() if isinstance(error, ExpiredError)]
@@ -166,14 +172,17 @@ class TierState:
         self._recorder.transferred(self.name, operation, size, seconds)
 
     def delete(self, keys: list[bytes], tenant: str) -> None:
-        """So that other servers of a shared store do not stumble over them too."""
+        """Deletes damaged chunks, so that other servers which share the store do not read them too."""
         names = self.sealed.names.as_last_found
         self._call_in_background(
             lambda: self.plugin.delete(names([key for key in keys if key in self.distrusted], tenant))
         )
 
     def sweep(self, expired: list[bytes], tenant: str) -> None:
-        """The sweeper looks again before it deletes them, since a store may be about to replace them."""
+        """Hands expired chunks to the sweeper.
+
+        It checks them again first, since a store may be about to replace them.
+        """
         if self._sweeper:
             self._sweeper.add((name, 0) for name in self.sealed.names.as_last_found(expired, tenant))
 
@@ -214,7 +223,7 @@ class TierState:
         return result
 
     async def run_job(self, what: str, job: Callable[[inventory.JobProgress], T]) -> T:
-        """For one of the `inventory`. Raises UnavailableError if it fails or stops getting on."""
+        """Runs a function from `inventory`. Raises UnavailableError if it fails or stops making progress."""
         return await run_long_job(
             f"{what} tier {self.name!r}",
             lambda progress: job(inventory.JobProgress(progress, self._record_removed)),
@@ -246,7 +255,7 @@ class TierState:
         )
 
     async def retire(self) -> None:
-        """Begins no more reads or writes, and closes once its calls have ended or are overdue."""
+        """Stops starting reads and writes, and closes the tier once its calls have ended or passed their deadline."""
         self.clearing += 1
         while not all(
             caller.is_idle for caller in (self.probes, self.reads, self.writes, self._background, self._polls)
@@ -281,7 +290,7 @@ class TierState:
                 del self.distrusted[key]
 
     def _call_in_background(self, action: Callable[[], None]) -> None:
-        """Best effort: nobody waits for it."""
+        """Queues a call that nobody waits for. It is dropped if too many are queued."""
 
         def done(_: "asyncio.Future[bool | None]") -> None:
             self._waiting_background_calls -= 1

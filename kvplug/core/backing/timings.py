@@ -9,13 +9,16 @@ _FRESH_SECONDS = 1.5
 
 
 class Timings:
-    """Calls whose sizes are within a factor of two count as alike, since a call has a latency as well as a rate.
+    """Estimates a call's time from recent calls.
 
-    A guess errs on the short side: a call that is tried corrects it, and one that is refused does not.
+    Calls are bucketed by size, since a call has a latency as well as a rate.
+
+    Estimates err on the short side: a call that is made corrects its estimate, but a call that is refused never does.
     """
 
     def __init__(self) -> None:
-        self._recent: dict[int, deque[tuple[float, float, int]]] = {}  # when it ended, its seconds, and its size
+        # By bucket, each call's end time, seconds and size.
+        self._recent: dict[int, deque[tuple[float, float, int]]] = {}
         self._typical: dict[int, tuple[float, int]] = {}  # seconds and size
 
     def add(self, size: int, seconds: float) -> None:
@@ -24,7 +27,8 @@ class Timings:
             recent.popleft()
         recent.append((now, seconds, size))
         self._typical[size.bit_length()] = median_low(sample[1:] for sample in recent)
-        # A size that seems slow is not tried again, so this call must be able to show that the tier has recovered.
+        # Sizes that seem slow are not tried again. So a fast call drops their stale timings, in case the tier has
+        # recovered.
         for bucket, (its_seconds, its_size) in list(self._typical.items()):
             is_stale = self._recent[bucket][-1][0] < now - _FRESH_SECONDS
             if is_stale and its_seconds > 2 * seconds * max(its_size / max(size, 1), 1):

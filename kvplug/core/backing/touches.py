@@ -1,4 +1,4 @@
-"""Keeps a prompt's head newer than its tail in the backing tiers, without touching all of it for every save."""
+"""Keeps a prompt's head newer than its tail in the backing tiers, without touching the whole prompt for every store."""
 
 import time
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from kvplug.core.pool.index import Index
 from kvplug.core.pool.tickets import PendingStore
 from kvplug.core.registry import Shard
 
-# A prompt with more keys is touched whole once this long after a save, however many saves follow meanwhile.
+# A prompt with more keys than this is touched whole only once, this long after a store, however many stores follow.
 _MAX_KEYS_AT_ONCE, _DELAY_SECONDS = 1024, 10.0
 _MAX_WAITING = 4096
 
@@ -53,6 +53,9 @@ class PromptTouches:
         return [self._waiting.pop(name) for name in due]
 
     def keys_of(self, prompt: _SavedPrompt) -> list[bytes]:
-        """Head first. Full attention has stored every chunk, also those that the pool has lost since."""
+        """The prompt's keys, head first.
+
+        All full-attention chunks were stored, including those that the pool has evicted.
+        """
         keys = ((shard, shard.namespace + digest) for digest in prompt.digests for shard in prompt.shards)
         return [key for shard, key in keys if shard.layout.kind == "full" or self._index.location_of(key)]

@@ -22,7 +22,10 @@ class Wanted(NamedTuple):
 def contains(
     ask_tier: Callable[[Sequence[bytes]], list[bool]], keys: Sequence[bytes], untrimmed_namespaces: dict[bytes, bytes]
 ) -> list[bool]:
-    """`untrimmed_namespaces` has those of the trimmed shards."""
+    """Asks for each key, and then for the untrimmed form of each absent one.
+
+    `untrimmed_namespaces` maps each trimmed shard's namespace to its untrimmed one.
+    """
     flags = ask_tier(keys)
     others = {
         at: whole + key[NAMESPACE_BYTES:]

@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.005
 class WorkerTier:
     def __init__(self, tier: TierState, pool: Pool) -> None:
         self.tier, self._pool = tier, pool
-        self._writes: dict[int, set[bytes]] = {}  # by ticket; some of those have ended
+        self._writes: dict[int, set[bytes]] = {}  # the keys of each ticket; some tickets may have ended
 
     def begin_write(self, owner: int, keys: Sequence[bytes], context: Context) -> WorkerWrite:
         """The caller holds the pool's lock. The worker releases the ticket when no write can land any more."""
@@ -29,7 +29,7 @@ class WorkerTier:
         return WorkerWrite(ticket, [key for key in keys if key in self.tier.distrusted], list(busy))
 
     async def wait_for_writes(self, seconds: float) -> bool:
-        """For those that have begun. False if some have not ended in time."""
+        """Waits for the workers' writes that have begun. Returns False if some did not end in time."""
         loop = asyncio.get_running_loop()
         begun, deadline = self._writes, loop.time() + seconds
         while (any_open := any(number in self._pool.tickets.open for number in begun)) and loop.time() < deadline:

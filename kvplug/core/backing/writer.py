@@ -15,7 +15,7 @@ from kvplug.core.prompt import ShardsByKey
 from kvplug.core.registry import Shard
 from kvplug.core.tiers import BackingLimits, Location
 
-# A row that has failed for this long is dropped, in case it is the row that the tier cannot take.
+# A row whose writes have failed for this long is dropped, since the row itself may be what the tier cannot take.
 _RETRY_SECONDS = 60.0
 # How long a flush waits for calls that are already overdue.
 _OVERDUE_WAIT_SECONDS = 1.0
@@ -57,6 +57,7 @@ class Writer:
         self.resume()
 
     def resume(self) -> None:
+        """Starts as many writes as the tier may run now, and sets a timer if the rest must wait."""
         tier, backlog = self._tier, self.backlog
         if not backlog.first():
             backlog.stop_gathering(RANK_WAIT_SECONDS)
@@ -71,20 +72,20 @@ class Writer:
 
     def forget(self, prefix: bytes, tenant: str | None = None) -> None:
         self.backlog.forget(prefix, tenant)
-        for batch in self._under_way | self._overdue:  # so that none is put back
+        for batch in self._under_way | self._overdue:  # so that a failed write does not queue them again
             batch.rows = {key: row for key, row in batch.rows.items() if not row.is_cleared_by(prefix, tenant)}
         self._progress.set()
 
     async def wait_for_calls(self) -> None:
-        """For those that are under way now, until each has ended or is overdue."""
+        """Waits until each write that is running now has ended or passed its deadline."""
         begun = set(self._under_way)
         while not begun.isdisjoint(self._under_way):
             await self._next_progress()
 
     async def flush(self, *, may_drop: bool = True) -> None:
-        """Waits until what is here now has been written or dropped; later stores do not prolong it.
+        """Waits until everything that is queued now has been written or dropped. Later stores do not prolong the wait.
 
-        A failing tier gets one more try. If that fails, the rows are dropped. If it hangs, they stay queued.
+        A failing tier gets one more try. If that try fails, the rows are dropped. If it hangs, they stay queued.
         """
         backlog, breaker, hangs = self.backlog, self._tier.writes.breaker, self._hangs
         backlog.stop_gathering()
@@ -102,7 +103,7 @@ class Writer:
                 return
 
     def write_through(self, chunks: Mapping[bytes, tuple[Shard, Location]]) -> "asyncio.Future[bool]":
-        """For chunks that the caller has pinned. They get one try, and the pins end with it."""
+        """Writes chunks that the caller has pinned, ahead of the queue. They get one try, and are then unpinned."""
         batches = self._submit_in_batches(chunks, {})
         for key, (shard, _) in chunks.items():
             self.backlog.allow_tails((shard.deployment, key[len(shard.namespace) :]))
@@ -150,7 +151,7 @@ class Writer:
         return batches
 
     def _take_rows(self) -> list[Row]:
-        """At least a batch of them, and if the pool can spare them, all up to a chunk at which a hit can end."""
+        """Takes at least one batch of rows. If the pool can spare them, goes on up to a row at which a hit can end."""
         backlog, tier, rows = self.backlog, self._tier, list[Row]()
         size = keys = 0
         while row := backlog.first():

@@ -26,7 +26,7 @@ class LookupRecord:
     """A lookup whose hit was the tokens [start, end)."""
 
     owner: int | None
-    """None if nothing was held."""
+    """None if the call holds nothing, as for `Exists`."""
     prompt: Prompt
     start: int
     end: int
@@ -34,7 +34,7 @@ class LookupRecord:
     search: Search | None = None
     tail: int = 0
     request: RequestKey | None = None
-    """Given if the request may be looked up again. It is then counted later, once, with its longest hit."""
+    """Set if the request may be looked up again. It is then counted later, once, with its longest hit."""
     was_put_off: bool = False
     needs_all_ranks: bool = True
     """False if a rank asked about its own chunks only."""
@@ -50,10 +50,10 @@ class Accounts:
         self.uncounted: dict[RequestKey, tuple[LookedUp, int | None]] = {}
         """For each request that may be looked up again: its event so far, and the end of its longest hit.
 
-        Without an end, it has only been put off, and its next lookup replaces the event.
+        If the end is None, the request has only been put off so far, and its next lookup replaces the event.
         """
         self._pool, self._events = pool, events
-        self._losses: OrderedDict[bytes, Cause] = OrderedDict()  # why the latest chunks to be lost are gone
+        self._losses: OrderedDict[bytes, Cause] = OrderedDict()  # the miss cause of each recently lost chunk
 
     def count(self, record: LookupRecord) -> Steps[None]:
         event, end = (record.request and self.uncounted.get(record.request)) or (None, None)
@@ -130,7 +130,7 @@ class Accounts:
         lacks_ranks = record.needs_all_ranks and not prompt.registered.has_all_ranks
         if lacks_ranks:
             misses["rank_missing"] = max(end - record.end, 0)
-        # A chunk that is there takes the cause of the gap before it. With no gap, the hit was cut short.
+        # A cached chunk after a gap gets the gap's cause. If there is no gap, the hit was cut short for lack of room.
         cause: Cause = "no_room"
         for part in () if lacks_ranks else _parts(prompt, record.end, end):
             places = zip(*(prompt.locations[shard][part] for shard in prompt.shards), strict=True)

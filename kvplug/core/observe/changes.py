@@ -10,19 +10,24 @@ from kvplug.core.events import Change, Changes, ChunkNote, ChunksCleared, Chunks
 from kvplug.core.observe.notes import Notes
 
 _MAX_UNTAKEN_KEYS = 2**17
-# An answer ends with the event that takes it past this many notes.
+# An answer ends after the event that takes it past this many notes.
 _NOTES_PER_ANSWER = 256
 
 
 @dataclass
 class _Follower:
+    """An owner that calls `Model.changes`, and what it has not been told yet."""
+
     namespaces: tuple[bytes, ...]
     backlog: list[bytes]
-    """The chunks that had notes when it began, and that it has yet to be told of."""
+    """The keys that had notes when the owner began to follow, and that it has not been told about yet."""
     events: deque[Change] = field(default_factory=deque)
     keys: int = 0
     number: int = field(default_factory=itertools.count(1).__next__)
-    """An owner that follows anew gets another, since its last answer may have been lost."""
+    """Identifies this follower.
+
+    An owner that starts over gets a new number, since its last answer may have been lost.
+    """
 
 
 class Journal:
@@ -46,11 +51,14 @@ class Journal:
         self._tell_all(change)
 
     def add_hit(self, owner: int | None, keys_by_tier: Mapping[str, list[bytes]]) -> None:
-        """A hit may be on chunks that were stored before anyone knew their prompt. With no owner, all are told."""
+        """Reports a hit's chunks as stored: they may have been stored before any engine left a note about them.
+
+        If `owner` is None, every follower is told.
+        """
         for tier, keys in keys_by_tier.items():
             newly_found = self._notes.found_in(tier, keys)
             self._tell_all(ChunksStored(tier, keys if owner is None else newly_found))
-            if owner in self._followers:  # until it has been told too much
+            if owner in self._followers:  # a follower is dropped when too much is queued for it
                 self._tell(owner, ChunksStored(tier, keys))
 
     def add_notes(self, owner: int, notes: Sequence[ChunkNote], pooled: list[bytes]) -> None:
@@ -69,7 +77,7 @@ class Journal:
             follower.keys -= 1 if isinstance(event, ChunksCleared) else len(event.keys)
             if isinstance(event, ChunksStored) and self._notes.by_key:
                 changes.notes.extend(self._unknown_notes(follower, event.keys))
-        # The backlog says where chunks are now, so no older event may come after it.
+        # The backlog describes where chunks are now, so it must come after all older events.
         for _ in range(0 if follower.events else min(len(follower.backlog), _NOTES_PER_ANSWER)):
             if note := self._notes.by_key.get(key := follower.backlog.pop()):
                 changes.events.extend(ChunksStored(tier, [key]) for tier in note.tiers)
@@ -80,7 +88,7 @@ class Journal:
         self._followers.pop(owner, None)
 
     def forget_notes(self, prefix: bytes = b"", added_before: float = math.inf) -> None:
-        """Notes may hold a prompt's tokens, so none may outlive an erasure or `max_age_seconds`."""
+        """Deletes notes. They may hold a prompt's tokens, so none may outlive an erasure or `max_age_seconds`."""
         self._notes.forget(prefix, added_before)
 
     def _unknown_notes(self, follower: _Follower, keys: Sequence[bytes]) -> list[ChunkNote]:

@@ -51,7 +51,10 @@ class EventDelivery:
                     observer(batch)
 
     def _next_batch(self) -> tuple[Event, ...]:
-        """Empty after a quiet spell: the thread then ends, and so never keeps an abandoned cache alive."""
+        """Returns an empty batch after a quiet spell.
+
+        The thread then ends, so it never keeps an abandoned cache alive.
+        """
         with self._changed:
             self._delivering = False
             self._changed.notify_all()

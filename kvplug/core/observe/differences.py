@@ -22,7 +22,7 @@ _FINGERPRINT = re.compile(r"((content-)?[0-9a-f]{32}\+?)+")
 def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
     deployments, variants, rows, models = list(registry.deployments.values()), _Variants(), [], []
     for deployment in deployments:
-        if deployment.ranks and not deployment.first.purpose:  # it may have left during a pause
+        if deployment.ranks and not deployment.first.purpose:  # its engine may have left during a pause
             first = deployment.first
             first = replace(first, local_ranks=deployment.host_ranks) if deployment.host_ranks else first
             rows.append((first, len(deployment.ranks), list(deployment.owners.values()), deployment.set_apart))
@@ -53,7 +53,7 @@ def models_status(registry: Registry) -> Steps[list[ModelStatus]]:
 
 
 class _Variants:
-    """The different registrations under each name. A thousand equal replicas are compared with as one."""
+    """The distinct registrations under each name. Equal replicas count as one, so that comparing stays cheap."""
 
     def __init__(self) -> None:
         self._by_name: dict[Hashable, dict[Hashable, dict[str, Registration]]] = defaultdict(dict)
@@ -64,7 +64,7 @@ class _Variants:
         variant = registration.identity, rank.sizes, rank.pp, registration.chunk_tokens, tuple(groups.items())
         for heading in name, (name, frozenset(groups)):
             instances = self._by_name[heading].setdefault(variant, {})
-            # Two, so that one of them is another engine's.
+            # Two instances are enough for one of them to belong to another engine.
             if len(instances) < 2:
                 instances[registration.instance] = registration
         for similarity in _similarity_keys(registration):
@@ -72,7 +72,7 @@ class _Variants:
                 self._by_similarity[similarity][name] = registration.identity.revision
 
     def other_name(self, here: Registration) -> str:
-        """Empty unless an engine seems to have the same weights under another path."""
+        """Advice, if another engine seems to have the same weights under another name. Otherwise empty."""
         for similarity in _similarity_keys(here):
             for name, revision in self._by_similarity[similarity].items():
                 if name != here.identity.name:
@@ -83,7 +83,10 @@ class _Variants:
         return ""
 
     def why_not_shared(self, here: Registration) -> str:
-        """Compares with the first other engine that it shares no KV with. Empty if there is none."""
+        """Describes the difference from the first other engine that shares no KV with this one.
+
+        Empty if there is none.
+        """
         # An engine may register each of its groups as a model, so those with the same groups come first.
         alike = (here.identity.name, frozenset(here.groups))
         heading = alike if any(self._others(alike, here)) else here.identity.name
@@ -96,14 +99,15 @@ class _Variants:
 
 
 def _similarity_keys(registration: Registration) -> list[Hashable]:
-    """Engines with one of these in common seem to serve one model."""
+    """Two engines that have one of these keys in common seem to serve the same model."""
     identity = registration.identity
     if not identity.engine:
         return []
     similarity_keys: list[Hashable] = []
     if _FINGERPRINT.fullmatch(identity.revision):
         similarity_keys.append((identity.engine, identity.revision))
-    # Or they differ in no setting but the path. A path with no slash is known by standing in the settings.
+    # Engines are also similar if their settings differ only in the model's path. A name without a slash counts as a
+    # path if it appears in the settings.
     has_slash = "/" in identity.name
     path = identity.name if has_slash else json.dumps(identity.name)
     if has_slash or path in identity.settings:
@@ -144,7 +148,7 @@ def _difference(here: Registration, there: Registration) -> str | None:
 
 
 def _first_slices(registration: Registration) -> dict[str, Layout]:
-    """By the engine's groups. The slices of one differ only in their index."""
+    """The layouts by the engine's groups, with each slice's index set to 0. A group's slices differ in nothing else."""
     return {
         layout.engine_group(name): replace(layout, tp_slice=layout.tp_slice and replace(layout.tp_slice, index=0))
         for name, layout in registration.groups.items()

@@ -47,7 +47,10 @@ class Loads:
 def tiers_of_chunks(
     sources: Mapping[bytes, str], shards: Sequence[Shard], digests: Sequence[bytes]
 ) -> Steps[dict[int, str]]:
-    """By index in `digests`, the backing tier that has given some shard of a chunk. `sources` has the tiers by key."""
+    """For each index in `digests`, the backing tier that delivered some shard of that chunk.
+
+    `sources` has them by key.
+    """
     tiers: dict[int, str] = {}
     for part in slices(0, len(digests), len(shards)) if sources else ():
         for index, digest in enumerate(digests[part], part.start):

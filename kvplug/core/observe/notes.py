@@ -18,16 +18,16 @@ _BYTES_PER_ENTRY = 400
 class Note:
     data: bytes
     position: int
-    """Of its chunk in the prompt."""
+    """The position of its chunk in the prompt."""
     tiers: tuple[str, ...]
-    """Those that the chunk is known to be in."""
+    """The tiers that are known to have the chunk."""
     known_to: tuple[int, ...]
-    """The followers that have it."""
+    """The numbers of the followers that have been given this note."""
     added_at: float
 
 
 class Notes:
-    """A note goes when its chunk leaves its last tier. Beyond the limit, those stored or hit longest ago go first."""
+    """A note is deleted when its chunk leaves the last tier. Over the size limit, the least recently used go first."""
 
     def __init__(self) -> None:
         self.by_key: OrderedDict[bytes, Note] = OrderedDict()
@@ -61,7 +61,7 @@ class Notes:
             self._remove(key)
 
     def found_in(self, tier: str, keys: Iterable[bytes]) -> list[bytes]:
-        """Gives the keys of the notes to which that is news."""
+        """Records that `tier` has these chunks. Returns the keys whose notes did not know that yet."""
         newly_found = []
         for key in keys:
             if note := self.by_key.get(key):
@@ -72,7 +72,7 @@ class Notes:
         return newly_found
 
     def keys_in(self, namespaces: tuple[bytes, ...]) -> list[bytes]:
-        """Prompts' last chunks come first, so that popping gives each chunk after the one before it."""
+        """The keys that have notes, with the last positions first. So `pop` returns each prompt's chunks head first."""
         keys = [key for key in self.by_key if key.startswith(namespaces)]
         return sorted(keys, key=lambda key: -self.by_key[key].position)
 

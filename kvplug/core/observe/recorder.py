@@ -64,7 +64,7 @@ class Recorder:
         self._publish(ChunksCleared(tier, prefix))
 
     def dropped(self, keys: list[bytes]) -> None:
-        """These were offered for storing when there was no room."""
+        """Records chunks that an engine tried to store when the pool had no room."""
         if keys:
             self._accounts.counters.dropped_chunks += len(keys)
             self._accounts.remember_losses(keys, "no_room", self._pooled_chunks)

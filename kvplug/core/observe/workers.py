@@ -1,4 +1,4 @@
-"""What the workers have said of their pinning."""
+"""What the GPU workers have reported about page-locking the pool."""
 
 import itertools
 
@@ -8,7 +8,7 @@ from kvplug.core.status import TierStatus, WorkerStatus
 
 
 class Workers:
-    """Not thread-safe."""
+    """The caller holds the pool's lock."""
 
     def __init__(self) -> None:
         self._by_client: dict[int, WorkerStatus] = {}
@@ -17,7 +17,7 @@ class Workers:
         if known := self._by_client.get(client):
             number = known.number
         else:
-            # Small and reused, so that restarts of engines do not add series to the metrics.
+            # Numbers are small and are reused, so that restarting an engine adds no new series to the metrics.
             taken = {other.number for other in self._by_client.values()}
             number = next(free for free in itertools.count() if free not in taken)
         self._by_client[client] = replace(worker, number=number)

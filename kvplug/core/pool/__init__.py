@@ -1,1 +1,1 @@
-"""The pool: which chunks it has, who may use them, and which give way. Only this package pins and frees."""
+"""The pool: which chunks it has, who is using them, and which to evict. Only this package pins and frees chunks."""

@@ -10,7 +10,7 @@ class Ages:
     def __init__(self, max_age_seconds: float) -> None:
         self.max_age_seconds = max_age_seconds
         self._keys_by_time: dict[float, dict[Location, bytes]] = {}
-        self._times: list[float] = []  # a heap, which also has times whose chunks have all gone
+        self._times: list[float] = []  # a heap; it may also hold times whose chunks are all gone
 
     def add(self, location: Location, key: bytes, stored_at: float) -> None:
         if stored_at not in self._keys_by_time:
@@ -26,7 +26,7 @@ class Ages:
             del self._keys_by_time[stored_at]
 
     def take_expired(self, limit: int) -> list[tuple[Location, bytes]]:
-        """With their keys."""
+        """Removes and returns up to `limit` expired chunks, each as its location and key."""
         taken: list[tuple[Location, bytes]] = []
         while self._times and len(taken) < limit and has_expired(self._times[0], self.max_age_seconds):
             keys = self._keys_by_time.get(self._times[0], {})

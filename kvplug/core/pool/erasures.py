@@ -1,4 +1,4 @@
-"""Which tenants are being erased, or just were, so that nothing which was under way brings their chunks back."""
+"""Remembers which tenants are being erased or just were, so that work under way does not bring their chunks back."""
 
 import math
 import time
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# No store waits in a queue, and no read takes, this long.
+# Longer than any store waits in a queue, and than any read takes.
 _REMEMBERED_SECONDS = 3600
 
 
@@ -28,5 +28,8 @@ class Erasures:
                 del self._ended_at[earliest]
 
     def forbid(self, tenant: str, asked_at: float) -> bool:
-        """Whether a store or a read that was asked for at this `time.monotonic` must keep nothing."""
+        """Whether a tenant's store or read must keep nothing.
+
+        `asked_at` is the `time.monotonic` at which it was asked for.
+        """
         return tenant in self._running or asked_at <= self._ended_at.get(tenant, -math.inf)

@@ -19,26 +19,26 @@ class Family:
 
     def __init__(self) -> None:
         self.tables: dict[bytes, Table] = {}
-        """By namespace. None is empty."""
+        """By namespace. An empty table is removed."""
         self.parents: dict[bytes, bytes] = {}
         self.child_counts: dict[bytes, int] = {}
         self.deferred: dict[bytes, None] = {}
 
     def has(self, digest: bytes) -> bool:
-        """On any shard."""
+        """Whether any shard has the chunk."""
         for table in self.tables.values():  # noqa: SIM110 (`any` takes three times as long)
             if digest in table:
                 return True
         return False
 
     def keys_of(self, digest: bytes) -> list[bytes]:
-        """On the shards that have it."""
+        """The chunk's key on each shard that has it."""
         return [namespace + digest for namespace, table in self.tables.items() if digest in table]
 
     def link(self, previous: bytes | None, digests: Iterable[bytes]) -> None:
-        """These chunks follow one another in a prompt. Those that are not cached are passed over."""
+        """Records that these chunks follow `previous`, and one another, in a prompt. Uncached chunks are skipped."""
         for digest in digests:
-            # Its parent may be an earlier chunk, from when the prompt had a gap.
+            # A chunk's parent may be further back, if the prompt had a gap when the chunk was linked.
             if previous is None or self.parents.get(digest) != previous:
                 if not self.has(digest):
                     continue
@@ -47,7 +47,7 @@ class Family:
             previous = digest
 
     def _set_parent(self, digest: bytes, parent: bytes) -> None:
-        # An engine's own keys can come in any order, and chunks in a circle would never be evicted.
+        # An engine's own keys can come in any order, and chunks that form a cycle would never be evicted.
         if parent != digest and not (digest in self.child_counts and digest in self.lineage(parent)):
             if digest in self.parents:
                 self.unlink(digest)
@@ -55,7 +55,7 @@ class Family:
             self.child_counts[parent] = self.child_counts.get(parent, 0) + 1
 
     def unlink(self, digest: bytes) -> bytes | None:
-        """The chunk has left every shard. Returns its parent, if that must be evicted next."""
+        """Call it when the chunk has left every shard. Returns its parent, if that is deferred and now has no child."""
         self.deferred.pop(digest, None)
         if (parent := self.parents.pop(digest, None)) is None:
             return None

@@ -8,7 +8,7 @@ from kvplug.core.pool.shares import Shares
 
 
 def change_limits(pool: Pool, max_age_seconds: float | None, tenant_share: float | None, retain_share: float) -> None:
-    """It takes the pool's lock, a little at a time."""
+    """Takes the pool's lock itself, and releases it between slices of chunks."""
     index = pool.index
     with pool.lock:
         pool.retain_share = retain_share

@@ -9,7 +9,7 @@ _LARGEST_TENANTS = 10
 
 
 class Origins:
-    """By location, from its allocation until it is freed. A chunk without a tenant has the label ""."""
+    """Each location's tenant and time, from its allocation until it is freed. No tenant is the empty label."""
 
     def __init__(self) -> None:
         self.stored_at: dict[Location, float] = {}
@@ -26,7 +26,7 @@ class Origins:
             self._tenants[location] = tenant
 
     def remove(self, location: Location, size: int) -> tuple[str, float]:
-        """Gives its tenant and its time."""
+        """Returns the location's tenant, and when its chunk was stored."""
         tenant = self._tenants.pop(location, "")
         if left := self.tenant_bytes[tenant] - size:
             self.tenant_bytes[tenant] = left

@@ -1,4 +1,4 @@
-"""The pool's lock, and every way of claiming a part of the pool."""
+"""The pool's lock, and all that pins or reserves room in it: holds, leases, retentions and tiers' calls."""
 
 import threading
 import time
@@ -22,7 +22,7 @@ from kvplug.core.registry import Shard
 from kvplug.core.steps import Steps, without_pauses
 from kvplug.core.tiers import Location
 
-# What a queue of holds may pin, so that stores go on. A lone hit may fill the pool.
+# The share of the pool that all holds together may pin, so that stores still find room. A single hit may pin it all.
 HOLD_SHARE = 0.75
 
 _NONE: Mapping[int, int] = {}
@@ -34,7 +34,7 @@ class CopyWatcher(Protocol):
 
 
 class Pool:
-    """Every method's caller holds `lock`. Nothing waits, or resolves a future, while it has the lock."""
+    """The caller of every method holds `lock`. No code may block, or resolve a future, while it holds the lock."""
 
     def __init__(
         self, index: Index, tickets: Tickets, watcher: CopyWatcher, faults: Faults, retain_share: float
@@ -44,8 +44,9 @@ class Pool:
         self.index, self.tickets, self.faults = index, tickets, faults
         self._watcher, self._allocating = watcher, faults.contained(f"allocating in tier {index.name!r}")
         self._pinning_tickets: set[int] = set()
-        self._held_bytes: Counter[int] = Counter()  # by owner, what its hits pin; a chunk of two hits counts twice
-        self._to_unpin: list[tuple[int, list[Location]]] = []  # as in `Ticket.pinned`, of tickets that have ended
+        # The bytes that each owner's hits pin; a chunk in two hits counts twice.
+        self._held_bytes: Counter[int] = Counter()
+        self._to_unpin: list[tuple[int, list[Location]]] = []  # the `pinned` lists of tickets that have ended
 
     @property
     def unpinned_bytes(self) -> int:
@@ -62,10 +63,10 @@ class Pool:
         return index.shares.max_bytes(tenant, index.used_bytes) if index.shares else index.tier.capacity
 
     def hit_budget(self, owner: int, ticket: int | None = None, promised: Mapping[int, int] = _NONE) -> int | None:
-        """How many more bytes the hit of this ticket, or a new one, may pin. None if nobody else has or wants room.
+        """How many more bytes the hit of `ticket`, or a new hit, may pin. None if no other hit pins or awaits any room.
 
-        `promised` is, by owner, room that is about to be pinned. Whatever the others hold, an owner may have an equal
-        part of the holds' share, as far as the pool has it.
+        `promised` has, by owner, the bytes that queued reads are about to pin. Each owner can always have an equal part
+        of `HOLD_SHARE`, whatever other owners hold, as long as that much of the pool is unpinned.
         """
         if len(self._pinning_tickets) == (ticket in self._pinning_tickets) and not promised:
             return None
@@ -76,7 +77,7 @@ class Pool:
         return max(share - taken, min(own_part, self.unpinned_bytes), 0)
 
     def fetch_budget(self, owner: int, ticket: int) -> int:
-        """As `hit_budget`, for chunks that are yet to be brought into the pool."""
+        """Like `hit_budget`, but never None. For chunks that a search has yet to bring into the pool."""
         budget = self.hit_budget(owner, ticket)
         return self.unpinned_bytes if budget is None else budget
 
@@ -90,7 +91,7 @@ class Pool:
 
     @contextmanager
     def lease_for_search(self, owner: int) -> Iterator[int]:
-        """It keeps what a search finds, until the handler has pinned that under the ticket that it answers with."""
+        """A lease that pins what a search finds, until the handler has pinned it under the ticket of its answer."""
         number = self.open_lease(owner)
         try:
             yield number
@@ -98,7 +99,7 @@ class Pool:
             self.end_at_once(number)
 
     def pin(self, number: int, shard: Shard, locations: list[Location], *, is_copied: bool = False) -> None:
-        """Adds cached chunks to a ticket, unless that has ended."""
+        """Pins cached chunks under the ticket `number`. Does nothing if that ticket has ended."""
         if locations and (ticket := self.tickets.open.get(number)):
             ticket.pinned.append((shard.size, locations))
             if is_copied:
@@ -118,7 +119,7 @@ class Pool:
             self.pin_once(number, shard, locations)
 
     def pin_once(self, number: int, shard: Shard, locations: list[Location]) -> None:
-        """As `pin`, for a search, which comes to the same chunks again."""
+        """Like `pin`, but skips chunks that the ticket already pins. A search visits the same chunks several times."""
         if ticket := self.tickets.open.get(number):
             ticket.pinned_once = known = ticket.pinned_once or set()
             self.pin(number, shard, [location for location in locations if location not in known])
@@ -149,14 +150,17 @@ class Pool:
         without_pauses(self.end(number))
 
     def finish_unpinning(self) -> Steps[None]:
-        """A large ticket is unpinned in steps. Whoever needs to know what is pinned helps to finish that first."""
+        """Unpins what ended tickets still pin.
+
+        That takes several steps, so call this before relying on what is pinned.
+        """
         while self._to_unpin:
             size, locations = self._to_unpin.pop()
             self.index.unpin(locations, size)
             yield None
 
     def catch_up(self) -> Steps[None]:
-        """Before anything is looked for: `finish_unpinning`, and remove the chunks that have expired."""
+        """Finishes unpinning, and removes expired chunks. A handler runs this before it looks for chunks."""
         return self._unpin_and_expire() if self.index.ages else self.finish_unpinning()
 
     def _unpin_and_expire(self) -> Steps[None]:
@@ -165,7 +169,10 @@ class Pool:
             yield None
 
     def expire_holds(self) -> None:
-        """An expired hold or retention matters only to the next call, so no timer is needed."""
+        """Ends the holds and retentions that have expired.
+
+        It runs before each step of a call, so no timer is needed.
+        """
         if self.index.retentions.open:
             for name in self.index.retentions.expired(self.tickets.clock()):
                 self.end_retention(name)
@@ -199,16 +206,18 @@ class Pool:
     def reserve(
         self, owner: int, store: PendingStore, missing: Mapping[int, Sequence[Shard]]
     ) -> tuple[int, dict[str, dict[int, Location]]] | None:
-        """Gives a lease, and room for as many of the missing chunks as can have it, by group and index in the span.
+        """Reserves room for as many missing chunks as fit.
 
-        None if the search for room is long, and has only got further: call again after a pause.
+        Returns a lease, and the locations by group and index in the span.
+
+        Returns None if the search for room is not finished: pause, and call this again.
         """
         index, span, count = self.index, store.span, len(missing)
         tenant, now = span.context.tenant, time.time()
         demands = [sum(map(_size_of, lacking)) for lacking in missing.values()]
         if sum(demands) > index.free_bytes:
             shards, before = store.registered.deployment.shards, [store.previous] if store.previous else []
-            index.touch(shards, before)  # or another store might evict it while this one copies
+            index.touch(shards, before)  # so that no other store evicts it during this copy
             keep = [*before, *span.digests]
             met = make_room(index, self.clears, demands, tenant, shards=shards, keep=keep, may_pause=True)
             if met is None:
@@ -238,7 +247,10 @@ class Pool:
     def reserve_passage(
         self, owner: int, chunks: Mapping[bytes, Shard], tenant: str, budget: int
     ) -> tuple[int, dict[bytes, Location], int]:
-        """Leases leading chunks. Gives the lease, room under no key for those that are not cached, and their count."""
+        """Leases as many leading chunks as fit in `budget`, for a passage.
+
+        Returns the lease, new locations for the chunks that are not cached, and how many chunks the lease covers.
+        """
         sizes = list(accumulate(map(_size_of, chunks.values())))
         leading = dict(islice(chunks.items(), bisect_right(sizes, budget)))
         cached = self.begin_tier_write(leading)
@@ -265,9 +277,9 @@ class Pool:
             self.index.unpin([location], chunks[key].size)
 
     def begin_tier_read(self, chunks: Mapping[bytes, Shard], tenant: str, budget: int) -> dict[bytes, Location]:
-        """Gives room to as many of the leading chunks as can have it.
+        """Allocates and pins room for as many leading chunks as fit, and returns their locations.
 
-        The room is under no key, so that a read which hangs keeps no store from caching the same chunk.
+        The room has no key yet, so a read that hangs does not keep a store from caching the same chunk.
         """
         index, locations, now = self.index, {}, time.time()
         fitting = make_room(index, self.clears, [shard.size for shard in chunks.values()], tenant, budget) or 0
@@ -282,7 +294,7 @@ class Pool:
     ) -> None:
         """Makes the chunks that arrived visible, unless a store was quicker, and frees the rest of the room.
 
-        `arrived` says when each was first stored.
+        `arrived` has, by key, the time at which the chunk was first stored.
         """
         index = self.index
         self.end_tier_write(chunks, locations)

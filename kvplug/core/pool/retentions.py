@@ -1,4 +1,4 @@
-"""The book of prefixes that are kept from eviction for a time. The pool pins each of their chunks once."""
+"""The prefixes that are kept from eviction for a time. A chunk is pinned once, however many retentions have it."""
 
 import heapq
 from collections import Counter
@@ -9,12 +9,12 @@ from typing import NamedTuple, TypeAlias
 
 from kvplug.core.tiers import Location
 
-# Many retentions can name the same chunks, so the book's own size needs a limit. An entry takes 8 bytes.
+# Many retentions can name the same chunks, so these tables need a limit of their own. An entry takes 8 bytes.
 _MAX_ENTRIES, _MAX_ENTRIES_PER_TENANT = 2**23, 2**21
 _ENTRIES_PER_RETENTION = 64
 
 RetentionName: TypeAlias = tuple[int, str, str]
-"""Its owner, its tenant, and the name that the owner gave it."""
+"""A retention's owner, its tenant, and the name that the owner gave it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +24,7 @@ class _Chunk:
     tenant: str
     retentions: int = 0
     is_retained: bool = True
-    """False once it has been cleared. Another chunk may then get its location."""
+    """False once the chunk has been cleared. Another chunk may then get its location."""
 
 
 @dataclass(slots=True)
@@ -47,7 +47,7 @@ class Retentions:
         self.chunks: dict[Location, _Chunk] = {}
         self.bytes, self.tenant_bytes = 0, Counter[str]()
         self.open: dict[RetentionName, _Retention] = {}
-        self._deadlines: list[tuple[float, RetentionName]] = []  # a heap, which also has ended and prolonged ones
+        self._deadlines: list[tuple[float, RetentionName]] = []  # a heap; it may also hold outdated deadlines
         self._entries, self._tenant_entries = 0, Counter[str]()
         self._promised: Counter[str] = Counter()  # by tenant, the bytes that paused calls are about to retain
 
@@ -97,7 +97,7 @@ class Retentions:
         return new
 
     def end(self, name: RetentionName) -> dict[int, list[Location]]:
-        """Gives the chunks that nothing retains any more, by their size."""
+        """Ends a retention. Returns the chunks that no retention has any more, by their size."""
         ended: dict[int, list[Location]] = {}
         if retention := self.open.pop(name, None):
             self._count(name[1], entries=-len(retention.chunks) - _ENTRIES_PER_RETENTION)
@@ -114,7 +114,7 @@ class Retentions:
                 yield name
 
     def forget(self, location: Location) -> int:
-        """Takes a retained chunk out of every retention, and gives its size."""
+        """Takes a retained chunk out of every retention, and returns its size."""
         chunk = self.chunks.pop(location)
         chunk.is_retained = False
         self._count(chunk.tenant, -chunk.size)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from kvplug.core.pool.origins import Origins
 from kvplug.core.tiers import Location
 
-# Going through all of the policy's order would cost each store as much as the other tenants have chunks.
+# How many other tenants' chunks to skip in the policy's order. Without a limit, each store might walk all of them.
 _MAX_PASSED_OVER = 64
 _NONE: OrderedDict[Location, bytes] = OrderedDict()
 
@@ -15,7 +15,7 @@ class Shares:
     def __init__(self, share: float, capacity: int, origins: Origins) -> None:
         self.share, self.share_bytes = share, int(share * capacity)
         self.pinned_bytes: Counter[str] = Counter()
-        """By tenant. A tenant cannot make room by evicting those."""
+        """By tenant. A tenant cannot make room by evicting its pinned chunks."""
         self._capacity, self._origins = capacity, origins
         self._over_share = {tenant for tenant, size in origins.tenant_bytes.items() if size > self.share_bytes}
         self._oldest_first: dict[str, OrderedDict[Location, bytes]] = {}  # each tenant's keys
@@ -34,7 +34,7 @@ class Shares:
         self.recount(tenant)
 
     def count_pinned(self, locations: Iterable[Location], size: int) -> None:
-        """These have become pinned, or with a negative size, no longer are."""
+        """Counts chunks that have become pinned. A negative `size` means that they are no longer pinned."""
         for tenant, count in Counter(map(self._origins.tenant_at, locations)).items():
             self.pinned_bytes[tenant] += count * size
             if not self.pinned_bytes[tenant]:
@@ -47,13 +47,13 @@ class Shares:
         return self.share_bytes - self._origins.tenant_bytes.get(tenant, 0)
 
     def max_bytes(self, tenant: str, used_bytes: int) -> int:
-        """What a tenant can come to hold: its share, or all that the others do not hold within theirs."""
+        """The most that a tenant can hold: its share, or if more, all that other tenants do not use of their shares."""
         others = used_bytes - self._origins.tenant_bytes.get(tenant, 0)
         within_shares = others + sum(map(self.room_in_share, self._over_share - {tenant}))
         return max(self.share_bytes, self._capacity - within_shares)
 
     def excess(self, tenant: str, demand: int) -> dict[str, int]:
-        """By how much tenants would be over their shares, if this one got `demand` more bytes."""
+        """For each tenant that would be over its share if `tenant` got `demand` more bytes, by how many bytes."""
         excess = {other: -self.room_in_share(other) for other in self._over_share}
         if demand > (room := self.room_in_share(tenant)):
             excess[tenant] = demand - room
@@ -62,9 +62,10 @@ class Shares:
     def keys_to_evict(
         self, excess: dict[str, int], policy_order: Iterable[bytes], locate: Callable[[bytes], Location | None]
     ) -> Iterator[bytes]:
-        """Of the tenants in `excess`, which the caller lowers as it takes their chunks.
+        """Yields keys of the tenants in `excess`. The caller lowers `excess` as it takes their chunks.
 
-        They come in the policy's order while that names mostly theirs, and then least recently used first.
+        The keys come in the policy's order at first. If that order skips too many other tenants' chunks, the rest come
+        least recently used first.
         """
         passed_over = 0
         for key in policy_order:

@@ -1,4 +1,4 @@
-"""The book of holds and leases. Every claim on the pool has an owner, and ends exactly once."""
+"""The open holds and leases. A ticket is the record of either. Each has an owner, and ends exactly once."""
 
 import itertools
 import time
@@ -13,7 +13,7 @@ from kvplug.core.tiers import Location
 
 
 class PendingStore(NamedTuple):
-    """What a lease to write is for."""
+    """The store that a lease was reserved for."""
 
     registered: Registered
     span: Span
@@ -25,13 +25,13 @@ class PendingStore(NamedTuple):
 class Ticket:
     owner: int
     pinned: list[tuple[int, list[Location]]] = field(default_factory=list)
-    """Slices of locations, each with the size of its chunks."""
+    """Lists of locations, each with the size of one of its chunks."""
     reserved: dict[bytes, Shard] = field(default_factory=dict)
     store: PendingStore | None = None
     passing: dict[bytes, tuple[Shard, Location]] | None = None
-    """Chunks that are on their way to the backing tiers, past their queues."""
+    """For a passage: the chunks to write to the backing tiers, ahead of the tiers' queues."""
     tenant: str = ""
-    """Of those chunks."""
+    """The tenant of the chunks in `passing`."""
     pinned_once: set[Location] | None = None
     held_bytes: int = 0
     copy_bytes: int = 0

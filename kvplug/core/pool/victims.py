@@ -20,32 +20,35 @@ class Victim(NamedTuple):
 class Victims:
     """One pass over the pool, in the policy's order but with tails before their heads. It changes no table.
 
-    A chunk on one rank is of no use without the other ranks', so naming one of its keys names them all.
+    A chunk on one rank is useless without the same chunk on the other ranks. So if the policy names one of its keys,
+    all are chosen.
     """
 
     def __init__(
         self, families: Mapping[bytes, Family], pinned: Container[Location], kept: set[Chunk], max_deferred: float
     ) -> None:
-        """`kept` are chunks of the prompt that is being stored. Neither they nor those before them are chosen."""
+        """`kept` are chunks of the prompt that is being stored. Neither they nor the chunks before them are chosen."""
         self.newly_deferred: dict[Chunk, None] = {}
-        """What was named while another chunk followed it."""
+        """Chunks that came up for eviction while another chunk still followed them."""
         self.in_use: list[Victim] = []
-        """What was named while it was pinned."""
+        """Chunks that came up for eviction while they were pinned."""
         self._families, self._pinned, self._kept = families, pinned, kept
         self._seen, self._max_deferred = set(kept), max_deferred
         self.has_stopped_early = False
         self._chosen_children: Counter[Chunk] = Counter()
 
     def among(self, ready: Iterable[Chunk], keys: Iterable[bytes]) -> Iterator[Victim]:
-        """Only these chunks, and the deferred ones before them. `choose` may follow, once this has run out."""
+        """Yields victims only among these chunks and their deferred ancestors. Call `choose` afterwards for more."""
         return self._in_order(chain(ready, self._named(keys)))
 
     def choose(self, ready: Iterable[Chunk], policy_order: Iterable[bytes]) -> Iterator[Victim]:
-        # The tables come after the policy, so that one which fails or forgets cannot wedge the pool.
+        """Yields victims: first the `ready` chunks, then those that the policy names, and then any others."""
+        # All other chunks follow the policy's, so that a policy which fails or forgets chunks cannot block the pool.
         yield from self._in_order(chain(ready, self._named(policy_order), self._all_chunks()))
         if self.has_stopped_early:
             return
-        # All that is left comes before a chunk in use. A hit holds what it needs, so these may go as a last resort.
+        # Every chunk that is left comes before a chunk in use. A hit pins what it needs, so these may go as a last
+        # resort.
         for family, digest in self._kept:
             for ancestor in family.lineage(family.parents.get(digest)):
                 if (family, ancestor) in self._kept:

@@ -1,4 +1,4 @@
-"""Eviction for a plugin's backing tier whose store has none of its own."""
+"""Adds a size limit and eviction to a plugin's backing tier, if its store has none."""
 
 from kvplug.core.size_limit.limit import SizeLimit
 from kvplug.core.size_limit.listed import ListedTier, ListedValue

@@ -17,7 +17,8 @@ class Ledger:
         self.values = {value.key: value for value in values}
         self.used_bytes = sum(value.size for value in self.values.values())
         self._latest_ns = max((value.used_at_ns for value in self.values.values()), default=0)
-        # A chunk is touched before it is written, and the writes of a prompt come in any order.
+        # The last use of keys that are not written yet. A prompt is touched first, and its writes then come in any
+        # order.
         self._unwritten: OrderedDict[bytes, int] = OrderedDict()
         self._rebuild_heap()
 
@@ -43,7 +44,7 @@ class Ledger:
         ]
 
     def put(self, value: ListedValue) -> None:
-        """Adds or replaces it. A later use of its key is kept."""
+        """Adds or replaces a value. If its key is known to have been used later, that later time stays."""
         old = self.remove(value.key)
         used_at_ns = max(value.used_at_ns, self._unwritten.pop(value.key, 0), old.used_at_ns if old else 0)
         self.values[value.key] = ListedValue(value.key, value.size, used_at_ns)
@@ -60,11 +61,11 @@ class Ledger:
 
     @contextmanager
     def oldest_first(self) -> Iterator[Iterator[ListedValue]]:
-        """Gives the values in the order of eviction. It removes none, and the ledger must not change meanwhile."""
+        """Yields the values in the order of eviction, without removing any. The ledger must not change meanwhile."""
         given: dict[bytes, int] = {}
 
         def pop_each() -> Iterator[ListedValue]:
-            # The heap is corrected only here, which keeps a touch cheap. So an entry may be stale, or there twice.
+            # The heap is corrected only here, which keeps a touch cheap. So an entry may be stale, or be there twice.
             while self._heap:
                 used_at_ns, key = heapq.heappop(self._heap)
                 if key in given or (value := self.values.get(key)) is None:

@@ -19,7 +19,8 @@ class SizeLimit(BackingTier):
 
     It evicts the least recently used chunks, tails before heads, and refuses a chunk that is older than those it would
     evict. Any thread may call it, and it holds no lock while it calls the tier. The tier gets one key in each write,
-    and never two writes or deletes of one key at a time. What other processes write counts from the next start.
+    and never two writes or deletes of one key at a time. Values that other processes write are counted only from the
+    next start.
     """
 
     def __init__(self, tier: ListedTier, size: int) -> None:
@@ -131,7 +132,7 @@ class SizeLimit(BackingTier):
             self._release(claimed)
 
     def _wait_for_victims(self, new: ListedValue) -> list[ListedValue] | None:
-        """What must go before `new` is written, or None to refuse it. The caller holds the lock."""
+        """The values to evict before `new` is written, or None to refuse the write. The caller holds the lock."""
         while new.size <= self._size:
             self._changed.wait_for(lambda: self._is_free([new.key]))
             # An old value of the key goes first, or both would take room during the write.

@@ -12,7 +12,7 @@ class ListedValue(NamedTuple):
     size: int
     """In bytes."""
     used_at_ns: int = 0
-    """What `record_uses` was last told for this key, or else the time of its write, or 0."""
+    """The time that `record_uses` last gave for this key, or else the time of its write, or 0."""
 
 
 class ListedTier(BackingTier):
@@ -20,13 +20,13 @@ class ListedTier(BackingTier):
 
     @abstractmethod
     def list_values(self) -> Iterable[ListedValue]:
-        """Every value that it has, in any order. Called at the start, and for `keys` while other calls go on."""
+        """Yield every value in the tier, in any order. Called at the start, and by `keys` while other calls go on."""
 
     def record_uses(self, used_at_ns: Mapping[bytes, int]) -> None:
-        """Optional. Keep these times for `list_values`, and pass over keys that are absent.
+        """Optional. Store these times of last use, for `list_values` to report. Ignore keys that are absent.
 
-        They are nanoseconds since 1970, and a prompt's chunks differ by one. Without this method a restart forgets
-        which chunks were hit, and which are a prompt's head.
+        The times are nanoseconds since 1970, and those of a prompt's chunks differ by one nanosecond. Without this
+        method, a restart forgets which chunks were hit, and which are a prompt's head.
         """
 
     def keys(self) -> Iterable[bytes]:

@@ -1,4 +1,7 @@
-"""The contracts as pytest suites. Subclass one under a name that begins with Test, and give it its one fixture."""
+"""The plugin contracts as pytest suites.
+
+To test a plugin, subclass a suite under a name that begins with Test, and define the fixture that its docstring names.
+"""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Where CI is set, pytest explains a failed == with a full diff, which for long values takes many minutes."""
+"""Compares long values. When the variable CI is set, pytest's full diff of a failed == can take many minutes."""
 
 from reprlib import repr as shortened
 

@@ -62,11 +62,11 @@ class FullTierSuite:
     """Raise it if the store needs more than half of this for itself."""
     survives_a_restart: bool = True
     evicts_least_recently_used: bool = True
-    """By `touch`, with tails before heads. False skips the tests of the order."""
+    """Whether the tier evicts in the order of `touch`, with tails before heads. False skips the tests of that order."""
 
     @pytest.fixture
     def limited_store(self, open_tier: Callable[[int], BackingTier]) -> Iterator[_LimitedStore]:
-        """The suite's own, around `open_tier`. Do not override it."""
+        """The suite's own wrapper around `open_tier`. Do not override it."""
         limited_store = _LimitedStore(open_tier)
         yield limited_store
         limited_store.stop()

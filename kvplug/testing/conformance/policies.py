@@ -7,7 +7,7 @@ from kvplug.core.eviction import EvictionPolicy
 
 
 def _keys(*prompt: int) -> list[bytes]:
-    """Each depends on all before it."""
+    """A prompt's keys. Each depends on all the tokens up to it."""
     return [bytes(24) + random.Random(str(prompt[: end + 1])).randbytes(32) for end in range(len(prompt))]
 
 
@@ -36,7 +36,7 @@ class EvictionPolicySuite:
         for _ in range(600):
             policy.touch(keys := _keys(*chance.choices(range(3), k=chance.randint(1, 7))))
             cached.update(keys)
-            # The first in line may be in use, and a clear takes any.
+            # The first victim may be in use and so be skipped, and a clear may remove any chunk.
             leaving = _victims(policy)[chance.randrange(2) :][: max(len(cached) - 40, 0)]
             for key in {*leaving, *chance.sample(sorted(cached), chance.random() < 0.1)}:
                 policy.discard(key)

@@ -64,7 +64,7 @@ class TierSuite:
 
     @pytest.fixture
     def stopped_store(self) -> AbstractContextManager[object]:
-        """Override it for a remote store: while this is entered, what holds the values is stopped, as by SIGSTOP."""
+        """Override this for a remote store, with a context manager that freezes the store, as SIGSTOP does."""
         return nullcontext()
 
     def test_absent_keys_are_no_errors(self, tier: BackingTier) -> None:
@@ -125,7 +125,7 @@ class TierSuite:
             calls = (tier.read, list(old), into), (tier.write, list(new), sources)
             wait([threads.submit(call_and_reuse, *call) for call in calls], self.longest_stop_seconds)
 
-        # What was left under way gets the time of these calls, and a little more, to arrive.
+        # Transfers that were left running get the time of these calls, and a little more, to arrive.
         _once_it_works(lambda: _read(tier, list(old), size), lambda values: values == list(old.values()))
         time.sleep(0.1)
         written = _once_it_works(lambda: _read(tier, list(new), size), bool)

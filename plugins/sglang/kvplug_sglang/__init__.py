@@ -9,14 +9,14 @@ __all__ = ["KVPlugStorage", "register"]
 
 
 def register() -> None:
-    """SGLang calls this in each of its processes, whether kvplug is used or not, so it imports no more of kvplug."""
+    """SGLang calls this in each of its processes, even without kvplug's flags, so it imports as little as possible."""
     from kvplug_sglang.launch import add_hooks
 
     add_hooks()
 
 
 def __getattr__(name: str) -> Any:
-    # Late, so that kvplug's command line needs no SGLang.
+    # Imported late, so that kvplug's command line needs no SGLang.
     if name == "KVPlugStorage":
         from kvplug_sglang.storage import KVPlugStorage
 

@@ -12,7 +12,7 @@ log = logging.getLogger("kvplug")
 T = TypeVar("T")
 
 _WAIT_SECONDS = 0.05
-# Many lookups that are each on time must not stop the decoding either.
+# The share of its time that the scheduler may wait, so that many quick lookups cannot stall decoding either.
 _MAX_SHARE_OF_TIME = 0.1
 
 

@@ -1,4 +1,4 @@
-"""What the backend imports from SGLang, and all that it reads of the running engine but its pools."""
+"""Everything that the backend imports from SGLang or reads from the running engine, except for its pools."""
 
 import logging
 import os
@@ -49,10 +49,10 @@ class Placement:
 
     spans_hosts: bool
     ranks: int
-    """Of all its replicas."""
+    """The ranks on this host, over all data-parallel replicas."""
     stages: int
     ranks_per_stage: int
-    """Of one replica."""
+    """The ranks of one replica in each stage on this host."""
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Placement":
@@ -70,7 +70,7 @@ class Engine:
     path: str
     served_name: str
     run: str
-    """The same in all of its processes on this host, and in no other engine."""
+    """An id that is the same in all of the engine's processes on this host, and differs for every other engine."""
     weights: list[Weights]
     settings: Mapping[str, Any]
     placement: Placement
@@ -78,7 +78,10 @@ class Engine:
 
 
 def check_launch(server_args: Any) -> None:
-    """Refuses what it can before the weights load. The backend checks again, since it may be attached later."""
+    """Refuses unsupported settings before the weights load.
+
+    The backend checks again, since it may be attached later.
+    """
     given = server_args.resolved_dict()
     if given["hicache_storage_backend"] is None or not is_launched_with_kvplug(server_args):
         return
@@ -117,7 +120,7 @@ def _reading_settings() -> Iterator[None]:
     try:
         yield
     except (KeyError, AttributeError) as error:
-        # It may have been renamed, and still change the KV.
+        # The setting may only have been renamed, and may still change the KV.
         raise releases.lacking("a setting that kvplug-sglang reads", error) from error
 
 
@@ -162,7 +165,7 @@ class _Updates:
 
 
 def weights_state() -> str | None:
-    """None while they are those that the engine was launched with. The same on all ranks."""
+    """A name for the weights' present state, equal on all ranks. None while they are still those of the launch."""
     version = runtime_context.get_serving().weight_version
     if not _Updates.count and version == runtime_context.get_server_args().weight_version:
         return None
@@ -185,7 +188,7 @@ def _set_attribute(manager: Any, name: str, value: Any) -> None:
 
 @contextmanager
 def _loading(manager: Any, source: str) -> Iterator[None]:
-    # Twice, so that pages which are written in the middle belong to neither the old weights nor the new.
+    # Noted before and after, so that pages written during the load count for neither the old weights nor the new.
     _note_update()
     try:
         with _observe_weight_load(manager, source):

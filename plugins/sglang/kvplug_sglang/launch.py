@@ -13,8 +13,8 @@ RUN_ATTRIBUTE = "_kvplug_run"
 def add_hooks() -> None:
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-    # Beside kvplug's flags, the first step would refuse a radix cache that SGLang itself has turned off.
-    # The second comes later, and turns the cache off for more models.
+    # With kvplug's flags, the first step would refuse a radix cache that SGLang itself has turned off. The second step
+    # comes later, and turns the radix cache off for more models.
     steps = "sglang.srt.arg_groups"
     HookRegistry.register(f"{steps}.kv_cache_hook.handle_cache_compatibility", _before, HookType.AROUND)
     HookRegistry.register(f"{steps}.model_hook.handle_model_capability_adjustments", _after, HookType.AROUND)
@@ -34,7 +34,7 @@ def _on_launch(step: Any, server_args: Any) -> None:
     except kvplug.PluginError:
         if __package__ in (server_args.hicache_storage_backend_extra_config or ""):
             raise
-        return  # another backend, or one that a file names: kvplug's would raise this again
+        return  # it is another backend, or a file names it; if that is kvplug, the backend raises this later
     check_launch(server_args)
 
 

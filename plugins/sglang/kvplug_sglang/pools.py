@@ -1,4 +1,7 @@
-"""Describes one of SGLang's host pools to kvplug. It asks the pool where its pages lie, and knows no layout."""
+"""Describes one of SGLang's host pools to kvplug.
+
+It asks the pool where its pages lie, so it needs no list of layouts.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -9,7 +12,7 @@ import kvplug
 
 
 def is_logical(pool: Any) -> bool:
-    """Such a pool only hands out indices; other pools hold the bytes."""
+    """Whether the pool only hands out indices, while other pools hold the bytes."""
     return type(pool).__name__ == "LogicalHostPool"
 
 
@@ -34,7 +37,7 @@ def paged(pool: Any, span: int, *, replicated: bool, layers: Sequence[str]) -> k
 
 
 def device_share(pool: Any, main: Any) -> float:
-    """The size of the device's pool over that of this host pool. Some pools do not say, but are sized like the main."""
+    """The device pool's size divided by this host pool's. A pool that does not say is sized like the `main` one."""
     known = next((each for each in (pool, main) if getattr(each, "device_capacity_tokens", 0)), None)
     return float(known.device_capacity_tokens / known.size) if known is not None else 1.0
 
@@ -54,7 +57,8 @@ def _spans(pool: Any, slot: int, span: int) -> list[tuple[int, int]]:
         addresses, lengths = pool.get_page_buffer_meta(torch.arange(slot, slot + span))
         return [piece for piece in zip(addresses, lengths, strict=True) if piece[1]]
     except (ValueError, NotImplementedError):
-        # For some layouts SGLang gives only views. Were they copies, none of the pool's tensors would hold them.
+        # For some layouts SGLang gives only views. If they were copies, `paged` would refuse them: no pool tensor holds
+        # them.
         listing = getattr(pool, "_iter_page_tensors", None)
         views = listing(slot) if listing else [pool.get_data_page(slot, flat=False)]
         return [piece for view in views if view.numel() for piece in _pieces(view)]

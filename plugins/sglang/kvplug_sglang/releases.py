@@ -1,4 +1,4 @@
-"""All that differs between the supported releases of SGLang. Where it can, it looks for the feature itself."""
+"""Everything that differs between the supported releases of SGLang. Where possible, it tests for the feature itself."""
 
 import logging
 import re
@@ -13,7 +13,7 @@ log = logging.getLogger("kvplug")
 
 _OLDEST = (0, 5, 23)
 _UNKNOWN = (0, 0, 0)
-"""What a build from source without git's tags calls itself."""
+"""The version that a build from source reports if it has no git tags."""
 
 _SETTINGS_BEFORE_1_0 = "disable_fast_image_processor"
 _SETTINGS_SINCE_1_0 = """
@@ -46,12 +46,18 @@ def lacking(what: str, error: Exception) -> kvplug.PluginError:
 
 
 def optional_settings() -> set[str]:
-    """Those in `settings` that this release need not have. Any other may have been renamed, and still change the KV."""
+    """The settings that this release may lack.
+
+    Any other missing setting may have been renamed, and still change the KV.
+    """
     return {*_SETTINGS_BEFORE_1_0.split(), *(_SETTINGS_SINCE_1_0.split() if _is_before_1_0() else ())}
 
 
 def check_interfaces() -> None:
-    """Raises `AttributeError` where the next two functions would take a newer release for an old one."""
+    """Raises AttributeError if a new release lacks what `slots_per_key` or `is_replicated` looks for.
+
+    They would otherwise take it for an old release.
+    """
     if not _is_before_1_0():
         _ = _storage_module().l3_page_span, _storage_module().HiCacheStorageConfig.is_rank_replicated
 
@@ -90,7 +96,7 @@ def _require(flag: str, feature: str) -> None:
 
 
 def _storage_module() -> Any:
-    """Late, so that a release without it gets the error that `internals` raises."""
+    """Imported late, so that a release without this module gets the clear error from `internals`."""
     from sglang.srt.mem_cache import hicache_storage
 
     return hicache_storage

@@ -8,7 +8,7 @@ from typing import Any
 import kvplug
 from kvplug.connector import Weights
 
-# In every key, so a name added here would orphan all that users have stored.
+# These are in every key, so adding a name here would make all stored chunks miss.
 ARGUMENTS = """
     device dtype model_impl json_model_override_args weight_version enable_deterministic_inference mm_process_config
     quantization modelopt_quant quantize_and_serve rl_quant_profile
@@ -127,16 +127,17 @@ _FORMATS_OF_OWN_FILES = (
     "safetensors",
 )
 _FORMATS_OF_OTHER_OWN_FILES = ("pt", "sharded_state")
-"""These pass over the safetensors that "auto" would read from the same folder."""
+"""These formats ignore the safetensors files that "auto" would read from the same folder."""
 
 
 def weights_of(given: Mapping[str, Any], attached_at_launch: bool) -> list[Weights]:
-    """The model's, then a draft model's, then other files that change the KV."""
+    """The model's weights, then a draft model's, and then other files that change the KV."""
     own_formats = (*_FORMATS_OF_OWN_FILES, *_FORMATS_OF_OTHER_OWN_FILES)
     from_files = (
         attached_at_launch
         and given["load_format"] in own_formats
-        and given["weight_cache_mode"] != "client"  # of a daemon that may have read them long ago
+        # The weights then come from a daemon, which may have read them long ago.
+        and given["weight_cache_mode"] != "client"
         and not (given["custom_weight_loader"] or given["checkpoint_engine_wait_weights_before_ready"])
     )
     weights = [Weights(given["model_path"], given["revision"], given["download_dir"], from_files)]

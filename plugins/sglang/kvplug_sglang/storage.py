@@ -30,7 +30,7 @@ T = TypeVar("T")
 _MAIN = "kv"
 _MIN_ADVISED_PAGE_SIZE = 16
 _SET_APART = "its weights or their version were updated, so it uses keys of its own until it restarts"
-# SGLang removes the others from the extra config, but not where a decode worker saves its answers.
+# SGLang's own keys in the extra config. SGLang removes most of them, but not when a decode worker saves its answers.
 _SGLANGS_KEYS = (
     *BACKEND,
     "prefetch_threshold",
@@ -52,15 +52,15 @@ class KVPlugStorage(internals.Storage):
         self._name = self._config.model_name or self._engine.path
         self._is_replicated = releases.is_replicated(storage_config)
         self._decode_lookups = DecodeLookups() if self._engine.is_decode_worker else None
-        # The one rank that would write for all cannot reach the other hosts' pools.
+        # If one rank stored replicated KV for all ranks, the pools on other hosts would not get it.
         self.requires_rank_local_backup = self._engine.placement.spans_hosts
         self._models: dict[str, kvplug.Model] = {}
         self._tell_status: Callable[[], object] | None = None
         """Registers once more, so that `kvplug status` says that this engine shares no KV."""
         self._waiting: dict[str, tuple[Any, kvplug.PagedKV]] = {}
-        """Pools that came before the cache was opened."""
+        """Host pools that SGLang registered before the cache was opened."""
         self._cache: kvplug.Cache | None = None
-        """It stays None if kvplug stays off. Every page is then missing, and no write is kept."""
+        """Stays None if kvplug is off. Every page then misses, and no write is kept."""
         self._off_reason = internals.why_off()
         if self._off_reason:
             log.warning(STAYING_OFF, self._off_reason)
@@ -196,7 +196,7 @@ class KVPlugStorage(internals.Storage):
         return int(placement.stages * min(placement.ranks_per_stage, storage.tp_size * storage.attn_cp_size))
 
     def _keys(self, model: kvplug.Model, keys: Sequence[str]) -> kvplug.Keys:
-        """Once the weights have changed, they are keys that no other engine has."""
+        """kvplug's keys for SGLang's. Once the weights have changed, they are keys that no other engine has."""
         state = internals.weights_state()
         if state and (tell_status := self._tell_status):
             self._tell_status = None
@@ -226,7 +226,7 @@ class KVPlugStorage(internals.Storage):
         if self._cache is None:
             return [False] * len(keys)
         model = self._models[name]
-        # Every rank asks, and the request counts once.
+        # Every rank asks, so only the first rank's lookup is counted.
         is_first = not (model.rank.tp or model.rank.pp or model.rank.cp)
         return model.exists(self._keys(model, keys), as_lookup=is_first and name == _MAIN)
 
@@ -239,13 +239,13 @@ class KVPlugStorage(internals.Storage):
         pages = pools.pages_of(slots, len(keys), model.chunk_tokens)
         if storing:
             return model.put(self._keys(model, keys), pages).result()
-        # The pools hold the same tokens, so one counts them as loaded.
+        # All pools hold the same tokens, so only one pool counts them as loaded.
         counting = _MAIN if _MAIN in self._models else next(iter(self._models))
         return model.get(self._keys(model, keys), pages, counted=name == counting).result()
 
     def _move_pools(self, transfers: Sequence[Any], storing: bool) -> dict[str, list[bool]]:
         results: dict[str, list[bool]] = {}
-        for transfer in transfers:  # a pool may come in several
+        for transfer in transfers:  # one pool may appear in several transfers
             moved = self._move(transfer.name, transfer.keys or (), transfer.host_indices, storing)
             results.setdefault(transfer.name, []).extend(moved)
         return results

@@ -1,4 +1,4 @@
-"""How much room each of the large tenants takes: what a scan or a sample found, plus this process's changes since."""
+"""How much room each large tenant takes: what a scan or a sample counted, plus this process's changes since."""
 
 import heapq
 import math
@@ -11,7 +11,7 @@ import kvplug
 from kvplug_storage_disk.folder import SHARDS, File, shard_of
 from kvplug_storage_disk.ledger import Ledger
 
-# A large tenant's files are spread over the whole listing, so it is not among the small ones that are forgotten.
+# Small tenants are forgotten when there are too many. A large one's files are spread over the listing, so it is kept.
 _KEPT_TENANTS, _MAX_TENANTS = 1024, 4096
 _STANDARD_DEVIATIONS = 4
 
@@ -21,7 +21,7 @@ class Census:
         self._bytes_per_sampled_file = bytes_per_sampled_file  # 0 if every file is counted
         self._lock = threading.Lock()
         self._held: dict[str, int] = {}
-        self._changes_before: list[int] = []  # the ledger's figure for each shard, when its listing began
+        self._changes_before: list[int] = []  # each shard's `changes` in the ledger when its listing began
         self._own_changed_bytes = self._largest_file = 0
 
     def count(self, files: Iterable[File], scale: float = 1) -> None:
@@ -32,7 +32,7 @@ class Census:
             self._forget_small_tenants()
 
     def end_shard(self, changes_before: int) -> None:
-        """The next shard has been counted, so from now on its changes are added."""
+        """Call it when the next shard has been counted. From then on, `note_change` adds that shard's changes."""
         self._changes_before.append(changes_before)
 
     def note_change(self, key: bytes, room: int, changed_bytes: int) -> None:
@@ -54,12 +54,12 @@ class Census:
         return dict(heapq.nlargest(count, self.holding_more_than(0).items(), itemgetter(1)))
 
     def sampling_error(self, held: int) -> float:
-        """By how much this figure of a tenant's may be wrong, because only some files were counted."""
+        """The margin of error of a tenant's `held` bytes, given that only a sample of the files was counted."""
         step = self._bytes_per_sampled_file
         return _STANDARD_DEVIATIONS * math.sqrt((held + step) * step)
 
     def unseen_bytes(self, ledger: Ledger) -> float:
-        """The most by which the changes that were not added, such as other processes', can have moved a figure."""
+        """The most by which a tenant's figure can be off through unseen changes, such as other processes'."""
         shards = list(zip(ledger.shards, self._changes_before, strict=True))
         if any(shard.changes < before for shard, before in shards):  # the ledger was lost meanwhile
             return math.inf
@@ -80,7 +80,7 @@ class Censuses:
 
     @contextmanager
     def taking(self) -> Iterator[Census]:
-        """It becomes the latest, unless the block is abandoned."""
+        """A new census to fill. It becomes the latest if the block runs to its end."""
         self._unfinished.add(census := Census())
         try:
             yield census
@@ -96,7 +96,10 @@ class Censuses:
         self.latest = census
 
     def note_change(self, key: bytes, room: int, changed_bytes: int | None = None) -> None:
-        """Under the ledger's lock. The tenant takes `room` more, and the ledger has noted `changed_bytes`."""
+        """Call it under the ledger's lock.
+
+        The key's tenant now takes `room` more bytes, and the ledger noted `changed_bytes`.
+        """
         for census in {*self._unfinished.copy(), self.latest}:
             if census:
                 census.note_change(key, room, abs(room) if changed_bytes is None else changed_bytes)

@@ -1,4 +1,4 @@
-"""Which files are the tier's. It touches no others."""
+"""The names and places of the tier's files. The tier touches no other files."""
 
 import os
 import re
@@ -27,7 +27,7 @@ class File(NamedTuple):
     path: str
     room: int
     key: bytes | None
-    """None while it is being written."""
+    """None for a partial file, which is still being written."""
     tenant: str
 
 
@@ -36,12 +36,12 @@ def room_for(size: int) -> int:
 
 
 def shard_of(key: bytes) -> int:
-    """By the digest's last byte, so that one tenant's files fill all shards evenly."""
+    """A key's subfolder. It depends on the digest's last byte, so that one tenant's files fill all shards evenly."""
     return key[-1 - _LABEL_BYTES if len(key) == _LABELLED_BYTES else -1] % SHARDS
 
 
 def _name_of(key: bytes) -> str:
-    """A label goes before the digest. The first release sees only files whose name ends in their shard's digit."""
+    """The label goes before the digest: the first release sees only files whose names end in their shard's digit."""
     if len(key) == _LABELLED_BYTES:
         key = key[:_NAMESPACE_BYTES] + key[-_LABEL_BYTES:] + key[_NAMESPACE_BYTES:-_LABEL_BYTES]
     return key.hex()
@@ -55,7 +55,7 @@ def _key_of(name: str) -> bytes:
 
 
 def stat_of(path: str) -> os.stat_result | None:
-    """None unless it is a plain file."""
+    """None unless the path is a regular file."""
     try:
         found = os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -71,7 +71,7 @@ class Folder:
 
     def create(self) -> None:
         self.root.mkdir(0o700, parents=True, exist_ok=True)
-        # Whoever can write here decides what a model reads.
+        # Anyone who can write here could plant KV for a model to read.
         if (found := self.root.stat()).st_mode & 0o002:
             raise PermissionError(f"others can write to {self.root}; remove it")
         if found.st_uid != os.geteuid() and found.st_uid != self._owner_of_new_files():
@@ -99,7 +99,7 @@ class Folder:
                 yield File(found.st_mtime_ns, path, room, None if is_partial else key, tenant)
 
     def files_of(self, keys: Iterable[bytes]) -> list[File]:
-        """Of those that are still there."""
+        """The files of those keys that still have one."""
         return [
             File(found.st_mtime_ns, path, room_for(found.st_size), key, kvplug.tenant_of(key))
             for key in keys
@@ -107,7 +107,7 @@ class Folder:
         ]
 
     def sync(self, shard: int) -> None:
-        """After this, a power cut brings back no file that was deleted from the shard."""
+        """Syncs a shard's folder, so that a power cut cannot bring a deleted file back."""
         try:
             descriptor = os.open(self.shards[shard], os.O_DIRECTORY)
         except FileNotFoundError:
@@ -124,7 +124,8 @@ class Folder:
     def names(self, shard: int, *, containing: str = "", pauses: bool = False) -> Iterator[tuple[str, bytes, bool]]:
         """Each file's path and key, and whether it is partial. Reads the folder only as far as the caller goes.
 
-        A long listing that `pauses` leaves the GIL to lookups, which would otherwise wait milliseconds for each turn.
+        With `pauses`, it releases the GIL regularly. Otherwise lookups would wait milliseconds each time that they need
+        it.
         """
         try:
             entries = os.scandir(self.shards[shard])
@@ -140,7 +141,7 @@ class Folder:
                     yield entry.path, key, bool(match[2])
 
     def _owner_of_new_files(self) -> int | None:
-        """A file server may know this user as another one, as NFS does with root_squash."""
+        """The uid that owns files this process creates. A file server may map users, as NFS does with root_squash."""
         try:
             with tempfile.TemporaryFile(dir=self.root) as file:
                 return os.fstat(file.fileno()).st_uid

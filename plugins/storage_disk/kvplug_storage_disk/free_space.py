@@ -1,4 +1,4 @@
-"""The floor of free space that the tier leaves on its file system."""
+"""The floor: the free space that the tier leaves on its file system."""
 
 import errno
 import os
@@ -16,8 +16,9 @@ class FreeSpace:
         """The room of this process's unfinished files, by path. The file system does not count all of it yet."""
 
     def shortfall(self, room: int = 0) -> int:
-        """How far below the floor the free space is, or with `room`, how far it would be after one more file."""
-        # Before asking, so that a file which is finished meanwhile is counted in one of the two.
+        """How many bytes the free space is below the floor, or would be after a new file of `room` bytes."""
+        # Add these up before asking the file system, so that a file which is finished meanwhile is counted at least
+        # once.
         wanted = room and room + sum(self.being_written.copy().values())
         found = os.statvfs(self._path)
         # Some file systems report no size at all.

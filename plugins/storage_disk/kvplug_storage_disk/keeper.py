@@ -1,4 +1,4 @@
-"""The tier's background thread: it saves uses, scans, and evicts what no write is waiting for."""
+"""The tier's background thread. It saves times of last use, scans the folder, and evicts when no write does."""
 
 import logging
 import threading
@@ -56,7 +56,8 @@ class Keeper:
             return not self._is_closed
         if not (self._space.scanner.inexact_shards and (ledger := self._space.ledger.read_unlocked())):
             return False
-        # Only a listing that no write disturbs is exact, so it waits for a lull as long as a scan.
+        # A listing is exact only if no write disturbs it. So wait until there has been no write for as long as a scan
+        # takes.
         if (changes := sum(shard.changes for shard in ledger.shards)) != self._changes:
             self._changes, self._changed_at = changes, time.monotonic()
         return time.monotonic() > self._changed_at + max(self._scan_seconds, _TICK_SECONDS)
@@ -67,14 +68,14 @@ class Keeper:
         try:
             is_whole = self._work_through(self._space.scanner.steps())
         finally:
-            self._scan_wanted.clear()  # whoever asked meanwhile has been served too
+            self._scan_wanted.clear()  # this scan also serves those who asked for one while it ran
         self._changed_at = time.monotonic()
         self._scan_seconds = self._changed_at - began
         if is_whole:
             self._work_through(self._space.trim())
 
     def _restore_floor(self) -> None:
-        """Other programs may have taken the free space."""
+        """Evicts chunks if the free space is below the floor, as when other programs have filled the disk."""
         try:
             shortfall = self._space.free.shortfall()
         except FileNotFoundError:  # the next write restores the folder
@@ -89,7 +90,7 @@ class Keeper:
                 self._check_floor_at = time.monotonic() + _FREEING_SECONDS
 
     def _work_through(self, steps: Iterator[None]) -> bool:
-        """Leaves the GIL and the ledger to writers between steps. False if the tier was closed before the end."""
+        """Runs `steps`, with pauses for writers. Returns False if the tier was closed before the end."""
         for _ in steps:
             if self._is_closed:
                 return False

@@ -1,7 +1,7 @@
 """How much room the tier's files take, shared by all processes through one small locked file.
 
-Files appear, change size and go only under its lock. Room is booked before a file takes it and after one has gone, so
-a crash can only leave the count too high, until the next scan.
+Files are created, resized and deleted only under its lock. Room is added to the count before a file takes it, and
+subtracted after the file is gone. So a crash can only leave the count too high, until the next scan.
 """
 
 import fcntl
@@ -20,8 +20,8 @@ _SHARD = struct.Struct("<?qqqQ")
 _LOCK_SECONDS = 4.0
 _POLL_SECONDS = 0.0005
 HOLD_SECONDS, PAUSE_SECONDS = 0.005, 2 * _POLL_SECONDS
-"""Long work holds the lock this long at a time, and then pauses, since the lock is not fair."""
-# The first release adds 1 to `changes` for a file of any size. The low bits are left to it.
+"""Long work holds the lock for `HOLD_SECONDS` at a time, and then pauses, since the lock is not fair."""
+# The first release adds 1 to `changes` for a file of any size, so the low 16 bits are kept for its counts.
 _CHANGES_PER_BLOCK = 2**16
 
 
@@ -37,14 +37,14 @@ class Shard:
     def add(self, room: int, chunks: int = 0) -> None:
         self.file_bytes, self.chunks = self.file_bytes + room, self.chunks + chunks
         self.note_change(abs(room))
-        # Only a file that came by other hands can take it below zero.
+        # Only deleting a file that something else put there can make the count negative. It then needs a recount.
         self.counted &= self.file_bytes >= 0
 
     def note_change(self, room: int) -> None:
         self.changes += max(room // BLOCK_BYTES, 1) * _CHANGES_PER_BLOCK
 
     def changed_bytes(self, since: int, largest_file: int) -> int:
-        """The most room that the files take which have changed since `changes` had this value."""
+        """An upper bound on the bytes of the files that have changed since `changes` had the value `since`."""
         blocks, unsized_files = divmod(self.changes - since, _CHANGES_PER_BLOCK)
         return blocks * BLOCK_BYTES + unsized_files * largest_file
 
@@ -103,7 +103,10 @@ class LedgerFile:
 
     @contextmanager
     def locked(self) -> Iterator[Ledger]:
-        """Saves it at the end. It is opened anew each time, since the folder may have been removed or remounted."""
+        """Locks and reads the ledger, and saves it at the end.
+
+        The file is opened anew each time, since the folder may have been removed or remounted.
+        """
         deadline = time.monotonic() + _LOCK_SECONDS
         with ExitStack() as cleanup:
             if not self._turn.acquire(timeout=_LOCK_SECONDS):
@@ -122,7 +125,10 @@ class LedgerFile:
             yield ledger
 
     def read_unlocked(self) -> Ledger | None:
-        """Without the lock, so also on a disk that is read-only."""
+        """Reads the ledger without its lock, which also works on a read-only disk.
+
+        None if the folder is not counted yet.
+        """
         try:
             with open(self._folder.ledger, "rb", buffering=0) as file:
                 ledger = Ledger(file.fileno())

@@ -13,20 +13,23 @@ class Oldest:
         self._heap: list[tuple[int, bytes]] = []  # with times negated, so that the newest is on top
 
     def add(self, chunks: Iterable[tuple[int, bytes]]) -> None:
-        """Each is its last use and its key."""
+        """Each chunk is given as its time of last use and its key."""
         heap = self._heap
         for used_at, key in chunks:
             (heapq.heappush if len(heap) < self._limit else heapq.heappushpop)(heap, (-used_at, key))
 
     def in_order(self, scan_began: int) -> Generator[None, None, deque[tuple[int, bytes]]]:
-        """Oldest first. It works in steps, since one sort would keep the GIL from writers for tens of milliseconds."""
+        """Returns the chunks, oldest first.
+
+        It works in steps, since one sort would hold the GIL for tens of milliseconds.
+        """
         victims: deque[tuple[int, bytes]] = deque()
         while self._heap:
             negated, key = heapq.heappop(self._heap)
             victims.appendleft((-negated, key))
             if len(victims) % _STEP_CHUNKS == 0:
                 yield
-        # Of the chunks written since the scan began it has seen only some, and the others may be older.
+        # Drop the chunks used since the scan began: it has seen only some of those, and the others may be older.
         while victims and victims[0][0] <= scan_began < victims[-1][0]:
             victims.pop()
         return victims

@@ -35,18 +35,24 @@ class Scanner:
     ) -> None:
         self._folder, self._ledger, self._uses, self._ask_for_scan = folder, ledger, uses, ask_for_scan
         self.victims: deque[tuple[int, bytes]] = deque()
-        """Last use and key, oldest first. It is replaced at any time; take from it only under the ledger's lock."""
+        """The next chunks to evict, as (last use, key), oldest first.
+
+        A scan may replace the deque at any time. Take from it only under the ledger's lock.
+        """
         self.few_victims = 0
-        """With this many left, the next scan should begin."""
+        """When only this many victims are left, the next scan should begin."""
         self.inexact_shards: set[int] = set()
-        """Those whose count was corrected while their files were changing."""
+        """The shards that were recounted while their files were changing."""
         self.shares = Shares(folder, size, ledger, uses, self.scan_if_small)
         self._largest_file = 0
         self._sampling = threading.Lock()
         self._unsampled: Iterator[File] = iter(())
 
     def steps(self) -> Iterator[None]:
-        """One scan, which recounts, sweeps what dead writers left, and lists the oldest chunks. It may be abandoned."""
+        """One scan: it recounts, deletes dead writers' partial files, and finds the oldest chunks.
+
+        It may be abandoned.
+        """
         oldest, by_tenant = Oldest(MAX_VICTIMS), self.shares.begin_scan(MAX_VICTIMS)
         began = self._uses.now()
         with self.shares.censuses.taking() as census:
@@ -68,7 +74,10 @@ class Scanner:
         self.victims, self.few_victims, self._unsampled = victims, len(victims) // 4, iter(())
 
     def scan_if_small(self) -> bool:
-        """For a write: it scans only a folder that costs no more than a sample, and else asks for a scan."""
+        """Scans now if the folder is no larger than a sample.
+
+        Otherwise asks for a background scan, and returns False.
+        """
         if self._folder.has_more_files_than(_SAMPLE_FILES):
             self._ask_for_scan()
             return False
@@ -77,9 +86,10 @@ class Scanner:
         return True
 
     def find_victims(self) -> bool:
-        """When they have run out before a scan has ended: takes the oldest of a sample. False if there is no chunk.
+        """Refills `victims` from a sample, if they run out before a scan has ended. Returns False if there is no chunk.
 
-        Names are hashes, so any run of a listing is a fair sample, and its victims are among the oldest few percent.
+        File names are hashes, so any run of a listing is a fair sample. Its oldest chunks are among the oldest few
+        percent of all.
         """
         with self._sampling:
             if self.victims or self.scan_if_small():
@@ -113,7 +123,10 @@ class Scanner:
                     ledger.unlink(shard, path, chunks=0)
 
     def _correct(self, shard: int, counts: Shard, listing: _Listing) -> None:
-        """A listing may or may not show a file that changed meanwhile, so it is right only to within their room."""
+        """Corrects a shard's counts.
+
+        A listing may miss files that changed meanwhile, so it may be off by their bytes.
+        """
         if counts.changes < listing.changes_before:  # the ledger was lost meanwhile
             self.inexact_shards.add(shard)
             return
@@ -130,7 +143,10 @@ class Scanner:
 
 
 def is_abandoned(path: str) -> bool:
-    """Of a partial file. Ask under the ledger's lock, which a writer holds until it has locked the file."""
+    """Whether a partial file's writer has died.
+
+    Call it under the ledger's lock, since a writer holds that lock until it has locked its new file.
+    """
     with suppress(FileNotFoundError), open(path, "r+b", buffering=0) as file:
         return try_to_lock(file.fileno())
     return False

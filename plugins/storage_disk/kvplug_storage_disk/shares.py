@@ -1,7 +1,7 @@
 """Fair shares: which tenant must give up a chunk when room is needed, and which of its chunks are the oldest.
 
-Nothing about tenants is stored besides the files' names. So a census may be off, by its sampling error and by what
-other processes have changed since. A writer that may be over its share within that margin evicts its own chunks.
+Only the files' names record tenants. So a census may be off, by its sampling error and by what other processes have
+changed since. A writer that may be over its share within that margin evicts its own chunks.
 """
 
 import random
@@ -21,13 +21,13 @@ from kvplug_storage_disk.uses import Uses
 _CENSUS_FILES = 2048
 _SAMPLE_FILES, _SAMPLE_NAMES = 512, 8192
 _FILES_PER_VICTIM = 32
-# A census is taken anew when unseen changes reach a quarter of the share, kept between these parts of the size.
+# A new census is taken when unseen changes reach a quarter of the share, clamped to these fractions of the tier's size.
 _MIN_UNSEEN, _MAX_UNSEEN = 1 / 256, 1 / 16
 
 
 @dataclass
 class Request:
-    """One write's need of room, or without a key the keeper's."""
+    """A request for room: by one write, or by the background thread if there is no key."""
 
     key: bytes | None = None
     room: int = 0
@@ -40,13 +40,13 @@ class Victims:
     """Where the next chunk to evict comes from."""
 
     chunks: deque[tuple[int, bytes]]
-    """Last use and key, oldest first. Take from it only under the ledger's lock."""
+    """The chunks as (last use, key), oldest first. Take from it only under the ledger's lock."""
     find_more: Callable[[], bool]
-    """For when there are none, without the ledger's lock. False if there is no point in asking again."""
+    """Call it without the ledger's lock when `chunks` is empty. Returns False if no more can be found."""
     few: int = 0
-    """With this many left, the next scan should begin."""
+    """When only this many chunks are left, the next scan should begin."""
     tenant: str | None = None
-    """None if they are the oldest of all tenants."""
+    """The tenant whose chunks these are, or None if they are the oldest of all tenants."""
 
 
 class OldestByTenant:
@@ -69,12 +69,13 @@ class Shares:
         self._scan_if_small = scan_if_small
         self.share: float | None = None
         self.censuses = Censuses()
-        self._victims: dict[str, tuple[deque[tuple[int, bytes]], int]] = {}  # with the count that is few
+        # By tenant, the `chunks` and `few` of `Victims`.
+        self._victims: dict[str, tuple[deque[tuple[int, bytes]], int]] = {}
         self._sampling = threading.Lock()
         self._unsampled: Iterator[bytes] = iter(())
 
     def choose(self, ledger: Ledger, request: Request) -> Victims | None:
-        """Under the ledger's lock. None if nobody is over the share, so that the oldest chunk of all should go."""
+        """Chooses the tenant to evict from. None if no tenant is over its share. Call it under the ledger's lock."""
         if (share := self.share) is None:
             return None
         census = self.censuses.latest
@@ -82,7 +83,8 @@ class Shares:
         is_stale = unseen > self._size * min(max(share / 4, _MIN_UNSEEN), _MAX_UNSEEN)
         if census is None or (is_stale and not request.has_taken_census):
             return Victims(deque(), partial(self._take_census, request, census))
-        limit = share * (self._size - ledger.folder_bytes)  # or in a small tier, two halves could never be reached
+        # Without the folders' own bytes, or in a small tier two tenants could never each reach a half.
+        limit = share * (self._size - ledger.folder_bytes)
         for tenant in _tenants_to_evict_from(census, unseen, limit, request):
             if tenant not in request.tenants_without_victims:
                 chunks, few = self._victims.get(tenant, (deque(), 0))
@@ -129,7 +131,7 @@ class Shares:
         return True
 
     def _find_victims(self, tenant: str, request: Request) -> bool:
-        """Until a scan has found the tenant's oldest chunks, it takes the oldest of a sample."""
+        """Takes the oldest chunks of a sample, until a scan has found the tenant's oldest chunks."""
         with self._sampling:
             if not self._has_victims(tenant) and not (self._scan_if_small() and self._has_victims(tenant)):
                 chunks = sorted(self._uses.of_files(self._folder.files_of(self._sample_keys(tenant))))
@@ -142,7 +144,7 @@ class Shares:
         return bool(self._victims.get(tenant, [None])[0])
 
     def _sample_keys(self, tenant: str) -> set[bytes]:
-        """It goes on where the last sample ended, and gives none only if the whole folder has none."""
+        """Some of a tenant's keys, from where the last sample ended. Empty only if the whole folder has none."""
         keys: set[bytes] = set()
         for is_from_start in False, True:
             if is_from_start:
@@ -156,7 +158,7 @@ class Shares:
 
 
 def _tenants_to_evict_from(census: Census, unseen: float, limit: float, request: Request) -> list[str]:
-    """Those surely over the share, largest first; then the writer, if it may be over; then those probably over."""
+    """First the tenants surely over their share, then the writer if it may be over, then those probably over."""
     over, writers = census.holding_more_than(limit), []
     if request.key:
         held = census.held(writer := kvplug.tenant_of(request.key))

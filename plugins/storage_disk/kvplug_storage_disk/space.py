@@ -1,4 +1,4 @@
-"""Keeps the folder within its size and above the floor: books room for files, and evicts the least recently used."""
+"""Keeps the folder within its size, and the free space above its floor, by evicting the least recently used chunks."""
 
 import os
 import time
@@ -35,7 +35,10 @@ class Space:
 
     @contextmanager
     def new_file(self, key: bytes, size: int) -> Iterator[int | None]:
-        """A descriptor to fill, which becomes the chunk unless the block raises. None if there is no room for it."""
+        """Yields a new file's descriptor, or None if there is no room.
+
+        The file becomes the chunk unless the block raises.
+        """
         path = self._folder.new_partial(key)
         if (descriptor := self._reserve_room(key, path, size)) is None:
             yield None
@@ -44,7 +47,7 @@ class Space:
             yield descriptor
             self._publish(key, path, size, descriptor)
         except OSError:
-            with suppress(OSError), self.ledger.locked() as ledger:  # or else the next scan does
+            with suppress(OSError), self.ledger.locked() as ledger:  # if this fails, the next scan deletes the file
                 self._unlink(ledger, key, path)
             raise
         finally:
@@ -53,7 +56,7 @@ class Space:
             os.close(descriptor)
 
     def remove(self, keys: list[bytes]) -> int:
-        """Returns how many were there."""
+        """Deletes chunks, and returns how many of them existed."""
         left, removed = deque(keys), 0
         while left:
             with self.ledger.locked() as ledger:
@@ -66,9 +69,9 @@ class Space:
         return removed
 
     def remove_matching(self, matches: Callable[[bytes], bool], in_name: str = "") -> int:
-        """Goes by the files' names alone, and also deletes what dead writers left. Returns the number of chunks.
+        """Deletes the chunks whose keys match, and dead writers' partial files of them. Returns the number of chunks.
 
-        `in_name` is a part of every name that matches, by which the others are skipped quickly.
+        It reads only the files' names. `in_name` is text that every matching name contains, to skip the others quickly.
         """
         removed = 0
         for shard in range(SHARDS):
@@ -89,8 +92,8 @@ class Space:
         return removed
 
     def free_room_on_full_disk(self, size: int, key: bytes) -> None:
-        """The disk is full although the tier is not: make room for `key` as if it were."""
-        if not self.free.shortfall(room_for(size)):  # or else booking does
+        """Evicts chunks to make room for `key`, when the disk is full although the tier is within its size."""
+        if not self.free.shortfall(room_for(size)):  # otherwise `_reserve_room` evicts
             for _ in self.free_up(room_for(size), key):
                 time.sleep(PAUSE_SECONDS)
 
@@ -105,7 +108,7 @@ class Space:
         )
 
     def free_up(self, room: int, for_key: bytes | None = None) -> Iterator[None]:
-        """Evicts this much, if there is that much. The caller pauses at each step."""
+        """Evicts `room` bytes, or as many as there are. The caller pauses at each step."""
         return self._evict_in_steps(lambda _, freed: room - freed, Request(for_key, room))
 
     def _reserve_room(self, key: bytes, path: str, size: int) -> int | None:
@@ -120,7 +123,7 @@ class Space:
                     raise self.free.error()
                 should_count = may_count and not ledger.is_counted
                 if not should_count:
-                    # Below the floor a write frees only its own room, and leaves the rest to the keeper.
+                    # Below the floor, a write frees only the room that it needs. The background thread frees the rest.
                     needed = max(self._over_size(ledger, room, freed), min(shortfall, room - freed))
                     got, victims = self._evict(ledger, needed, request)
                     if got >= needed:
@@ -137,12 +140,15 @@ class Space:
                 return None
 
     def _fits(self, room: int) -> bool:
-        """A scan that finds no chunk may have found the ledger too high."""
+        """Checks again. A scan that found no chunk to evict may have lowered the ledger's count instead."""
         with self.ledger.locked() as ledger:
             return self._over_size(ledger, room, freed=0) <= 0 and not self.free.shortfall(room)
 
     def _over_size(self, ledger: Ledger, room: int, freed: int) -> int:
-        """What a write that has freed so much must still free. Where the tier may be too large, only its own room."""
+        """How many more bytes a write must free, after the `freed` ones.
+
+        If the tier is over its size, or not counted yet, a write frees only its own `room`.
+        """
         limit = self._size - room - _FOLDER_GROWTH_BYTES
         if ledger.is_counted:
             return ledger.used_bytes - limit if ledger.used_bytes <= self._size else room - freed
@@ -157,7 +163,7 @@ class Space:
         descriptor = None
         try:
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            try_to_lock(descriptor)  # which tells a scan that its writer lives
+            try_to_lock(descriptor)  # the lock tells a scan that the file's writer is alive
             os.ftruncate(descriptor, size)
             ledger.measure_folder(shard, self._folder.shards[shard])
         except OSError:
@@ -176,7 +182,7 @@ class Space:
 
     def _publish(self, key: bytes, path: str, size: int, descriptor: int) -> None:
         shard, chunk = shard_of(key), self._folder.chunk(key)
-        # Before it has its name, so that no scan sees it with the file system's time.
+        # Set the time before the rename, so that no scan sees the chunk with the file system's own time.
         if used_at := self._uses.latest(key):
             with suppress(OSError):
                 os.utime(descriptor, ns=(used_at, used_at))
@@ -211,9 +217,10 @@ class Space:
             yield
 
     def _evict(self, ledger: Ledger, needed: int, request: Request) -> tuple[int, Victims | None]:
-        """For one hold of the lock. Returns the room freed, and where more would come from.
+        """Evicts for one hold of the ledger's lock. Returns the bytes freed, and where further victims would come from.
 
-        That is None if enough was freed, or if all that may be evicted is newer than the request's chunk.
+        The second result is None if enough was freed, or if every chunk that may be evicted is newer than the
+        request's.
         """
         scanner, freed, pause_at = self.scanner, 0, time.monotonic() + HOLD_SECONDS
         while freed < needed:

@@ -1,7 +1,7 @@
-"""Keeps the disk busy while its callers checksum, encode and decode.
+"""Staggers calls, to keep the disk busy while its callers checksum, encode and decode.
 
-Calls that share a disk end together, and it would then be idle until their threads came back with more. So the last
-thread waits, and its call begins when another one ends.
+Calls that start together on one disk also end together, and the disk is then idle while all their threads compute. So
+the last thread waits, and starts its call when another call ends.
 """
 
 import threading
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _MIN_RUNNING = 2
-# On a disk this slow the checksum does not matter either, and the other calls may hang.
+# The longest wait. If calls take longer, the time to checksum hardly matters, and the other calls may hang.
 _MAX_WAIT_SECONDS = 0.1
 _BURST_GAP_SECONDS = 1.0
 
@@ -19,7 +19,7 @@ class Stagger:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._calls = 0
-        self._max_calls = 0  # at once in this burst, which is how many threads there seem to be
+        self._max_calls = 0  # the most calls at once in this burst, taken as the number of threads
         self._last_end = 0.0
         self._waiting_call = threading.Event()
 

@@ -22,7 +22,7 @@ from kvplug_storage_disk.uses import Uses
 
 _MIN_BYTES = 128 * 1024
 _MIN_DIRECT_BYTES = 256 * 1024
-# The checksum of less than this takes too little time to matter.
+# Smaller calls are not staggered, since their checksum takes too little time to matter.
 _MIN_STAGGERED_BYTES = 4 * 1024**2
 _SHOWN_TENANTS = 10
 _FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -41,7 +41,10 @@ class DiskTier(kvplug.BackingTier):
     _damage: tuple[int, ...] = (errno.EIO, errno.EACCES, errno.EBADMSG)
 
     def __init__(self, options: Options, *, tends: bool = True) -> None:
-        """Unless it `tends` the folder, it scans only when its own writes need room."""
+        """With `tends`, a background thread rescans the folder regularly.
+
+        Without, it scans only when its writes need room.
+        """
         if options.size < _MIN_BYTES:
             size = kvplug.format_size(options.size)
             raise kvplug.ConfigError(f"a size of {size} holds nothing; give a unit, as in '200GiB'")
@@ -107,10 +110,13 @@ class DiskTier(kvplug.BackingTier):
         self._keeper.close()
 
     def read_file(self, key: bytes, read: Callable[[int, int], int]) -> int | None:
-        """For tiers that move the bytes in their own way. `read` gets a descriptor and the file's size."""
+        """Opens a chunk's file, and calls `read` with the descriptor and the file's size. None if the chunk is absent.
+
+        Subclasses use this to move the bytes in their own way.
+        """
         descriptor = None
         try:
-            # Neither a link nor a pipe in a chunk's place may lead it astray.
+            # These flags keep a symbolic link or a pipe in a chunk's place from being followed or from blocking.
             descriptor = os.open(self._folder.chunk(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
             if not stat.S_ISREG((found := os.fstat(descriptor)).st_mode):
                 return None
@@ -119,14 +125,14 @@ class DiskTier(kvplug.BackingTier):
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE):
                 return None
             if error.errno in self._damage:
-                return 0  # this file's trouble, so it counts as damaged and is replaced
+                return 0  # only this file is at fault, so it counts as damaged and is replaced
             raise
         finally:
             if descriptor is not None:
                 os.close(descriptor)
 
     def write_file(self, key: bytes, size: int, write: Callable[[int, int], None], may_retry: bool = True) -> bool:
-        """As `read_file`. The file becomes the chunk unless `write` raises an OSError."""
+        """Like `read_file`, for a new file of `size` bytes. It becomes the chunk unless `write` raises an OSError."""
         self._uses.note([key], unless_known=True)
         try:
             with self._space.new_file(key, size) as descriptor:
@@ -160,7 +166,7 @@ class _TierForCommands(DiskTier):
     _damage = ()
 
     def write(self, keys: Sequence[bytes], values: Sequence[kvplug.Buffers]) -> list[bool]:
-        """Writing a chunk again, as with a new encryption key, is no use of it."""
+        """Keeps each chunk's time of last use: rewriting a chunk, as with a new encryption key, is not a use."""
         before = {key: stat_of(self._folder.chunk(key)) for key in keys}
         written = super().write(keys, values)
         for key, found in before.items():
@@ -170,7 +176,7 @@ class _TierForCommands(DiskTier):
 
 
 def for_commands(options: Options) -> DiskTier:
-    """It creates no folder, evicts nothing, and takes no file that it cannot read for damaged."""
+    """A tier for commands. It creates no folder, evicts nothing, and does not treat an unreadable file as damaged."""
     if not os.path.isdir(Folder(options.path).root):
         raise kvplug.ConfigError(f"{options.path} holds no tier")
     return _TierForCommands(Options(options.path, options.size), tends=False)

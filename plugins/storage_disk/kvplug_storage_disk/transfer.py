@@ -1,4 +1,4 @@
-"""Moves a value between memory and a file, past the page cache as far as its alignment allows."""
+"""Moves a value between memory and a file, with direct I/O for as much of it as is aligned."""
 
 import errno
 import fcntl
@@ -12,7 +12,7 @@ _MAX_PIECES = os.sysconf("SC_IOV_MAX")
 
 
 def read(descriptor: int, into: kvplug.Buffers, size: int, direct: bool) -> int:
-    """`size` is the file's."""
+    """`size` is the file's size. Returns the number of bytes read."""
     return _move(os.preadv, descriptor, into, min(size, sum(map(len, into))), direct)
 
 
@@ -42,7 +42,8 @@ def _move(
             fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
             move_until(room - room % BLOCK_BYTES)
         except OSError as error:
-            if error.errno != errno.EINVAL:  # which the file system, or the memory's alignment, answers with
+            # EINVAL means that the file system, or the memory's alignment, allows no direct I/O.
+            if error.errno != errno.EINVAL:
                 raise
         fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
     move_until(size)

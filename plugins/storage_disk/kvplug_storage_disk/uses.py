@@ -1,4 +1,4 @@
-"""When each chunk was last used. Its file's modification time says so, to other processes and after a restart."""
+"""When each chunk was last used. Its file's modification time stores that, for other processes and for restarts."""
 
 import os
 import threading
@@ -25,7 +25,7 @@ class Uses:
         self._clock = Clock(folder.root)
 
     def note(self, head_first: Sequence[bytes], *, unless_known: bool = False) -> None:
-        """Tails get older times than heads, since a chunk is of no use without those before it."""
+        """Records a use of these chunks. Tails get older times than heads, since a tail is useless without its head."""
         with self._lock:
             if unless_known:
                 head_first = [key for key in head_first if key not in self._recent]
@@ -52,7 +52,7 @@ class Uses:
             return self._clock.advance(0)
 
     def last_use(self, key: bytes, file_time: int) -> int:
-        """By any process, of a chunk whose file has this modification time."""
+        """A chunk's last use by any process, given its file's modification time."""
         return max(self._plausible_time(file_time), self.latest(key))
 
     def of_files(self, files: Sequence[File]) -> list[tuple[int, bytes]]:
@@ -69,8 +69,11 @@ class Uses:
             self.stamp(key)
 
     def stamp(self, key: bytes, stamped: int = 0) -> None:
-        """Gives the chunk's file the time of its last use, unless that is `stamped`, which it already has."""
-        # Again if it was used meanwhile, since another thread's newer stamp may have landed first.
+        """Sets the file's modification time to the chunk's last use.
+
+        `stamped` is the time that the file already has.
+        """
+        # Repeat if the chunk was used meanwhile, since this stamp may have overwritten another thread's newer one.
         while (used_at := self._recent.get(key)) and used_at != stamped:
             stamped = used_at
             with suppress(OSError):  # not written yet, evicted, or read-only
@@ -86,11 +89,17 @@ class Uses:
             self._unsaved.discard(self._recent.popitem(last=False)[0])
 
     def _move_past(self, file_time: int) -> None:
-        """A file from the future was used before the wall clock stepped back, so this process's uses are newer."""
+        """Moves this process's uses past a file's time in the future.
+
+        That file was used before the wall clock stepped back.
+        """
         with self._lock:
             if file_time > self._clock.advance(0):
                 self._note(sorted(self._recent, key=self._recent.__getitem__, reverse=True), after=file_time)
 
     def _plausible_time(self, file_time: int) -> int:
-        """Some file systems keep no time after 2038, so the clock follows no wilder date. Such a file goes first."""
+        """The file's time, or 0 if it is absurdly far ahead, so that the file is evicted first.
+
+        The clock must not follow such a time, since some file systems cannot store a time after 2038.
+        """
         return file_time if file_time < _YEAR_2037_NS or file_time < self._clock.latest + _YEAR_NS else 0

@@ -1,4 +1,4 @@
-"""Every call into libcufile. Any of them may fail to return."""
+"""Every call into libcufile is here. Any of them may hang."""
 
 import os
 import tempfile
@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 class CuFileError(OSError):
-    """It has no errno: the library's is often wrong."""
+    """A failure in libcufile. It has no errno, since the library's errno is often wrong."""
 
 
 @contextmanager
@@ -29,7 +29,7 @@ class CuFile:
 
             settings = cufile.BoolConfigParameter
             if strict:
-                with suppress(cufile.cuFileError):  # it is open already; what counts is read back below
+                with suppress(cufile.cuFileError):  # the driver may be open already; the setting is read back below
                     cufile.set_parameter_bool(settings.PROPERTIES_ALLOW_COMPAT_MODE, False)
             cufile.driver_open()
             lenient = settings.PROPERTIES_ALLOW_COMPAT_MODE, settings.FORCE_COMPAT_MODE
@@ -39,16 +39,17 @@ class CuFile:
         self._registered: dict[int, bool] = {}
 
     def move(self, descriptor: int, address: int, room: int, size: int, offset: int, *, writing: bool) -> None:
-        """`size` bytes between the file at `offset` and a buffer of `room` bytes."""
+        """Moves `size` bytes between the file at `offset` and the buffer of `room` bytes at `address`."""
         self._register(address, room)
         with self.handle(descriptor, writing=writing) as handle, _failing("writing" if writing else "reading"):
             moved = (self._api.write if writing else self._api.read)(handle, address, size, offset, 0)
-            if moved not in (size, None):  # older bindings do not say, and the checksum has to tell
+            if moved not in (size, None):  # older bindings return None, and only the checksum then shows a short read
                 raise ValueError(f"it moved {moved} bytes of {size}")
 
     @contextmanager
     def handle(self, descriptor: int, *, writing: bool) -> Iterator[int]:
-        # Anew, since it refuses flags such as O_NOFOLLOW, which cannot be taken off.
+        # Open the file again, since libcufile refuses flags such as O_NOFOLLOW, which cannot be removed from a
+        # descriptor.
         path, mode = f"/proc/self/fd/{descriptor}", os.O_RDWR if writing else os.O_RDONLY
         try:
             own = os.open(path, mode | os.O_DIRECT)
@@ -75,7 +76,7 @@ class CuFile:
     def _register(self, address: int, size: int) -> None:
         if address not in self._registered:
             self._registered[address] = False
-            # If the GPU's window for it is full, the library goes through buffers of its own.
+            # If the GPU has no room to map the buffer, the library copies through buffers of its own.
             with suppress(CuFileError), _failing("registering a buffer"):
                 self._api.buf_register(address, size, 0)
                 self._registered[address] = True

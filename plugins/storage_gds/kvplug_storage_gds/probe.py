@@ -1,4 +1,4 @@
-"""Tries libcufile in a process of its own, since it spins for ever on some machines. `python -m` is that process."""
+"""Tries libcufile in a subprocess, since it spins for ever on some machines. This module is also that subprocess."""
 
 import os
 import signal
@@ -13,7 +13,7 @@ from kvplug_storage_gds.library import CuFile
 
 @cache  # a tier is made anew whenever the server restarts
 def try_cufile(folder: Path, *, strict: bool, seconds: float) -> str | None:
-    """Why it cannot serve files in this folder, or None if it can."""
+    """Returns why libcufile cannot serve files in this folder, or None if it can."""
     command = [sys.executable, "-m", __name__, str(folder), str(int(strict)), str(seconds)]
     environment = {**os.environ, "PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     try:
@@ -27,12 +27,12 @@ def try_cufile(folder: Path, *, strict: bool, seconds: float) -> str | None:
 
 
 def _main(folder: str, strict: str, seconds: str) -> None:
-    # Its own alarm, so that it also ends if the engine has.
+    # The subprocess sets its own alarm, so that it ends even if the engine has died.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_REAL, float(seconds))
     try:
         library = CuFile(strict=strict == "1")
-        # The ledger's, where there is one, so that a read-only disk can be tried too.
+        # Use the ledger's file if it exists, so that a read-only disk can be tried too.
         ledger = Path(folder, "kvplug-chunks/ledger")
         with (
             ledger.open("rb") if ledger.exists() else tempfile.NamedTemporaryFile(dir=folder) as file,

@@ -1,4 +1,4 @@
-"""The tier. Files, limit and crash safety are the disk tier's; this adds the way that a worker's bytes take."""
+"""The tier. It inherits its files, size limit and crash safety from the disk tier, and adds I/O through cuFile."""
 
 import ctypes
 import errno
@@ -27,7 +27,7 @@ class Options(msgspec.Struct, frozen=True):
     size: kvplug.Size
     require_direct: bool = False
     cufile: Literal["auto", "always", "never"] = "auto"
-    """By default it is used for KV on a GPU."""
+    """Whether to use cuFile. "auto" uses it for KV on a GPU."""
     probe_seconds: Annotated[float, msgspec.Meta(gt=0, le=600)] = 20.0
     min_free: kvplug.Size | None = None
 
@@ -87,7 +87,7 @@ class GdsTier(disk.DiskTier, kvplug.WorkerReadTier):
             return self.write([key], [[header, view[:size]]])[0]
 
         def write(descriptor: int, file_size: int) -> None:
-            # So that a full disk shows here, as what it is, and the write itself need allocate nothing.
+            # Allocate first, so that a full disk gives a clear error here, and cuFile's write has nothing to allocate.
             os.posix_fallocate(descriptor, 0, file_size)
             os.pwrite(descriptor, header, 0)
             self._move(descriptor, payload, size, len(header), writing=True)
@@ -116,7 +116,7 @@ class GdsTier(disk.DiskTier, kvplug.WorkerReadTier):
         try:
             self._library.move(descriptor, payload.address, payload.size, size, offset, writing=writing)
         except CuFileError as error:
-            if not os.fstat(descriptor).st_nlink:  # evicted, and the library opens a file again by its name
+            if not os.fstat(descriptor).st_nlink:  # it was evicted, and libcufile reopens a file by its name
                 raise FileNotFoundError(errno.ENOENT, "the file has gone") from None
             self._failures += 1
             if self._failures >= _MAX_FAILURES and self._uses_cufile and not self._settings.require_direct:
@@ -147,7 +147,7 @@ class GdsTier(disk.DiskTier, kvplug.WorkerReadTier):
 
 
 def in_worker(options: Options) -> GdsTier:
-    """What can be known before there is a device is refused at once."""
+    """Makes a worker's tier. Refuses `require_direct` at once if the machine plainly cannot meet it."""
     if options.require_direct:
         try:
             ctypes.CDLL("libcuda.so.1")

@@ -26,7 +26,7 @@ class Pool(NamedTuple):
     """Shorter pieces are copied, so that they join their neighbours in the staging memory."""
 
     def offset_of(self, buffer: memoryview) -> int | None:
-        """None for a piece that must be copied."""
+        """The piece's offset in the pool, or None if it must be copied through the staging memory."""
         if len(buffer) < self.min_piece_bytes:
             return None
         offset = address_of(buffer) - self.address
@@ -51,10 +51,10 @@ def _create_memory_file() -> int:
 
 
 class Placement:
-    """Where the client process finds each piece of some values, whose lengths in the store are `sizes`.
+    """Decides where the client process finds each piece of some values: in the pool, or in the staging memory.
 
-    Mooncake reads a value only into pieces of exactly its length. So spare room is left out, and what has no room
-    goes to the staging memory, and is dropped.
+    `sizes` are the values' lengths in the store. Mooncake reads a value only into pieces of exactly its length. So
+    unused room in the buffers is left out, and bytes that do not fit in them go to the staging memory and are dropped.
     """
 
     def __init__(self, values: Sequence[kvplug.Buffers], sizes: Sequence[int], pool: Pool | None) -> None:
@@ -86,7 +86,7 @@ class Placement:
 
 
 class Channel:
-    """It carries one request at a time."""
+    """A socket and its staging memory. It carries one request at a time."""
 
     def __init__(self, control: socket.socket, staging_bytes: int) -> None:
         # A power of two, so that it fits most later requests too.

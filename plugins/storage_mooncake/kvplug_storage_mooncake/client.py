@@ -30,7 +30,10 @@ class Client:
             self._current().wait_until_ready(self._options.timeout_seconds)
 
     def use_pool(self, pool: Pool) -> None:
-        """Before the first request. A process maps the pool at its start, so the present one ends."""
+        """Call it before the first request.
+
+        A client process maps the pool when it starts, so the running one is ended.
+        """
         with self._lock:
             self._pool = pool
             self._end_process()
@@ -45,7 +48,10 @@ class Client:
         harmless: Collection[int] = (),
         timeout_factor: int = 1,
     ) -> list[int]:
-        """One number for each name. The `harmless` error codes, which mean that no transfer began, do not raise."""
+        """Returns one number for each name.
+
+        An error code raises, unless it is in `harmless`: those mean that no transfer began.
+        """
         if not names:
             return []
         seconds, placement = timeout_factor * self._options.timeout_seconds, Placement(values, sizes, self._pool)

@@ -33,7 +33,7 @@ def list_keys(address: str, prefix: str, seconds: float) -> Iterator[bytes]:
 
 
 def _pack(keys: Iterator[bytes]) -> dict[int, bytearray]:
-    """Joined, by their length, which takes half the memory of a list."""
+    """Joins the keys of each length into one bytearray, which takes half the memory of a list."""
     packed: dict[int, bytearray] = {}
     for key in keys:
         packed.setdefault(len(key), bytearray()).extend(key)

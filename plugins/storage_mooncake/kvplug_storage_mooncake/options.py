@@ -21,7 +21,7 @@ class Options(msgspec.Struct, frozen=True):
     replicas: Annotated[int, Meta(ge=1, le=16)] = 1
     local_host: str | None = None
     metadata_server: Annotated[str, Meta(min_length=1)] = "P2PHANDSHAKE"
-    # Mooncake's own limits begin at 30 s. With less, it never abandons a transfer before the tier does.
+    # Mooncake's own timeouts are 30 s or more. Below that, the tier always gives up on a transfer before Mooncake does.
     timeout_seconds: Annotated[float, Meta(gt=0, le=25)] = 4.0
     python: Path | None = None
     master_http: str | None = None

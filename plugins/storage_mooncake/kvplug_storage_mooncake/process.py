@@ -62,7 +62,7 @@ class ClientProcess:
         return not self._is_ending and self._start_line == program.READY
 
     def wait_until_ready(self, seconds: float) -> None:
-        """Raises ConfigError or OSError. After a timeout, the start goes on."""
+        """Raises ConfigError or OSError unless the process is ready in time. After a timeout, it keeps starting."""
         if not self._start_is_over.wait(seconds):
             raise OSError("the client is still connecting to the master, or registering the pool")
         line = self._start_line
@@ -76,9 +76,9 @@ class ClientProcess:
 
     @contextmanager
     def channel(self, staging_bytes: int, seconds: float) -> Iterator[Channel]:
-        """An exception leaves this only once the process is dead, so that no transfer can go on.
+        """Lends a channel. If the block raises, the process is killed first, so that no transfer can continue.
 
-        Other requests get what is left of `seconds` to finish first.
+        Before that, other requests get what is left of `seconds` to finish.
         """
         deadline, channel = time.monotonic() + seconds, self._take_channel(staging_bytes)
         try:
@@ -111,7 +111,7 @@ class ClientProcess:
             if fitting := [channel for channel in self._idle if channel.staging_bytes >= staging_bytes]:
                 self._idle.remove(channel := fitting[0])
             else:
-                # It replaces a smaller one, so there are never more channels than requests at once.
+                # The new channel replaces a smaller one, so there are never more channels than concurrent requests.
                 if self._idle:
                     self._idle.pop().close()
                 channel = Channel(self._control, staging_bytes)
@@ -122,7 +122,7 @@ class ClientProcess:
         with self._changed:
             self._running -= 1
             self._is_ending |= has_failed
-            # A failed one is left to `end`, since a transfer may still be using its staging memory.
+            # A failed channel is closed only by `end`, since a transfer may still be using its staging memory.
             if has_failed or not (self._is_ending or channel.staging_bytes > _MAX_KEPT_STAGING_BYTES):
                 self._idle.append(channel)
             else:
@@ -136,7 +136,10 @@ class ClientProcess:
         control: socket.socket,
         launched: "Future[subprocess.Popen[str]]",
     ) -> None:
-        """The kernel kills the process when the thread that launched it ends, so this one lasts as long."""
+        """Launches the process and reads its output.
+
+        The kernel kills it if this thread ends, so the thread stays alive.
+        """
         try:
             process = _launch(options, pool_descriptor, control)
         except BaseException as error:  # noqa: BLE001 (the constructor raises it)

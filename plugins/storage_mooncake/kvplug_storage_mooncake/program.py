@@ -17,7 +17,7 @@ from contextlib import ExitStack, suppress
 from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
-# When its start is over, it prints a line that begins with one of these.
+# When the process has started or failed to, it prints a line that begins with one of these.
 READY, DOWN, WRONG_SETTING = "kvplug ready", "kvplug down: ", "kvplug wrong setting: "
 
 POOL, STAGING = 0, 1
@@ -82,7 +82,7 @@ class _Store:
             probe.settimeout(_CONNECT_SECONDS)
             probe.connect((host, int(port)))
             local_host = settings.local_host or probe.getsockname()[0]
-        # It gives the store no memory, so no value is lost when it ends.
+        # This client contributes no memory to the store, so no value is lost when it ends.
         sizes = 0, 0
         if code := self._store.setup(
             local_host, settings.metadata_server, *sizes, settings.protocol, settings.rdma_devices, settings.master
@@ -142,13 +142,13 @@ class _Store:
             for replica in replicas
             if replica.is_memory_replica()
         }
-        # A failure of the master looks like absence there, so another call tells the two apart.
+        # In that call a failure of the master looks like absence, so a second call tells the two apart.
         missing = [name for name in names if name not in sizes]
         error = min(*self._store.batch_is_exist(missing[:1]), 0) if missing else 0
         return [sizes.get(name, error) for name in names]
 
     def _map(self, descriptor: int, cleanup: ExitStack) -> int:
-        """Takes over the descriptor, and gives the address of its memory."""
+        """Maps and closes the descriptor, and returns the address of its memory."""
         try:
             memory = cleanup.enter_context(mmap.mmap(descriptor, 0))
         finally:
@@ -194,7 +194,8 @@ def _start(settings: Settings) -> _Store:
 def _main() -> None:
     # Mooncake may hold the GIL for a minute, so it is the kernel that ends this process with its parent.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    # After a Ctrl-C the last chunks are still to be written. A new session would be scheduled apart, despite `nice`.
+    # Leave the process group, since the last chunks are still to be written after a Ctrl-C. Not a new session: the
+    # kernel would schedule that as a separate group, in which `nice` has no effect.
     os.setpgid(0, 0)
     store = _start(Settings(*json.loads(sys.argv[1])))
     _say(READY)

@@ -1,7 +1,7 @@
-"""Keeps the removal of a value apart from this server's reads of it.
+"""Keeps a value from being removed while this server reads it.
 
-The master hands out a removed value's memory at once, so such a read could get another value's bytes. Where another
-server removes it, the service's checksum makes that a miss.
+The master reuses a removed value's memory at once, so such a read could get another value's bytes. If another server
+removes the value, the service's checksum turns that read into a miss.
 """
 
 import threading
@@ -18,7 +18,7 @@ class Removals:
 
     @contextmanager
     def reading(self, names: Iterable[str]) -> Iterator[list[str]]:
-        """Gives each of the names that are not being removed, once. It never waits."""
+        """Yields the names that are not being removed, without repeats. It never waits."""
         with self._changed:
             readable = Counter({name: 1 for name in names if name not in self._removers})
             self._readers += readable

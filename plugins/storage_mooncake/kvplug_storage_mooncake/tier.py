@@ -18,11 +18,11 @@ log = logging.getLogger("kvplug")
 _ABSENT = codes.NOT_FOUND, codes.BEING_WRITTEN
 # Over TCP each piece is a request of its own, which costs about as much as copying this many bytes.
 _MIN_TCP_PIECE_BYTES = 512 * 1024
-# The master goes through all of its keys.
+# A clear may take this many timeouts, since the master goes through all of its keys.
 _CLEAR_TIMEOUT_FACTOR = 8
 _HEADER_BYTES = 4096
 _UNLABELLED_DIGITS, _LABEL_DIGITS = 112, 32
-# Between looks at a value that another server is writing.
+# The pauses between checks on a value that another server is writing.
 _PAUSES_SECONDS = 0, 0.005, 0.02, 0.075, 0.2, 0.2
 
 
@@ -32,7 +32,7 @@ class MooncakeTier(kvplug.BackingTier):
 
     def __init__(self, options: Options) -> None:
         check(options)
-        self._prefix = f"{options.prefix}@"  # no prefix has an @, so none takes in another's keys
+        self._prefix = f"{options.prefix}@"  # a prefix cannot contain an @, so one prefix never matches another's keys
         self._min_piece_bytes = _MIN_TCP_PIECE_BYTES if options.protocol == "tcp" else 0
         self._client, self._removals = Client(options), Removals()
         self._was_up = self._connect()
@@ -52,7 +52,7 @@ class MooncakeTier(kvplug.BackingTier):
             sizes = dict(zip(readable, self._client.request("sizes", readable), strict=True))
             left = [position for position, name in enumerate(names) if sizes.get(name)]
             while left:
-                # Of a name that one request repeats, Mooncake fills only the last buffers.
+                # If one request repeats a name, Mooncake fills only the last buffers for it.
                 batch = {names[position]: position for position in left}
                 buffers = [into[position] for position in batch.values()]
                 wanted, action = [sizes[name] for name in batch], "get"
@@ -120,7 +120,7 @@ class MooncakeTier(kvplug.BackingTier):
         return self._client.request("remove_matches", [whole], timeout_factor=_CLEAR_TIMEOUT_FACTOR)[0]
 
     def _wait_for_other_writers(self, names: list[str]) -> list[str]:
-        """Gives the names that do not appear. Their writer may have died, which the master takes long to assume."""
+        """Returns the names that never appear. Their writer may have died, which the master takes long to notice."""
         for pause in _PAUSES_SECONDS:
             if names:
                 time.sleep(pause)
@@ -139,5 +139,5 @@ class _ListingTier(MooncakeTier):
 
 
 def create_tier(options: Options) -> MooncakeTier:
-    """The service sees from a tier's class whether it can list its keys."""
+    """Chooses the class by the options, since the service sees from the class whether a tier can list its keys."""
     return MooncakeTier(options) if options.master_http is None else _ListingTier(options, options.master_http)

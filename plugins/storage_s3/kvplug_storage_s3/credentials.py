@@ -26,7 +26,7 @@ _FILE_CHECK_SECONDS = 1.0
 
 
 class Boto3Credentials:
-    """A credential provider for obstore, whose own keeps boto3's credentials for 30 minutes, whenever they expire."""
+    """Gives boto3's credentials to obstore, whose own provider keeps them for 30 minutes even if they expire sooner."""
 
     refresh_threshold = timedelta(0)
     """obstore asks again this long before `expires_at`."""
@@ -61,7 +61,7 @@ class Boto3Credentials:
         self.session, self._credentials, self._loaded_versions = session, credentials, versions
 
     def _seconds_of_use(self) -> float:
-        """At most half of what is left of their life, which boto3 tells only through `refresh_needed`."""
+        """At most half of the credentials' remaining life, which boto3 reveals only through `refresh_needed`."""
         if not hasattr(self._credentials, "refresh_needed"):
             return _FILE_CHECK_SECONDS
         seconds = _LONGEST_USE_SECONDS
@@ -71,7 +71,7 @@ class Boto3Credentials:
 
 
 def choose_credentials(profile: str | None) -> Boto3Credentials | None:
-    """None leaves them to obstore."""
+    """A provider of credentials from boto3, or None to let obstore find them."""
     if profile is not None:
         return Boto3Credentials(profile)
     if "AWS_ACCESS_KEY_ID" not in os.environ and (
@@ -91,7 +91,7 @@ def choose_credentials(profile: str | None) -> Boto3Credentials | None:
 
 
 def is_on(variable: str) -> bool:
-    """As obstore reads a switch."""
+    """Whether an environment variable is true, by obstore's rules."""
     return os.environ.get(variable, "").lower() in ("true", "1", "on", "yes", "y")
 
 

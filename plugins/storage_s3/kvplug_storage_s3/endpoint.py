@@ -14,10 +14,10 @@ _URL = re.compile(r"https?://(?:[\w.-]+|\[[0-9a-f:]+\])(?::(\d{1,5}))?(?:/[\w./-
 
 
 def choose_endpoint(configured: str | None, of_profile: str | None) -> str | None:
-    """None means AWS."""
+    """The endpoint's URL, or None for AWS itself."""
     for_s3, for_all, obstores_own = map(os.environ.get, _VARIABLES)
     endpoint = configured or for_s3 or for_all or of_profile or obstores_own
-    # obstore panics at these, or repeats a password in its errors.
+    # obstore panics on an empty or malformed endpoint, and repeats an endpoint's password in its errors.
     if not endpoint:
         if empty := [name for name in _VARIABLES if name in os.environ]:
             raise kvplug.ConfigError(f"{empty[0]} is set but empty: unset it, or give an `endpoint`")
@@ -28,7 +28,7 @@ def choose_endpoint(configured: str | None, of_profile: str | None) -> str | Non
 
 
 def addressing(endpoint: str | None, bucket: str) -> dict[str, Any]:
-    """obstore's settings for it, including each that a variable could otherwise overrule."""
+    """obstore's settings for an endpoint. It sets each one that an environment variable could otherwise override."""
     url = urlsplit(endpoint or "")
     host = url.hostname or ""
     is_aws = endpoint is None or host.endswith(".amazonaws.com")

@@ -22,7 +22,7 @@ _CLOSED_PORT = "Connection refused"
 
 
 def http_status(error: Exception) -> int | None:
-    """None if no whole reply came."""
+    """The HTTP status in an error, or None if no complete reply came."""
     found = re.search(r"status code: (\d{3})", str(error))
     return int(found[1]) if found else None
 
@@ -34,7 +34,7 @@ def is_worth_retrying(error: Exception) -> bool:
 
 
 def explain(error: Exception, bucket: str) -> kvplug.KVPlugError:
-    """The store's own reply is left out, since it may repeat the request with its token."""
+    """Turns obstore's error into kvplug's. The store's reply is left out, since it may quote the request's token."""
     text = str(error)
     for pattern, problem in _WRONG_SETTINGS.items():
         if found := re.search(pattern, text):

@@ -47,7 +47,7 @@ def open_store(options: Options, timeout_seconds: float, retries: int) -> S3Stor
         options.bucket,
         prefix=options.prefix.strip("/") or None,
         client_options=client,
-        # By default it goes on for three minutes, long after the request has ended.
+        # By default obstore retries for three minutes, long after the lookup has ended.
         retry_config={"max_retries": retries, "retry_timeout": timedelta(seconds=RETRY_SECONDS)},
         credential_provider=credentials,
         **settings,
@@ -55,14 +55,14 @@ def open_store(options: Options, timeout_seconds: float, retries: int) -> S3Stor
 
 
 def _check_environment() -> None:
-    """obstore panics at these."""
+    """Refuses variables whose values would make obstore panic."""
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION"):
         if not re.fullmatch("[!-~]*", os.environ.get(name, "")):
             raise kvplug.ConfigError(f"{name} has a space, a line ending or another character that cannot be sent")
 
 
 def _profile_settings(session: Any) -> dict[str, Any]:
-    """With what its `services` section says of S3 on top."""
+    """The AWS profile's settings, overridden by those for S3 in its `services` section."""
     core = session._session  # noqa: SLF001 (boto3 has no public way to it)
     profile, file = core.get_scoped_config(), core.full_config
     name = profile.get("services")

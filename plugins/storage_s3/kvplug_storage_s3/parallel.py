@@ -10,11 +10,12 @@ from typing import Any
 def in_parallel(
     width: int, work: Callable[..., Any], *arguments: Any, should_stop: Callable[[], bool] = lambda: False
 ) -> list[Any]:
-    """As `map`. It raises only once all have ended, since they may be writing to the caller's buffers.
+    """Like `map`, on up to `width` threads.
 
-    Each thread ends when `should_stop` says so, and work that was never begun gives None.
+    It raises only after all calls have ended, since they may be writing to the caller's buffers. Each thread ends when
+    `should_stop` returns True, and work that was never begun gives None.
 
-    Not an executor, which refuses work while Python exits, when the last chunks are written.
+    An executor cannot do this: it refuses work while Python exits, which is when the last chunks are written.
     """
     left = deque(enumerate(zip(*arguments, strict=True)))
     results: list[Any] = [None] * len(left)

@@ -67,7 +67,10 @@ def fetch(store: S3Store, name: str, wanted: Range) -> Received | None:
 
 
 def total_length(ranges: Sequence[Received | None], into: kvplug.Buffers) -> int | None:
-    """None unless all arrived, and of one object: another machine may replace it between two requests."""
+    """The bytes read in all, or None unless every range arrived and all came from the same version of the object.
+
+    Another machine may replace the object between two requests.
+    """
     objects = {(each.object_bytes, each.version) for each in ranges if each and each.object_bytes is not None}
     if len(objects) > 1:
         return None

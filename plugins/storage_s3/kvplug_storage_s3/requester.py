@@ -1,4 +1,4 @@
-"""Makes a call's requests, so that one which fails costs only its own answer."""
+"""Makes the requests of one call to the tier, so that a failed request loses only its own answer."""
 
 import logging
 import random
@@ -47,7 +47,8 @@ class Requester:
             return answer
 
         def should_stop() -> bool:
-            # A store that is away should cost one round of requests. A busy one may refuse a round and answer the next.
+            # A store that is down should cost only one round of requests. A busy store may refuse one round and answer
+            # the next.
             errors_in_a_row = len(errors) - (errors_at_last_answer or 0)
             return threading.get_ident() in threads_without_reply or errors_in_a_row > self._width + _SPARE_FAILURES
 
@@ -59,7 +60,7 @@ class Requester:
         return answers
 
     def _log(self, errors: list[kvplug.KVPlugError]) -> None:
-        """The service sees only misses, so nothing else would tell of these."""
+        """Logs failed requests. The service sees them only as misses, so nothing else would report them."""
         with self._lock:
             self._failed_requests += len(errors)
             if time.monotonic() >= self._next_log_at:
@@ -68,7 +69,7 @@ class Requester:
 
 
 def _with_retries(request: Callable[..., T], *arguments: Any) -> T:
-    """Not obstore's own retries, which go on at a closed port too."""
+    """Retries a request. obstore's own retries are not used, since they also continue when the port is closed."""
     deadline = time.monotonic() + RETRY_SECONDS
     for pause in _PAUSES_SECONDS:
         try:

@@ -65,7 +65,7 @@ class S3Tier(kvplug.BackingTier):
 
     @cached_property
     def _listing_store(self) -> S3Store:
-        """Only obstore can ask again for one page of a listing."""
+        """A store with obstore's retries turned on, since only obstore can retry one page of a listing."""
         return open_store(self._options, self._options.timeout_seconds, _LISTING_RETRIES)
 
     def _delete_pages(self, pages: Iterator[list[bytes]]) -> int:
@@ -83,7 +83,8 @@ class S3Tier(kvplug.BackingTier):
         return True
 
     def _write(self, key: bytes, value: kvplug.Buffers) -> bool:
-        # In one request: an upload in parts that is cut off stays, unseen and billed.
+        # Upload in one request. The parts of an interrupted multipart upload would stay in the bucket, unseen but
+        # billed.
         obstore.put(self._store, _name(key), b"".join(value), use_multipart=False)
         return True
 

@@ -31,11 +31,11 @@ class Clients:
         self._connector = Connector(options, self._ports)
         self._lock = threading.Lock()
         self._idle: deque[tuple[Any, float]] = deque()  # with when each was last used
-        self._generation = 0  # a client from an earlier one is not used again
+        self._generation = 0  # a client from an earlier generation is not used again
         self._is_closed = False
 
     def run(self, work: Callable[[Any], T]) -> T:
-        """Calls `work` with a client, perhaps twice.
+        """Calls `work` with a client. If that client's connection was stale, calls it once more with a new client.
 
         Raises ConfigError if the server refuses the settings, and UnavailableError for any other failure.
         """
@@ -81,7 +81,7 @@ class Clients:
                 self._idle.append((client, now))
             else:
                 unused.append(client)
-            # Each has a thread and several descriptors, and a spell of slow calls leaves many.
+            # Each client has a thread and several descriptors, and a spell of slow calls leaves many clients idle.
             while self._idle and self._idle[0][1] < now - _IDLE_SECONDS:
                 unused.append(self._idle.popleft()[0])
         for each in unused:

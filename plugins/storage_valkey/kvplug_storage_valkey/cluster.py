@@ -12,13 +12,13 @@ def is_cluster(client: Any) -> bool:
 
 
 def all_nodes(client: Any, asked: Address) -> list[Address]:
-    """Replicas too. A node that gives no host is reached at the host that was `asked`."""
+    """The addresses of all primaries and replicas. A node that reports no host is reached at the `asked` host."""
     found = ((_host(node) or asked[0], node[1]) for _, _, *nodes in _slots(client) for node in nodes)
     return list(dict.fromkeys(found))
 
 
 def routes_to_primaries(client: Any) -> list[glide.Route]:
-    """The client's own scan of a cluster has no timeout, and waits for a node that is away."""
+    """One route for each primary, to scan them in turn. glide's own cluster scan hangs on a node that is down."""
     routes: dict[bytes, glide.Route] = {}
     for first_slot, _, primary, *_ in _slots(client):
         host, port, node_id = _host(primary), primary[1], primary[2]

@@ -21,7 +21,7 @@ class Connector:
         self._is_cluster = True if options.cluster is None and len(self.target.nodes) > 1 else options.cluster
         self._cluster_nodes: list[Address] = []
         self._has_connected = False
-        # It would print a line for each try to reconnect. kvplug logs what fails.
+        # glide would print a line for each try to reconnect. kvplug logs failures itself.
         glide.Logger.init(glide.LogLevel.OFF)
 
     def connect(self) -> Any:
@@ -38,7 +38,7 @@ class Connector:
     def _connect_through(self, nodes: list[Address]) -> Any:
         nodes = self._without_closed_ports(nodes)
         if self._is_cluster is None:
-            # A cluster's client only times out on a lone node, so it is the other kind that asks, of any role.
+            # A cluster client only times out on a standalone node, so a standalone client asks which kind the node is.
             with closing(self._create_for_any_role(nodes)) as client:
                 self._is_cluster = b"cluster_enabled:1" in client.custom_command(["INFO", "cluster"])
         if not self._is_cluster:
@@ -62,7 +62,7 @@ class Connector:
                 reason = error.strerror or str(error)
                 continue
             if self._is_cluster:
-                return nodes[position:]  # one node tells of the rest, and a cluster's client tries all at once
+                return nodes[position:]  # one node reports the others, and a cluster client tries them all at once
             accepting.append(node)
         if not accepting:
             raise kvplug.UnavailableError(f"{self.target}: {reason}")
@@ -74,7 +74,7 @@ class Connector:
         except glide.ClosingError as error:
             if NO_PRIMARY not in str(error):
                 raise
-        # Only now, since in this mode glide reports a wrong password as a timeout.
+        # This mode is only the second try, since in it glide reports a wrong password as a timeout.
         return self._create(nodes, False, node_discovery_mode=glide.NodeDiscoveryMode.STATIC)
 
     def _create(self, nodes: list[Address], is_cluster: bool, **more: Any) -> Any:
@@ -108,7 +108,7 @@ class Connector:
             raise
 
     def _certificates(self) -> glide.TlsAdvancedConfiguration:
-        """They are rotated, so each new client reads the files, and glide rereads the client's own."""
+        """Certificates get rotated, so each new client reads the files again. glide rereads the client's own."""
         options = self._options
         return glide.TlsAdvancedConfiguration(
             root_pem_cacerts=read_file(options.ca_file) if options.ca_file else None,

@@ -9,7 +9,7 @@ from kvplug_storage_valkey.options import Options, Target
 
 
 def refuse_wrong_settings(options: Options) -> None:
-    """Returns if the server may simply be down."""
+    """Raises ConfigError if the server refuses the settings. Returns normally if the server may simply be down."""
     target = Target.of(options)
     context = _tls_context(options) if target.uses_tls else None
     with suppress(OSError), ExitStack() as cleanup:

@@ -20,7 +20,7 @@ def total_usage(nodes: list[dict[str, str]]) -> kvplug.Usage:
 
 
 def eviction_problems(nodes: list[dict[str, str]], keys_expire: bool) -> list[tuple[str, str]]:
-    """Each with its remedy. A service that hides these settings gives none."""
+    """The store's eviction problems, each with its remedy. Empty for a hosted store that hides these settings."""
     problems = {}
     for node in nodes:
         policy = node.get("maxmemory_policy", "")

@@ -95,6 +95,6 @@ def _credential(variable: str | None, in_url: str | None, default_variable: str)
     if variable is None:
         return unquote(in_url) if in_url else os.environ.get(default_variable) or None
     if not os.environ.get(variable):
-        # Unnamed, in case the password itself was put there.
+        # The message leaves out the variable's name, in case the password itself was given as the name.
         raise kvplug.ConfigError(f"the variable that {default_variable[7:].lower()}_env names is not set")
     return os.environ[variable]

@@ -10,7 +10,7 @@ CONNECT_SECONDS = 1
 
 
 class Ports:
-    """Keeps one silent connection to each node in use, so that seeing a node's end costs no round trip."""
+    """Keeps an idle connection to each node in use, so that a node's death shows without a round trip."""
 
     def __init__(self) -> None:
         self._watched: dict[Address, socket.socket] = {}

@@ -10,7 +10,10 @@ class Seen:
         self._buckets: dict[int, bytearray] = {}
 
     def add(self, key: bytes) -> bool:
-        """Whether the key is new. With a million keys, it is wrong in fewer than one of 10**10 listings."""
+        """Adds a key, and returns whether it is new.
+
+        With a million keys, fewer than one listing in 10**10 has an error.
+        """
         digest = hashlib.blake2b(key, digest_size=10).digest()
         bucket = self._buckets.setdefault(int.from_bytes(digest[:2], "little") >> 2, bytearray())
         if is_new := digest[2:] not in bucket:

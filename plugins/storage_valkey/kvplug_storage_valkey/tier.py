@@ -1,6 +1,6 @@
 """The backing-tier contract, over two strings for each value: its first 4 KiB, and the rest.
 
-The client moves one buffer a string. Apart, the chunk's header and its bytes in the pool need no joining.
+glide moves one buffer for each string. With two strings, a chunk's header and its bytes in the pool need not be joined.
 """
 
 import logging
@@ -73,7 +73,7 @@ class ValkeyTier(kvplug.BackingTier):
             yield from filter(seen.add, page)
 
     def usage(self) -> kvplug.Usage:
-        """Of all the primaries, and whatever else they hold."""
+        """The memory of all the primaries, including whatever else they hold."""
         return total_usage(self._clients.run(read_memory))
 
     def check_settings(self) -> list[tuple[str, str]]:
@@ -83,7 +83,7 @@ class ValkeyTier(kvplug.BackingTier):
         self._clients.close()
 
     def _names(self, key: bytes) -> tuple[bytes, bytes]:
-        """The braces put both on one node."""
+        """The names of a key's two strings. The braces put both on the same node of a cluster."""
         stem = b"%s{%s}" % (self._prefix, key.hex().encode())
         return stem + b":head", stem + b":body"
 
@@ -104,7 +104,11 @@ class ValkeyTier(kvplug.BackingTier):
         return counts
 
     def _find_errors(self, client: Any, keys: Sequence[bytes]) -> list[glide.GlideError | None]:
-        """In a cluster, glide retries a failing command for seconds, unless it is in a pipeline. So one goes first."""
+        """For each key, the error of its node, if any.
+
+        In a cluster, glide retries a failing command for seconds unless it is in a pipeline. So a pipeline checks the
+        nodes first.
+        """
         if not cluster.is_cluster(client):
             return [None] * len(keys)
         return [count if isinstance(count, glide.GlideError) else None for count in self._count_strings(client, keys)]
@@ -125,7 +129,7 @@ class ValkeyTier(kvplug.BackingTier):
         return lengths
 
     def _read_together(self, client: Any, keys: Sequence[bytes], into: Sequence[kvplug.Buffers]) -> list[int | None]:
-        # Straight into the buffers, where each value has just these two.
+        # Read straight into the buffers, if each value has exactly a head buffer and a body buffer.
         if keys and all(len(buffers) == 2 and len(buffers[0]) == _HEAD_BYTES for buffers in into):
             try:
                 names = [name for key in keys for name in self._names(key)]
@@ -169,7 +173,7 @@ class ValkeyTier(kvplug.BackingTier):
                     self._write_one(client, key, value)
                 written.append(known_error is None)
             except glide.RequestError as error:
-                # Other keys may fare better, but after these each would take as long to fail.
+                # After other errors the next key may work. After these, each key would take as long to fail.
                 if isinstance(error, glide.TimeoutError | glide.ConnectionError):
                     raise
                 written.append(False)
@@ -199,7 +203,7 @@ class ValkeyTier(kvplug.BackingTier):
     def _clear(self, pattern: str, matches: Callable[[bytes], bool]) -> int:
         counts: list[int] = []
 
-        # With one client, so that after a failover it begins again: a cursor means nothing to another node.
+        # Scan with one client, so that the scan restarts after a failover: a cursor means nothing to another node.
         def clear(client: Any) -> None:
             for page in self._scan(lambda work: work(client), pattern):
                 counts.append(self._delete(client, filter(matches, page)))
@@ -223,7 +227,7 @@ def _ask(command: list[Any], route: glide.Route | None, client: Any) -> Any:
 
 
 def _without_touching(client: Any, commands: Sequence[Sequence[Any]]) -> list[Any]:
-    """In a transaction, so that the connection is never left in that mode."""
+    """Runs commands without marking keys as used. A transaction makes sure that NO-TOUCH is turned off again."""
     batch = (glide.ClusterBatch if cluster.is_cluster(client) else glide.Batch)(is_atomic=True)
     for command in ["CLIENT", "NO-TOUCH", "ON"], *commands, ["CLIENT", "NO-TOUCH", "OFF"]:
         batch.custom_command(list(command))
@@ -259,7 +263,7 @@ def _copy(strings: Sequence[Any], into: kvplug.Buffers) -> int | None:
 
 
 def _batch(client: Any, commands: Iterable[Sequence[Any]], first: dict[Any, Any] | None = None) -> Any:
-    """With strings to set `first`, it is a transaction."""
+    """A batch of commands. If `first` has strings, they are set before the commands, in one transaction."""
     batch = (glide.ClusterBatch if cluster.is_cluster(client) else glide.Batch)(is_atomic=bool(first))
     if first:
         batch.mset(first)

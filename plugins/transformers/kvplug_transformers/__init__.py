@@ -9,7 +9,7 @@ __all__ = ["CachedGenerator"]
 
 
 def __getattr__(name: str) -> Any:
-    # Late, so that the entry point loads where torch and transformers are not installed.
+    # Imported late, so that the entry point loads where torch and transformers are not installed.
     if name == "CachedGenerator":
         from kvplug_transformers.generator import CachedGenerator
 

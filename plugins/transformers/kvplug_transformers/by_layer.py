@@ -11,7 +11,7 @@ class LoadFailedError(Exception):
 
 
 def wait_in_each(layers: Sequence[Any], load: kvplug.LayerFuture, tokens: int) -> None:
-    """A layer of the cache is first read in its `update`, so the first call of that waits for the layer."""
+    """Makes each layer's first `update` wait until that layer is loaded. Nothing reads a layer before its `update`."""
     waiting = set(range(len(layers)))
 
     def waiting_update(index: int) -> Callable[..., Any]:
@@ -29,7 +29,7 @@ def wait_in_each(layers: Sequence[Any], load: kvplug.LayerFuture, tokens: int) -
 
 
 class StreamerAfterPrompt:
-    """For a second try at `generate`: the first has given the streamer the prompt already."""
+    """Wraps a streamer for a second try at `generate`. It skips the prompt, which the first try has streamed."""
 
     def __init__(self, streamer: Any) -> None:
         self._streamer, self._has_skipped = streamer, False

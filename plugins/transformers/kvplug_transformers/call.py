@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-# Arguments of `generate` that are no part of its config, and leave the KV alone. Any other might not.
+# Arguments of `generate` that are not in its config, and do not change the KV. Any other argument might.
 _HARMLESS = {
     "attention_mask",
     "generation_config",

@@ -12,14 +12,17 @@ from kvplug_transformers.tensors import CACHE_ARGUMENT, CacheShape, append, by_t
 Layers: TypeAlias = Sequence[tuple[torch.Tensor, torch.Tensor]]
 """Each layer's keys and values, as `by_token` gives them."""
 
-# Beyond this, reading the weights once for each gap costs little beside the compute, and one mask would be large.
+# With more tokens than this, one pass for each gap costs little more, and the mask for a single pass would be large.
 MAX_TOKENS_IN_ONE_PASS = 512
-# These depend on a token's place in the cache, and on distances that the check below is too short to see.
+# These settings depend on a token's place in the cache, at distances too long for `can_fill_at_once` to test.
 _SETTINGS_BY_PLACE = re.compile(r"window|attention_chunk|alibi|temperature|llama_4")
 
 
 def fill_in_turn(model: Any, state: Any, input_ids: torch.Tensor, loaded: Sequence[range], layers: Layers) -> None:
-    """Takes `state` to the end of the last of `loaded`, whose KV `layers` has, with a forward pass for each gap."""
+    """Extends `state` to the end of the last `loaded` range, with one forward pass for each gap.
+
+    `layers` has the KV of the `loaded` ranges.
+    """
     row = 0
     for part in loaded:
         if (start := state.get_seq_length()) < part.start:
@@ -29,7 +32,10 @@ def fill_in_turn(model: Any, state: Any, input_ids: torch.Tensor, loaded: Sequen
 
 
 def fill_at_once(model: Any, state: Any, input_ids: torch.Tensor, loaded: Sequence[range], layers: Layers) -> None:
-    """The same in one pass. The gaps follow the segments in the cache, and a mask hides later tokens."""
+    """Like `fill_in_turn`, but in one pass.
+
+    The gaps come after the segments in the cache, and a mask hides later tokens.
+    """
     given = [*range(state.get_seq_length()), *(position for part in loaded for position in part)]
     gaps = sorted(set(range(loaded[-1].stop)).difference(given))
     append(state, layers, len(input_ids))
@@ -42,7 +48,7 @@ def fill_at_once(model: Any, state: Any, input_ids: torch.Tensor, loaded: Sequen
 
 
 def can_fill_at_once(model: Any, shape: CacheShape) -> bool:
-    """Whether that gives the KV of a plain pass. It needs a model that heeds such a mask."""
+    """Whether `fill_at_once` gives this model the same KV as a plain pass. The model must respect a custom mask."""
     config = model.config.get_text_config()
     if config._attn_implementation not in ("sdpa", "eager") or _has_setting_by_place(config.to_dict()):  # noqa: SLF001
         return False
@@ -84,5 +90,5 @@ def _has_setting_by_place(settings: dict[str, Any]) -> bool:
     return any(
         _has_setting_by_place(value) if isinstance(value, dict) else value and _SETTINGS_BY_PLACE.search(str(name))
         for name, value in settings.items()
-        if name != "max_window_layers"  # Qwen's, which it has with no window too
+        if name != "max_window_layers"  # Qwen has this setting even without a window
     )

@@ -28,7 +28,7 @@ class _Registered:
     shape: CacheShape
     settings: dict[str, Any]
     segments: Segments | str | None = None
-    """Set by the first call that has segments: to why they cannot be used, if they cannot."""
+    """None until a call has segments. Then the model's `Segments`, or the reason why it cannot use them."""
 
     def close(self) -> None:
         if isinstance(self.segments, Segments):
@@ -39,8 +39,8 @@ class _Registered:
 class CachedGenerator:
     """Runs a causal language model's `generate`, reusing the KV of any prefix that `cache` has seen.
 
-    The weights are hashed, unless `revision` vouches for them. `model_name`, or else the config's, replaces the model's
-    path in the keys. Safe from several threads.
+    The keys include a hash of the weights, unless `revision` is given to name them. They also include the model's path,
+    unless `model_name` or the config's `model_name` replaces it. Safe from several threads.
     """
 
     def __init__(
@@ -89,7 +89,9 @@ class CachedGenerator:
         segments: Iterable[tuple[int, int]] | None = None,
         **arguments: Any,
     ) -> Any:
-        """As `model.generate`. A call that cannot use the cache runs without it, and the log says why.
+        """Takes the arguments of `model.generate`, and returns its result.
+
+        A call that cannot use the cache runs without it, and the log says why.
 
         `segments` are the (start, end) tokens of documents, whose KV may be taken from any earlier prompt that had
         them. The answer is then approximate.
@@ -126,7 +128,7 @@ class CachedGenerator:
                 arguments["streamer"] = StreamerAfterPrompt(arguments["streamer"])
             output = self.model.generate(input_ids, **{**arguments, CACHE_ARGUMENT: state})
 
-        # The answer too, so that a chat's next turn hits. With several rows, only the prompt is common to them.
+        # Store the answer too, so that a chat's next turn hits. Several rows have only the prompt in common.
         if call.rows == 1:
             keys = keys.extend(getattr(output, "sequences", output)[0, input_ids.shape[1] : -1])
         exact = documents.loaded[0].start if documents and documents.loaded else state.get_seq_length()
@@ -213,7 +215,7 @@ class CachedGenerator:
         end = min(keys.tokens, exact_tokens)
         if end >= model.chunk_tokens:
             kv = as_blocks(first_row(state), model.chunk_tokens)
-            # Waited for, so that the very next call hits.
+            # Wait for the store, so that the very next call hits.
             model.bind(kv).store(keys, range(kv.block_count), end=end).result()
 
     def _report(self, message: str) -> None:

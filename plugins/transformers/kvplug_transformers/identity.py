@@ -14,14 +14,18 @@ _SAMPLES = 64
 
 
 def weights_digest(model: torch.nn.Module) -> str:
-    """Of every byte: a sample would miss an edit to a few rows."""
+    """A hash of every byte of the weights. A sample would miss an edit to a few rows."""
     with ThreadPoolExecutor(min(torch.get_num_threads(), 8)) as pool:
         digests = pool.map(_tensor_digest, _tensors(model).items())
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
 
 def weights_stamp(model: torch.nn.Module) -> object:
-    """Quick, and changes with the weights. It samples them, since fused optimizers and PEFT evade torch's counts."""
+    """A cheap value that changes when the weights do.
+
+    It includes samples of the weights, since fused optimizers and PEFT change them without raising torch's version
+    counters.
+    """
     tensors = [tensor for tensor in _tensors(model).values() if tensor.numel()]
     places = [(id(tensor), tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]  # noqa: SLF001
     with torch.no_grad():
@@ -63,7 +67,7 @@ def _tensor_digest(item: tuple[str, torch.Tensor]) -> bytes:
 
 
 def _without_paths(value: Any) -> Any:
-    """transformers may note where it read a config in those of the model's parts too."""
+    """Removes the paths that transformers records in a config, and in the configs of the model's parts."""
     if not isinstance(value, dict):
         return value
     return {key: _without_paths(item) for key, item in value.items() if key != "_name_or_path"}

@@ -44,12 +44,12 @@ class PromptSegments:
         }
         self._cached: dict[range, int] = {}
         self.loaded: list[range] = []
-        """The approximate tokens."""
+        """The ranges of tokens that were loaded from segments, and so are approximate."""
 
     def extend(self, state: Any, rows: int) -> None:
-        """Takes `state` from its exact prefix to the end of the last cached segment, computing what lies between."""
+        """Extends `state` from its exact prefix to the last cached segment's end, and computes the gaps."""
         prefix, tokens = state.get_seq_length(), self._input_ids.shape[1]
-        # Of a segment within the prefix nothing is loaded, so the backing tiers need not be waited for.
+        # Nothing is loaded of a segment within the prefix, so its lookup need not wait for the backing tiers.
         lookups = {
             segment: self._store.model.lookup_async(keys, seconds=0 if segment.stop <= prefix else None)
             for segment, keys in self._keys.items()
@@ -86,7 +86,10 @@ class PromptSegments:
         fill(self._shared.model, state, self._input_ids.expand(rows, -1), self.loaded, layers)
 
     def save(self, state: Any) -> None:
-        """What the lookups did not find. That was computed, so no KV is stored a second time."""
+        """Stores the parts of segments that the lookups did not find.
+
+        Those were computed, so loaded KV is never stored again.
+        """
         pieces = [
             Piece.of(self._keys[segment], segment.start, segment.start + cached, segment.stop)
             for segment, cached in self._cached.items()
@@ -96,7 +99,7 @@ class PromptSegments:
             device = self._shared.model.device
             rows = torch.cat([torch.arange(piece.start, piece.end, device=device) for piece in pieces])
             layers = ((keys[rows], values[rows]) for keys, values in by_token(state))
-            # Waited for, so that the very next call hits.
+            # Wait for the store, so that the very next call hits.
             self._store.save(pieces, layers, self._shared.rotations, device).ends()
 
 

@@ -1,4 +1,4 @@
-"""transformers' KV tensors, as kvplug's blocks. Every use of its cache classes is here."""
+"""Presents transformers' KV tensors as kvplug's blocks. Every use of transformers' cache classes is here."""
 
 import inspect
 from collections.abc import Sequence

@@ -11,7 +11,7 @@ __all__ = ["Scheduler", "Worker"]
 
 
 def __getattr__(name: str) -> Any:
-    # Late, so that kvplug's command line needs no TensorRT-LLM.
+    # Imported late, so that kvplug's command line needs no TensorRT-LLM.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{name.lower()}"), name)

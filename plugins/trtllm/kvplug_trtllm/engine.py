@@ -10,7 +10,7 @@ import kvplug
 from kvplug.connector import Weights
 
 _SETTINGS = "dtype attn_backend quant_config model_kwargs max_seq_len kv_cache_config.dtype"
-# Names of load formats and checkpoint formats, or none, with which the engine reads the model's own files.
+# The load and checkpoint formats with which the engine reads the model's own files. An empty name is the default.
 _OWN_LOAD_FORMATS = ("", "AUTO")
 _OWN_CHECKPOINT_FORMATS = ("", "HF", "MISTRAL", "MISTRAL_LARGE_3")
 
@@ -93,7 +93,7 @@ class Engine:
             "sparse_attention_config",
             "kv_cache_config.host_cache_size",
             "kv_cache_config.max_attention_window",
-            # Beside a transceiver, some releases free the blocks of a request that is still being saved.
+            # With a transceiver, some releases free the blocks of a request that is still being saved.
             "cache_transceiver_config.backend",
         ):
             if get(name):
@@ -112,7 +112,10 @@ class Engine:
         )
 
     def _read_model_config(self) -> Mapping[str, Any]:
-        """Empty if there is none. A wrong block size then shows in the number of each request's blocks."""
+        """The model's config.json, or nothing.
+
+        Without it, a wrong block size shows only in each request's number of blocks.
+        """
         try:
             folder = kvplug.WeightFiles.find(self.name, revision=self.weights.revision).folder
             return dict(json.loads((folder / "config.json").read_bytes()))
@@ -120,14 +123,14 @@ class Engine:
             return {}
 
     def _get(self, path: str) -> Any:
-        """None for what this release does not have."""
+        """The engine's argument at a dotted path, or None if this release does not have it."""
         value = self._args
         for name in path.split("."):
             value = getattr(value, name, None)
         return value
 
     def _name(self, path: str) -> str:
-        """Of an enum's member, or of a string that stands for one."""
+        """An argument in upper case. The argument may be an enum's member or a string."""
         value = self._get(path)
         return str(getattr(value, "name", value or "")).upper()
 

@@ -35,7 +35,10 @@ def own_rank() -> int:
 
 
 def on_all_ranks(work: Callable[[], T]) -> list[T]:
-    """Every rank's result. If one fails, all raise: the others would wait for it for ever in their next collective."""
+    """Runs `work` on every rank, and returns all the results.
+
+    If it fails on one rank, all ranks raise. Otherwise the others would wait for ever in their next collective.
+    """
     try:
         outcome: T | kvplug.KVPlugError = work()
     except kvplug.KVPlugError as error:

@@ -1,9 +1,10 @@
-"""The half on rank 0, which answers for all ranks.
+"""The connector's scheduler. It runs on rank 0, and decides for all ranks.
 
 When blocks can be saved depends on the cache manager. V1 never moves a running request's blocks, but may free them as
-soon as it finishes, whatever a connector asks: so they are saved in the step that fills them. V2 may move or drop them
-without a word, but keeps a finished request's: so workers collect its saves, and start them if its blocks end up as
-planned.
+soon as the request finishes, whatever a connector asks. So they are saved in the step that fills them.
+
+V2 may move or drop a running request's blocks without notice, but keeps those of a finished request. So workers collect
+a request's saves, and start them when it finishes, if its blocks are still where they were planned.
 """
 
 import logging
@@ -31,26 +32,26 @@ _FORGET_SECONDS = 600.0
 @dataclass
 class _Tracked:
     looked_up: int
-    """How many tokens it had then."""
+    """How many tokens the request had at its lookup."""
     offer: tuple[int, int]
     tokens: int = 0
     blocks: list[int] = field(default_factory=list)
     loaded: int = 0
     may_save: bool = True
     saves: bool = False
-    """Whether workers have collected any."""
+    """Whether workers have collected saves for the request."""
     seen_at: float = field(default_factory=time.monotonic)
 
 
 class Scheduler(internals.SchedulerBase):
     def __init__(self, llm_args: Any) -> None:
         super().__init__(llm_args)
-        self._requests: OrderedDict[int, _Tracked] = OrderedDict()  # longest unmentioned first
+        self._requests: OrderedDict[int, _Tracked] = OrderedDict()  # least recently scheduled first
         self._dropped: list[int] = []
         self._refusals = 0
 
     def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
-        """Loads are synchronous, which leaves the server the least time to die in after this promise."""
+        """Loads are synchronous. That leaves the least time in which the server could die after a hit was promised."""
         if self._worker.is_off:
             return 0, False
         number, tokens = request.request_id, request.get_tokens(0)
@@ -60,7 +61,7 @@ class Scheduler(internals.SchedulerBase):
         except kvplug.InputError as error:
             self._note_refusal(number, str(error))
             return 0, False
-        # A second try could fail like the first, and restart the request for ever.
+        # After a failed load nothing is loaded: a second try could fail too, and restart the request for ever.
         self._core.begin(number, keys, len(tokens), load=not getattr(request, "py_connector_load_failed", False))
         offered = self._core.match(number, num_computed_tokens) or 0
         self._requests[number] = _Tracked(len(tokens), (num_computed_tokens, offered))
@@ -98,7 +99,7 @@ class Scheduler(internals.SchedulerBase):
     def request_finished(self, request: Any, cache_block_ids: list[int]) -> bool:
         known = self._requests.get(request.request_id)
         if known and known.saves and self._is_as_planned(known, request, list(cache_block_ids)):
-            known.saves = False  # so that the workers keep them
+            known.saves = False  # so that `_drop` does not discard the collected saves
             self._drop(request.request_id)
             return True
         self._drop(request.request_id)
@@ -110,7 +111,10 @@ class Scheduler(internals.SchedulerBase):
 
     @cached_property
     def _worker(self) -> Worker:
-        """It is made at the same time as this, and gets its memory later."""
+        """The worker in this process.
+
+        It is looked up late, since it gets its KV memory only after the scheduler is made.
+        """
         worker = worker_of(self._llm_args)
         worker.on_loaded = lambda request, complete: self._core.loaded(request, complete=complete)
         return worker
@@ -127,10 +131,10 @@ class Scheduler(internals.SchedulerBase):
         known.blocks += entry.new_block_ids
         if generated:
             self._core.extend(entry.request_id, generated)
-        # By the time that the request generates a token, all that the engine has named have their KV.
+        # By the time the request generates a token, every token that the engine has reported has its KV.
         computed = min(known.tokens, len(known.blocks) * engine.block_size)
         if not engine.has_manager_v2:
-            # In the step of a load, the position leaves it out.
+            # In the step that loads a hit, the engine's position does not include the loaded tokens.
             position, known.loaded = entry.computed_position + known.loaded, 0
             left = known.tokens - position
             scheduled = getattr(entry, "num_scheduled_tokens", 0 if engine.chunks_prefill and left > 1 else left)

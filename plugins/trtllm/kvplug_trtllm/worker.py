@@ -1,4 +1,4 @@
-"""The half on each rank."""
+"""The connector's worker, which runs on each rank."""
 
 import logging
 import secrets
@@ -22,7 +22,7 @@ _registered: "weakref.WeakValueDictionary[int, Worker]" = weakref.WeakValueDicti
 
 
 def worker_of(llm_args: Any) -> "Worker":
-    """The one in this process. The engine gives a scheduler no other way to learn the KV's layout."""
+    """The worker in this process. The engine gives a scheduler no other way to learn the KV's layout."""
     if (worker := _registered.get(id(llm_args))) is None:
         raise kvplug.ConfigError("kvplug_trtllm.Scheduler needs kvplug_trtllm.Worker as the connector_worker_class")
     return worker
@@ -37,10 +37,10 @@ class Worker(internals.WorkerBase):
         _show_log()
         self.engine = Engine(llm_args)
         self.is_off = False
-        """If so, it has no cache and no model, and the scheduler gives it no jobs."""
+        """If kvplug is off, the worker has no cache and no model, and the scheduler gives it no jobs."""
         self.on_loaded: Callable[[int | str, bool], None] = lambda *_: None
-        # The engine reads this before it has a cache manager, and will not start if that turns out to be V1.
-        # It cannot restart a request on several ranks.
+        # The engine reads this before it has a cache manager, and refuses to start if it is set and the manager is V1.
+        # The engine also cannot restart a request on several ranks.
         self.reports_failed_loads = (
             internals.TAKES_FAILED_LOADS and self.engine.asks_for_manager_v2 and self.engine.ranks == 1
         )
@@ -63,7 +63,7 @@ class Worker(internals.WorkerBase):
         self.engine.block_size, self.engine.has_manager_v2 = layout.tokens_per_block, True
         regions = [*layout.groups[0].regions, *getattr(layout.groups[0], "replicated_regions", ())]
         contents = [[(buffer.layer_id, buffer.role) for buffer in region.buffers] for region in regions]
-        # As 16-bit values where they may be, which is what a codec needs to know.
+        # View the KV as 16-bit values unless it has 8 bits, since a codec needs to know the width.
         is_wide = "8" not in self.engine.settings["kv_cache_config.dtype"]
         self._register(
             [r.as_tensor(torch.int16 if is_wide and not (r.size | r.stride) % 2 else torch.uint8) for r in regions],
@@ -85,7 +85,10 @@ class Worker(internals.WorkerBase):
                 self.on_loaded(job.request, job.request not in lost)
 
     def take_failed_load_requests(self) -> set[int | str]:
-        """Asked after each `start_load_kv`. The engine frees these requests' blocks, and computes them anew."""
+        """The engine calls this after each `start_load_kv`.
+
+        It frees these requests' blocks, and computes them again.
+        """
         failed, self._failed_loads = self._failed_loads, set()
         return failed
 
@@ -138,7 +141,10 @@ class Worker(internals.WorkerBase):
             self.cache.close()
 
     def _stays_off(self) -> bool:
-        """Asked as late as possible, since the engine changes its arguments while it starts."""
+        """Whether kvplug must stay off.
+
+        Call it as late as possible, since the engine changes its arguments while it starts.
+        """
         reasons = [reason for reason in internals.on_all_ranks(self.engine.why_off) if reason]
         if reasons:
             self.is_off, _registered[id(self._llm_args)] = True, self
@@ -181,7 +187,7 @@ class Worker(internals.WorkerBase):
         _registered[id(self._llm_args)] = self
 
     def _load(self, loads: list[connector.Job], stream: Any) -> list[int | str]:
-        """Gives the requests whose loads have failed on this rank."""
+        """Runs the loads, and returns the requests whose loads failed on this rank."""
         with self._on(stream):
             self._core.start_loads(connector.Step(tuple(loads)))
         self._core.wait(saves=False)
@@ -189,12 +195,13 @@ class Worker(internals.WorkerBase):
         if self.reports_failed_loads:
             self._failed_loads.update(lost)
         elif lost:
-            # Here and not in the forward pass, after which the engine would go on, with junk in its own prefix cache.
+            # Raise here, and not in the forward pass: after an error there, the engine would go on with junk in its
+            # prefix cache.
             raise _lost_loads(lost)
         return lost
 
     def _check_failures_were_taken(self) -> None:
-        """A release that has the interface and does not use it would otherwise answer from junk."""
+        """Raises if the engine has not asked for the failed loads. It would otherwise answer from junk."""
         if self._failed_loads:
             raise _lost_loads(self._failed_loads)
 
