@@ -10,8 +10,8 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-# Connections to Valkey come and go with the load, so they are counted apart. Each has a thread and nine descriptors.
-DESCRIPTORS_A_CONNECTION = 9
+# Connections to the stores come and go with the load, so they are counted apart.
+DESCRIPTORS_FOR_VALKEY, DESCRIPTORS_FOR_MOONCAKE = 9, 2
 
 
 class Usage(NamedTuple):
@@ -24,12 +24,12 @@ class Usage(NamedTuple):
     descriptors: int
     threads: int
     valkey_connections: int
+    mooncake_connections: int
 
     def __str__(self):
-        return (
-            f"{self.objects:,.0f} objects, {self.heap_bytes / 2**20:.1f} MiB of heap, "
-            f"{self.resident_bytes / 2**20:.1f} MiB resident, {self.descriptors:g} descriptors, {self.threads:g} threads"
-        )
+        heap, resident = self.heap_bytes / 2**20, self.resident_bytes / 2**20
+        memory = f"{self.objects:,} objects, {heap:.1f} MiB of heap, {resident:.1f} MiB resident"
+        return f"{memory}, {self.descriptors} descriptors, {self.threads} threads"
 
 
 class _MallocInfo(ctypes.Structure):
@@ -57,14 +57,21 @@ _mallinfo2.restype = _MallocInfo
 def measure_this_process():
     resident = 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
     gc.collect()
-    heap, threads, connections = _mallinfo2(), os.listdir("/proc/self/task"), 0
-    for thread in threads:
-        with suppress(OSError), open(f"/proc/self/task/{thread}/comm") as name:  # it may have just ended
-            connections += name.read().startswith("Valkey-GLIDE")
-    descriptors = len(os.listdir("/proc/self/fd")) - DESCRIPTORS_A_CONNECTION * connections
-    return Usage(
-        sys.getallocatedblocks(), heap.uordblks + heap.hblkhd, resident, descriptors, len(threads), connections
-    )
+    heap, objects = _mallinfo2(), sys.getallocatedblocks()
+    threads = _describe("/proc/self/task", lambda path: Path(path, "comm").read_text())
+    files = _describe("/proc/self/fd", os.readlink)
+    valkey = sum(name.startswith("Valkey-GLIDE") for name in threads)
+    mooncake = sum("mooncake-staging" in name for name in files)
+    descriptors = len(files) - DESCRIPTORS_FOR_VALKEY * valkey - DESCRIPTORS_FOR_MOONCAKE * mooncake
+    return Usage(objects, heap.uordblks + heap.hblkhd, resident, descriptors, len(threads), valkey, mooncake)
+
+
+def _describe(folder, read):
+    descriptions = []
+    for name in os.listdir(folder):
+        with suppress(OSError):  # it has just gone
+            descriptions.append(read(f"{folder}/{name}"))
+    return descriptions
 
 
 def early_and_late(samples):

@@ -13,7 +13,7 @@ from pathlib import Path
 from faults import EARLY_FAULTS, FAULTS
 from pacing import use_only
 from shape import FULL_SIZE, FULL_SIZE_MINUTES, SMALL
-from verdict import judge
+from verdict import judge, not_met_yet
 from world import World
 
 import kvplug
@@ -61,6 +61,8 @@ def run(world, minutes, seed):
             print(f", on {world.pacer.mean_cores:.2f} cores. Chunks at most: {dict(world.most_chunks)}")
             for process, samples in world.usage.items():
                 print(f"       {process}: {samples[-1]}", flush=True)
+            for text in not_met_yet(world):
+                print(f"       not met yet: {text}", flush=True)
             has_samples = len(world.usage["server"]) >= LEAST_RESTS_IN_SECOND_HALF
             if rested_at >= 1 and has_samples and len(counts) == len(FAULTS):
                 break

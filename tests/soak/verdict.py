@@ -1,19 +1,27 @@
 """The checks at a soak's end: that it met all that it is meant to meet, and that nothing grew."""
 
+import re
+
 from memory import early_and_late
-from shape import BURST_REQUESTS, LONGEST_PROMPT_TOKENS, TENANTS, TIERS
+from shape import BURST_REQUESTS, LONGEST_PROMPT_TOKENS, TENANTS
 
 MOST_MORE_DESCRIPTORS = 8
-# A tier runs this many calls at once: four each of probes, reads and writes, and three chores.
-MOST_VALKEY_CONNECTIONS = 15
+# A tier runs this many calls at once: four each of probes, reads and writes, a chore, a poll, a sweep and an erasure.
+MOST_CONNECTIONS = 16
 
 
 def judge(world):
     """Prints every check with its figures. Returns whether all have passed."""
+    world.watch(30, lambda: all(tier.healthy for tier in world.status().tiers))
     checks = [*_workload(world), *_tiers(world), *_growth(world)]
     for has_passed, text in checks:
         print("ok    " if has_passed else "FAILED", text)
     return all(has_passed for has_passed, _ in checks)
+
+
+def not_met_yet(world):
+    """So that a long run shows early what it would fail on."""
+    return [text for has_passed, text in (*_workload(world), *_tiers(world), *_growth(world)) if not has_passed]
 
 
 def _workload(world):
@@ -39,7 +47,6 @@ def _workload(world):
 
 
 def _tiers(world):
-    world.watch(30, lambda: all(tier.healthy for tier in world.status().tiers))
     status = world.status()
     for tier, loaded in zip(status.tiers, _added(world, "loaded_tokens_by_tier"), strict=True):
         chunks, evictions = world.most_chunks[tier.name], world.evictions[tier.name]
@@ -50,11 +57,9 @@ def _tiers(world):
     expired = sum(tier.expired_chunks for tier in status.tiers)
     yield expired, f"{expired:,} expired chunks were deleted"
     # The server contains its own bugs as faults too, so a fault that names no tier may be one.
-    unexpected = [name for name in status.faults if not any(f"tier {tier!r}" in name for tier in TIERS)]
-    yield (
-        set(unexpected) <= {"reloading the config", "lookup"},
-        f"the server's faults are the expected ones: {status.faults}",
-    )
+    faults = {name: count for name, count in status.faults.items() if name not in world.cache.faults}
+    others = [name for name in faults if not re.fullmatch(r".* tier '\w+'|reloading the config", name)]
+    yield not others, f"the server's faults are all of tiers or reloads: {faults}"
 
 
 def _growth(world):
@@ -65,8 +70,9 @@ def _growth(world):
             before, after = getattr(early, figure), getattr(late, figure)
             growth = f"from {before:,.0f} to {after:,.0f} in the second half; it may grow by {most:,}"
             yield after - before <= most, f"the {process}'s {figure.replace('_', ' ')}: {growth}"
-    connections = early_and_late(world.usage["server"])[1].valkey_connections
-    yield connections <= MOST_VALKEY_CONNECTIONS, f"the server keeps {connections:g} connections to Valkey"
+    late = early_and_late(world.usage["server"])[1]
+    for store, connections in {"Valkey": late.valkey_connections, "Mooncake": late.mooncake_connections}.items():
+        yield connections <= MOST_CONNECTIONS, f"the server keeps {connections:g} connections to {store}"
 
 
 def _added(world, figure):
