@@ -81,6 +81,11 @@ class Line:
         lookup.is_awaited, lookup.is_offered = hit is None, hit is not None
         return hit
 
+    def wait_for(self, lookup: RequestLookup, seconds: float) -> None:
+        lookup.wait(seconds)
+        # This thread may wake before the one that brought the answer has added it to `_answered`.
+        self._collect(lookup)
+
     def claim(self, lookup: RequestLookup) -> None:
         lookup.claim()
         self._asked_tick.pop(lookup, None)

@@ -3,8 +3,8 @@
 import itertools
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 
+from kvplug.client.interrupts import SafeFuture
 from kvplug.client.results import Hit, give_up, hold_of
 from kvplug.client.session import Session
 from kvplug.client.sources import Sources
@@ -41,7 +41,7 @@ class RequestLookup:
         self._number = 0
         self._start = 0
         self._pooled = seconds is not None  # an engine that waits cannot be told of a failed load either
-        self._pending: Future[Hit] | None = None
+        self._pending: SafeFuture[Hit] | None = None
 
     @property
     def is_pending(self) -> bool:
@@ -71,6 +71,10 @@ class RequestLookup:
             ),
         )
         give_up(old)
+
+    def wait(self, seconds: float) -> None:
+        if self._pending:
+            self._pending.wait(seconds)
 
     def collect(self, *, wait: bool = False) -> Hit | None:
         """Takes the answer, if one has come, and gives it. One that was put off leaves no hit."""

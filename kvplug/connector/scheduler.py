@@ -159,6 +159,16 @@ class Scheduler:
         state.offer = (computed, hit.end)
         return hit.end - computed
 
+    def wait_for_lookup(self, request: RequestId, seconds: float) -> None:
+        """For an engine that has nothing else to do. Call it before `match`, which may then need no second call.
+
+        It waits for at most `seconds`, and not at all once `match` has told the engine to ask again.
+        """
+        seconds = checked_seconds("seconds", seconds)
+        # Other hosts' answers come only with the engine's steps.
+        if (state := self._state(request)) and state.lookup and not (state.lookup.is_awaited or self._hosts):
+            self._line.wait_for(state.lookup, seconds)
+
     def claim(self, request: RequestId, blocks: Blocks, tokens: int, *, tail_tokens: int = 0) -> Job | None:
         """The engine has allocated `blocks`, and takes `tokens` of the last match: all, some, or 0.
 

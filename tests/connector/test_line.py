@@ -2,6 +2,7 @@
 
 import math
 import random
+import threading
 import time
 
 import pytest
@@ -65,6 +66,25 @@ def test_the_first_of_a_burst_is_not_cut_short_by_those_whose_tier_answered_soon
     for number, request in enumerate(requests):
         scheduler.begin(number, engine.keys(request), len(request.tokens))
     assert wait_until(lambda: [tokens] if (tokens := scheduler.match(0, 0)) is not None else None) == [40]
+    scheduler.close()
+
+
+def test_an_idle_engine_can_wait_for_a_lookup_but_only_until_it_was_told_to_ask_again(over_tier, tier, monkeypatch):
+    _, engine = over_tier(requests := prompts([5] * 2), 12)
+    may_answer, contains = threading.Event(), type(tier).contains
+    monkeypatch.setattr(type(tier), "contains", lambda self, keys: may_answer.wait(30) and contains(self, keys))
+    scheduler = Scheduler(engine.models[0])
+    scheduler.begin(0, engine.keys(requests[0]), len(requests[0].tokens))
+    for seconds in (0.01, 30):
+        scheduler.wait_for_lookup(0, seconds)
+        assert scheduler.match(0, 0) is None
+    scheduler.finish(0)
+
+    threading.Timer(0.02, may_answer.set).start()
+    scheduler.begin(1, engine.keys(requests[1]), len(requests[1].tokens))
+    scheduler.wait_for_lookup(1, 30)
+    assert scheduler.match(1, 0) == 40
+    scheduler.wait_for_lookup("unknown", 30)
     scheduler.close()
 
 

@@ -149,6 +149,7 @@ class KVPlugConnector(internals.Connector):
             and support.may_load_by_layer(self._vllm_config, self._engine)
         ):
             self._layer_chooser = LayerChooser(self._scheduler, self._engine)
+            releases.cache_only_hashed_blocks(self._manager)
         if self._publish_events:
             self._scheduler.publish_events_while_idle(self._publish_events)
         if not self._engine.recomputes_failed_loads:

@@ -47,6 +47,7 @@ def read_engine(config: Any, kv_config: Any) -> Engine:
             max_step_tokens=config.scheduler_config.max_num_batched_tokens,
             # The first of the served names, which vLLM's metrics also use.
             served_name=str(config.model_config.served_model_name or ""),
+            steps_alone=config.parallel_config.data_parallel_size == 1,
         )
 
 

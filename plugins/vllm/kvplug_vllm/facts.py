@@ -73,6 +73,8 @@ class Engine:
     max_running: int = 256
     max_step_tokens: int = 8192
     served_name: str = ""
+    steps_alone: bool = False
+    """False if its steps are tied to other data-parallel replicas', which any wait would hold up too."""
 
     @property
     def has_state(self) -> bool:

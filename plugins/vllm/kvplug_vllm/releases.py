@@ -49,7 +49,7 @@ _SINCE = {
     "VLLM_FP8_MOE_REQUANT": 34,
     "VLLM_FP8_MOE_REQUANT_ACT": 34,
     "on_kv_cache_ready": 35,
-    "scheduler_cls": 35,  # earlier releases take the flag, but lack what our class needs
+    "segments": 35,  # earlier schedulers lack what it takes to compute the gaps between them
     "supports_transfer_polling": 35,
     "keep_decode_resume_state": 35,
     "lora_config.enable_embedding_modules": 35,
@@ -204,6 +204,21 @@ def cached_tokens(manager: Any) -> Callable[[Any], int]:
         return manager.get_num_cached_tokens  # type: ignore[no-any-return]
     may_look, find = manager.prefix_cache_lookup_enabled, manager.coordinator.find_longest_cache_hit
     return lambda request: find(request.block_hashes, request.num_tokens - 1)[1] if may_look(request) else 0
+
+
+def cache_only_hashed_blocks(manager: Any) -> None:
+    """Makes a release before 0.35 stop caching a request's blocks where its hashes end, as later releases do.
+
+    A load by layer hides the request's hashes, so that no other request can hit its blocks before they are known good.
+    """
+    if RELEASE >= 35:
+        return
+    cache_blocks, hash_tokens = manager.coordinator.cache_blocks, manager.block_pool.hash_block_size
+
+    def cache_hashed_blocks(request: Any, tokens: int) -> Any:
+        return cache_blocks(request, min(tokens, len(request.block_hashes) * hash_tokens))
+
+    manager.coordinator.cache_blocks = cache_hashed_blocks
 
 
 def event_builders(pool: Any, build: Any) -> tuple[Any, Any]:

@@ -25,6 +25,8 @@ from kvplug_vllm.retaining import Retainer
 log = logging.getLogger("kvplug")
 
 _DAY = 86400  # vLLM reports the end of every request, so none needs forgetting
+# Told to ask again, an idle vLLM takes an empty step and sleeps for 1 ms. The pool usually answers sooner than that.
+_IDLE_WAIT_SECONDS = 0.002
 _SET_APART = (
     "its connector was reset, so it uses keys of its own until it restarts; if the weights stay the same, reset, sleep "
     "and pause with reset_connector=False"
@@ -188,7 +190,12 @@ class SchedulerHalf:
         if (known := self._requests.get(request_id)) and known.running:
             # Preempted by a reset, which vLLM names only after it has scheduled the request again.
             self._preempt(known)
-        return self._scheduler.match(request_id, computed)
+        return self._match_in(self._scheduler, request_id, computed)
+
+    def _match_in(self, scheduler: Scheduler, request_id: str, computed: int) -> int | None:
+        if self.pace.requests == 1 and self._engine.steps_alone:
+            scheduler.wait_for_lookup(request_id, _IDLE_WAIT_SECONDS)
+        return scheduler.match(request_id, computed)
 
     def claim(self, request_id: str, table: Table, tokens: int) -> None:
         self._scheduler.claim(request_id, table, tokens)

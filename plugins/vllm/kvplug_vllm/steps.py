@@ -9,7 +9,6 @@ import time
 from functools import partial
 from typing import Any
 
-from kvplug_vllm import releases
 from kvplug_vllm.connector import KVPlugConnector
 from kvplug_vllm.internals import interface
 from kvplug_vllm.segments.messages import Row
@@ -33,7 +32,7 @@ def make_scheduler(vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
 
         kind = diffusion.DiffusionAsyncScheduler if overlaps else diffusion.DiffusionScheduler
     created = kind(vllm_config, *args, **kwargs)
-    if releases.has("scheduler_cls") and isinstance(created.connector, KVPlugConnector):
+    if isinstance(created.connector, KVPlugConnector):
         SchedulerWrapper(created)
     # A MultiConnector keeps its children in `_connectors`.
     for connector in getattr(created.connector, "_connectors", [created.connector]):

@@ -70,8 +70,7 @@ def _has_reference_mla(config: Any) -> bool:
 
 def has_our_scheduler(config: Any) -> bool:
     given = config.scheduler_config.scheduler_cls
-    is_ours = given == SCHEDULER_CLASS or getattr(given, "__module__", None) == "kvplug_vllm.steps"
-    return is_ours and releases.has("scheduler_cls")
+    return bool(given == SCHEDULER_CLASS or getattr(given, "__module__", None) == "kvplug_vllm.steps")
 
 
 def may_load_by_layer(config: Any, engine: Engine) -> bool:

@@ -57,7 +57,7 @@ class SchedulerWithTails(SchedulerHalf):
         if tokens is None or (known := self._requests.get(request_id)) is None or not known.loads:
             return tokens
         lookup = self._look_up_tail(known, computed + tokens)
-        lookup.chunk_tokens, more = tokens, self._tails.match(request_id, computed + tokens - lookup.start)
+        lookup.chunk_tokens, more = tokens, self._match_in(self._tails, request_id, computed + tokens - lookup.start)
         return None if more is None else tokens + more
 
     def claim(self, request_id: str, table: Table, tokens: int) -> None:

@@ -33,7 +33,7 @@ def why_not(config: Any, engine: Engine) -> str | None:
 
 def _reasons(config: Any, engine: Engine) -> Iterator[str]:
     model, parallel = config.model_config, config.parallel_config
-    if not releases.has("scheduler_cls"):
+    if not releases.has("segments"):
         yield "segments need vLLM 0.35 or later"
     if not has_our_scheduler(config):
         yield f"vLLM was started without --scheduler-cls {SCHEDULER_CLASS}"

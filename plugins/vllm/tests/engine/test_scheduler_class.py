@@ -18,7 +18,7 @@ import kvplug
 from kvplug.testing import ServerProcess, assert_idle
 from kvplug_vllm import releases
 
-pytestmark = pytest.mark.skipif(not releases.has("scheduler_cls"), reason="segments need vLLM 0.35")
+needs_segments = pytest.mark.skipif(not releases.has("segments"), reason="segments need vLLM 0.35")
 
 OURS = {"scheduler_cls": "kvplug_vllm.Scheduler"}
 UNCACHED = {"load": False, "save": False}
@@ -77,6 +77,7 @@ def store(engine, tokens, segments, exact_tokens=0, **options):
 
 
 @pytest.mark.ci
+@needs_segments
 def test_the_stored_order_gives_the_cold_answer(engine):
     tokens, segments = documents(1, 2, 3, 4)
     cold, reply = store(engine, tokens, segments)
@@ -88,6 +89,7 @@ def test_the_stored_order_gives_the_cold_answer(engine):
 
 
 @pytest.mark.ci
+@needs_segments
 def test_the_exact_prefix_comes_first_and_new_documents_are_computed_and_saved(engine):
     tokens, segments = documents(1, 2, 3, 4)
     cold, _ = store(engine, tokens, [*segments[:2], segments[3]], exact_tokens=256)
@@ -104,6 +106,7 @@ def test_the_exact_prefix_comes_first_and_new_documents_are_computed_and_saved(e
 @pytest.mark.ci
 @pytest.mark.parametrize("where", ["vllm", "kvplug"])
 @pytest.mark.parametrize("has_guard", [True, False])
+@needs_segments
 def test_an_exact_request_after_a_blended_one_is_exact_only_with_the_guard(engine, where, has_guard):
     store(engine, *documents(1, 2, 3, 4))
     engine.call(inside.undo_patches)
@@ -122,6 +125,7 @@ def test_an_exact_request_after_a_blended_one_is_exact_only_with_the_guard(engin
     assert (exact.equals(cold), exact.cached == 0, reply) == (has_guard, has_guard, None)
 
 
+@needs_segments
 def test_segments_are_reported_as_loaded_and_erased_with_their_tenant(engine, shared):
     tokens, segments = documents(1, 2)
     for salt in "ab":
@@ -132,6 +136,7 @@ def test_segments_are_reported_as_loaded_and_erased_with_their_tenant(engine, sh
 
 
 @pytest.mark.ci
+@needs_segments
 def test_tags_keep_segments_apart_and_load_and_save_are_heeded(engine):
     tokens, segments = documents(1, 2)
     store(engine, tokens, segments, save=False)
@@ -142,6 +147,7 @@ def test_tags_keep_segments_apart_and_load_and_save_are_heeded(engine):
 
 
 @pytest.mark.ci
+@needs_segments
 def test_a_burst_with_failed_loads_aborts_and_preemptions(engine):
     prompts = [documents(seed, seed + 20, seed + 40) for seed in range(16)]
     engine.call(inside.save_exactly_at_most, 256)
@@ -226,6 +232,7 @@ def test_a_model_that_calls_no_hooks_gives_the_cold_answer_and_then_waits_for_wh
         engine.forget()
 
 
+@needs_segments
 def test_two_ranks_load_segments_from_disk_after_a_restart(tmp_path):
     tokens, segments = documents(1, 2, 3, 4)
     config = {
@@ -273,6 +280,7 @@ def _with_frequencies(frequencies):
     ("model", "more", "reason"),
     [("llama", OURS, "failed the check"), ("gemma3", OURS, "sliding windows"), ("llama", {}, "--scheduler-cls")],
 )
+@needs_segments
 def test_an_engine_that_cannot_use_segments_computes_them_and_says_why(server, capfd, model, more, reason):
     with Offline(arguments(model, kv_transfer_config=transfer(server.config), **more)) as engine:
         engine.call(wrong_rope)
@@ -285,6 +293,7 @@ def test_an_engine_that_cannot_use_segments_computes_them_and_says_why(server, c
     assert "".join(capfd.readouterr()).count(reply["segments_not_used"]) == 1
 
 
+@needs_segments
 def test_served_with_the_printed_flags_chat_users_mark_documents_and_bad_ranges_are_errors(tmp_path):
     (config := tmp_path / "kvplug.toml").write_text('segment_marker = "<file_sep>"')
     flags = shlex.split(subprocess.check_output(["kvplug", "launch-args", "vllm", "--config", config], text=True))

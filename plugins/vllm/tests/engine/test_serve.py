@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import stores
+import vllm_inside as inside
 from vllm_process import MODELS, Offline, Served, answer_of, arguments, generate, prompt, transfer
 
 import kvplug
@@ -100,18 +101,24 @@ def test_data_parallel_replicas_share_the_default_pool(tmp_path):
 @pytest.mark.parametrize("in_process", [True, False])
 def test_the_flag_alone_through_reset_sleep_and_wake(in_process):
     with Offline(arguments("llama", kv_transfer_config=transfer()), in_process) as engine:
+
+        def ask_once_saved(*args):
+            if in_process:  # such an engine returns from a request before the request's save has ended
+                engine.call(inside.finish_copies)
+            return engine.ask(*args)
+
         cold = engine.ask(prompt(513), 1)
         engine.forget()
-        assert engine.ask(prompt(513), 1).cached == 512
+        assert ask_once_saved(prompt(513), 1).cached == 512
         engine.ask(prompt(600, seed=1), 1)
         engine.call("sleep", reset_connector=False)
         engine.call("wake_up")
-        assert engine.ask(prompt(600, seed=1)).cached == 512
+        assert ask_once_saved(prompt(600, seed=1)).cached == 512
         engine.call("sleep")
         engine.call("wake_up")
         assert engine.ask(prompt(513), 1).cached == 0
         engine.forget()
-        loaded = engine.ask(prompt(513), 1)
+        loaded = ask_once_saved(prompt(513), 1)
         assert (loaded.cached, loaded.equals(cold)) == (512, True)
 
 
