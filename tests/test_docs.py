@@ -1,5 +1,6 @@
 """The manual's examples run."""
 
+import json
 import re
 from pathlib import Path
 
@@ -19,7 +20,14 @@ def examples(page, language):
     return re.findall(f"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("code", [*examples("api.md", "python"), examples("plugins.md", "python")[-1]], ids=len)
+WHOLE_PROGRAMS = [
+    *examples("api.md", "python"),
+    *examples("connector.md", "python"),
+    examples("plugins.md", "python")[-1],
+]
+
+
+@pytest.mark.parametrize("code", WHOLE_PROGRAMS, ids=len)
 def test_examples_meet_their_own_assertions(code):
     assert "assert" in code
     exec(code, {})
@@ -33,6 +41,17 @@ def test_the_example_config_holds_the_defaults(tmp_path):
         defaults.hasher,
         defaults.eviction,
     )
+
+
+def test_every_setting_and_every_tiers_option_is_explained():
+    listing = (DOCS / "public-api.txt").read_text()
+    tiers = re.findall(r"(?m)^tier (?!mock)(\w+)\((.*)\)", listing)
+    pages = {"tiers.md" if tier == "cpu" else f"tiers/{tier}.md": re.sub("=[^,]*", "", own) for tier, own in tiers}
+    settings = json.loads(CliRunner().invoke(app, ["config", "--json"]).stdout)["settings"]
+    pages["config.md"] = ", ".join(name for name in settings if "[" not in name)
+    named = [(page, name) for page, names in pages.items() for name in names.split(", ")]
+    missing = [(page, name) for page, name in named if f"`{name}`" not in (DOCS / page).read_text()]
+    assert (len(named) >= 70, missing) == (True, [])
 
 
 def example_of(hook):
@@ -106,6 +125,13 @@ def test_the_tests_that_the_manual_names_exist():
     defined = {name for file in files for name in re.findall(r"def (test_\w+)", file.read_text())}
     named = set(re.findall(r"`(test_\w+)`", (DOCS / "development.md").read_text()))
     assert (len(named) >= 18, named - defined) == (True, set())
+
+
+def test_the_functions_that_the_architecture_names_are_in_their_files():
+    places = re.findall(r"\]\((\S+\.py)\): (`\w+`(?:, `\w+`)*)", (DOCS / "architecture.md").read_text())
+    named = [(path, name) for path, names in places for name in re.findall(r"\w+", names)]
+    missing = [(path, name) for path, name in named if f"def {name}(" not in (DOCS / path).read_text()]
+    assert (len(named) >= 30, missing) == (True, [])
 
 
 def test_links_lead_somewhere():

@@ -29,7 +29,7 @@ def test_from_nothing_to_a_tier_that_an_engine_uses(tmp_path):
     folder, extra = re.fullmatch(r'pip install \. "(.*)\[(.*)\]" pytest\n', install).groups()
     assert re.search(f"(?m)^{extra} = .*torch.*transformers", (ROOT / folder / "pyproject.toml").read_text())
     for before, language, code in steps:
-        if language != "sh":
+        if language not in ("sh", "text"):  # text is sample output
             (tmp_path / re.findall(rf"`(\S+\.{language[:2]}\w*)`", before)[-1]).write_text(code)
         for line in code.splitlines() if language == "sh" else ():
             done = subprocess.run(
