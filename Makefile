@@ -77,6 +77,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --explicit-package-bases benchmarks/serving
 	$(BIN)/lint-imports
 
 install: $(VENV)/.project

@@ -10,11 +10,11 @@ from matplotlib.figure import Figure
 from .figures import first_token_ms
 from .model import MODEL
 from .results import Results, SideResult
-from .sides import SIDES, KVPlug, KVPlugSegments, Side
+from .sides import SIDES, KVPlug, KVPlugFlagOnly, KVPlugSegments, Side
 from .workloads import WORKLOADS, CpuTime
 
 _COLUMNS = 2
-_COLOURS = {KVPlug.name: "#1769aa", KVPlugSegments.name: "#7fb8e6"}
+_COLOURS = {KVPlug.name: "#1769aa", KVPlugFlagOnly.name: "#4a90c8", KVPlugSegments.name: "#7fb8e6"}
 _RIVAL_COLOUR, _PLAIN_COLOUR = "#e39b3b", "#b0b0b0"
 
 

@@ -43,20 +43,19 @@ def problems(workload: Workload, name: str, sides: dict[str, SideResult]) -> Ite
 
 
 def _wrong_source(workload: Workload, side: type[Side], taken: Round) -> str | None:
-    tokens, least = taken.tokens, workload.min_loaded_tokens
+    tokens, expected = taken.tokens, workload.min_loaded_tokens
     if side is KVPlugSegments:
-        # vLLM's counters know only of prefixes.
-        least = Documents.INSTRUCTION_TOKENS
+        expected = Documents.MIN_TOKENS_LOADED_WITH_SEGMENTS
     if taken.failed_loads:
         return f"{taken.failed_loads} loads failed"
-    if not least and (tokens.own_cache or tokens.loaded):
+    if not expected and (tokens.own_cache or tokens.loaded):
         return "it reused tokens, though there should be none to reuse"
     if side is Limit:
-        return f"its cache served {tokens.own_cache} tokens, not {least}" if tokens.own_cache < least else None
+        return f"its cache served {tokens.own_cache} tokens, not {expected}" if tokens.own_cache < expected else None
     if tokens.own_cache > workload.max_own_cache_tokens:
         return f"vLLM's own cache served {tokens.own_cache} tokens"
-    if side.has_connector and tokens.loaded < least:
-        return f"it loaded {tokens.loaded} tokens, not {least}"
-    if side.has_connector and workload.uses_disk and taken.bytes_read_from_disk < 0.9 * least * TOKEN_BYTES:
+    if side.has_connector and tokens.loaded < expected:
+        return f"it loaded {tokens.loaded} tokens, not {expected}"
+    if side.has_connector and workload.uses_disk and taken.bytes_read_from_disk < 0.9 * expected * TOKEN_BYTES:
         return f"it read only {taken.bytes_read_from_disk / 1e6:.0f} MB from the disk"
     return None

@@ -12,7 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 _LIBC = ctypes.CDLL(None)
-_EXCEPTION = re.compile(r"\b[\w.]*(?:Error|Exception): .+")
+# The last line of a traceback, after whatever prefix the logger gave it.
+_EXCEPTION = re.compile(r"(?:^|[)\]] )([\w.]*(?:Error|Exception): .+)")
 _ports_given: set[int] = set()
 
 
@@ -71,7 +72,7 @@ class Processes:
         from_core = [line for line in lines if "(EngineCore" in line and " ERROR " in line]
         for line in [*reversed(from_core), *reversed(lines)]:
             if found := _EXCEPTION.search(line):
-                return found[0]
+                return found[1]
         return None
 
     def wait_until(self, condition: Callable[[], object], what: str, seconds: float = 60) -> None:

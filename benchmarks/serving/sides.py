@@ -66,8 +66,11 @@ class Limit(Side):
 
 
 class KVPlug(Side):
+    """With its scheduler class, which loads a hit layer by layer while the model runs."""
+
     name = label = "kvplug"
     has_connector = True
+    scheduler_flags: tuple[str, ...] = ("--scheduler-cls", "kvplug_vllm.Scheduler")
 
     def start_servers(self) -> Launch:
         address = f"ipc://{self._scratch}/cache.sock"
@@ -79,12 +82,19 @@ class KVPlug(Side):
         config.write_text(json.dumps({**self._client, "tiers": tiers}))
         self._processes.start("server", [_program("kvplug"), "serve", "--config", str(config)])
         self._processes.wait_until((self._scratch / "cache.sock").exists, "its server listens")
-        flags = _connector("KVPlugConnector", self._client)
-        return Launch([*flags, "--scheduler-cls", "kvplug_vllm.Scheduler"])
+        return Launch([*_connector("KVPlugConnector", self._client), *self.scheduler_flags])
 
     def empty_pool(self) -> None:
         with kvplug.Cache(self._client) as cache:
             cache.clear(tier="cpu")
+
+
+class KVPlugFlagOnly(KVPlug):
+    """With `--kv-transfer-config` alone, so a request waits until its whole hit is loaded."""
+
+    name = "kvplug-flag-only"
+    label = "kvplug, no scheduler class"
+    scheduler_flags = ()
 
 
 class KVPlugSegments(KVPlug):
@@ -214,5 +224,15 @@ class Offloading(Side):
 
 SIDES: dict[str, type[Side]] = {
     side.name: side
-    for side in (Side, Limit, KVPlug, KVPlugSegments, LMCache, LMCacheServerCopies, Mooncake, Offloading)
+    for side in (
+        Side,
+        Limit,
+        KVPlug,
+        KVPlugFlagOnly,
+        KVPlugSegments,
+        LMCache,
+        LMCacheServerCopies,
+        Mooncake,
+        Offloading,
+    )
 }

@@ -108,6 +108,8 @@ class Documents(Workload):
     empties_own_cache = True
     INSTRUCTION_TOKENS, DOCUMENT_TOKENS, COUNT = 128, 256, 4
     min_loaded_tokens = INSTRUCTION_TOKENS
+    # kvplug computes the first 16 tokens of each segment again.
+    MIN_TOKENS_LOADED_WITH_SEGMENTS = INSTRUCTION_TOKENS + COUNT * (DOCUMENT_TOKENS - 16)
 
     def earlier_prompts(self) -> list[str]:
         return self.prompts(-1)
