@@ -33,7 +33,9 @@ _MAX_COUNTED_AHEAD = 64
 class Line:
     """The lookups of one engine's waiting requests. Used from the scheduler's thread."""
 
-    def __init__(self, prefill: PrefillRate, busy_seconds: Callable[[], float], hold_seconds: float) -> None:
+    def __init__(
+        self, prefill: PrefillRate, busy_seconds: Callable[[], float], hold_seconds: Callable[[], float]
+    ) -> None:
         self._prefill, self._busy_seconds, self._hold_seconds = prefill, busy_seconds, hold_seconds
         # Every waiting request, oldest first, with the tick at which the engine last asked about it (0 if never).
         self._asked_tick: dict[RequestLookup, int] = {}
@@ -107,7 +109,7 @@ class Line:
         A full engine does not ask about its waiting requests, so `answer` would not renew them. If a hold expired, a
         later request would take its room.
         """
-        if time.monotonic() > self._renewed_at + self._hold_seconds / 8:
+        if time.monotonic() > self._renewed_at + self._hold_seconds() / 8:
             self._renewed_at = time.monotonic()
             for lookup in self._asked_tick:
                 if lookup.expires_soon() and not lookup.is_pending:

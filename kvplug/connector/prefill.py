@@ -19,7 +19,7 @@ class PrefillRate:
     def add(self, tokens: int, seconds: float) -> None:
         self._latest.appendleft((math.log2(tokens), seconds / tokens))
 
-    def least_seconds(self, tokens: int) -> float | None:
+    def min_seconds(self, tokens: int) -> float | None:
         """The time for `tokens` at the best recent rate.
 
         Slower prefills may have shared their steps with other requests.

@@ -1,4 +1,4 @@
-"""The scheduler's half. It copies nothing, so its model needs only a layout."""
+"""The scheduler's half of the connector. It copies nothing, so its model needs only a layout."""
 
 import itertools
 import math
@@ -30,11 +30,12 @@ class _Request:
     keys: Keys
     may_save: bool
     lookup: RequestLookup | None
-    """None if it may not load."""
+    """None if the request may not load."""
     offer: tuple[int, int] = (0, 0)
+    """The tokens [start, end) that the last `match` offered."""
     load: Job | None = None
     loaded_chunks_end: int = 0
-    """No save reaches back before this: a load leaves the blocks before a window unfilled."""
+    """No save may begin before this token, since a load leaves the blocks before a window unfilled."""
     saved: int = 0
     retries: int = _SAVE_RETRIES
     last_jobs: dict[bool, Job] = field(default_factory=dict)
@@ -43,16 +44,22 @@ class _Request:
 
 
 class Scheduler:
-    """Used from one thread. A request that it does not know, or has forgotten, is simply not cached.
+    """Follows an engine's requests, and turns them into the loads and saves that its workers run.
 
-    By default nothing here blocks, and workers' reports come back through `update`.
-    `wait_seconds` is for an engine that cannot put a lookup off or be told of a failed load: `match` then waits that
-    long for backing tiers, and offers only what is leased. `reports=False` is for one whose workers cannot report.
-    A request that is not mentioned for `forget_seconds` is dropped, since some engines lose track of aborted ones.
-    `busy_seconds` says how long a request would wait for the engine even if its KV were there; see `record_prefill`.
-    `windows_at_prompt_end` has the groups that are read only at a prompt's end, each with how many tokens before it.
-    A load fills none of their earlier blocks.
-    `servers` has each rank's `Cache.server_id`. If some differ from the scheduler's, lookups go through the workers.
+    For each request the engine calls `begin`, `match`, `claim`, `save` and `finish`, in that order. In every step it
+    sends the result of `step` to all workers, and passes their reports to `update`. Use it from one thread. By default
+    no call blocks. A request that the scheduler does not know is not an error, and is simply not cached.
+
+    - `wait_seconds` is for an engine that can neither ask about a lookup again later nor be told of a failed load.
+      `match` then waits up to that long for backing tiers, and offers only chunks that are leased in the pool.
+    - `reports=False` is for an engine whose workers cannot report. It calls `loaded` in place of `update`.
+    - `forget_seconds` is how long a request is kept after the last call about it, since some engines lose track of
+      aborted requests.
+    - `busy_seconds` returns how long a request would wait for the engine even if its KV were there. See
+      `record_prefill`.
+    - `windows_at_prompt_end` names the groups that are read only at a prompt's end, each with the number of tokens that
+      are read. A load fills none of their earlier blocks.
+    - `servers` has each rank's `Cache.server_id`. If any differs from the scheduler's, lookups go through the workers.
     """
 
     def __init__(
@@ -81,21 +88,23 @@ class Scheduler:
         self._forget_seconds = checked_seconds("forget_seconds", forget_seconds)
         self._block_unit = math.lcm(*(group.block_size for group in model.layouts.values()))
         self._jobs = Jobs(model, tracked=reports)
-        self._requests: OrderedDict[RequestId, _Request] = OrderedDict()  # longest unmentioned first
+        self._requests: OrderedDict[RequestId, _Request] = OrderedDict()  # the least recently used first
         self._leased_offers: list[_Request] = []
-        self._open_loads: dict[int, dict[str, int]] = {}  # by job, its tokens by tier
-        self._prefill, config = PrefillRate(), self._session.service.config
-        # Without a rate, the line skips no tier.
-        rate = self._prefill if config.skip_slow_tiers else PrefillRate()
-        self._line = Line(rate, busy_seconds or (lambda: 0), config.hold_seconds)
+        self._open_loads: dict[int, dict[str, int]] = {}  # job id -> its tokens by tier
+        self._prefill, service = PrefillRate(), self._session.service
+        # A rate that is never given a prefill makes the line skip no tier.
+        rate = self._prefill if service.config.skip_slow_tiers else PrefillRate()
+        # A server that starts later, or restarts, may have another `hold_seconds`.
+        self._line = Line(rate, busy_seconds or (lambda: 0), lambda: service.config.hold_seconds)
 
     @property
     def has_jobs(self) -> bool:
-        """While true, an idle engine must keep stepping, so that reports arrive."""
+        """Whether workers have jobs to run or report. While they do, even an idle engine must keep stepping."""
         return self._jobs.any_open or bool(self._hosts and self._hosts.has_work)
 
     @property
     def spans_hosts(self) -> bool:
+        """Whether the ranks use several servers, so that lookups go through the workers."""
         return self._hosts is not None
 
     @property
@@ -106,25 +115,26 @@ class Scheduler:
     def begin(
         self, request: RequestId, keys: Keys, tokens: int, *, load: bool = True, save: bool = True, computed: int = 0
     ) -> None:
-        """A request with a prompt of `tokens` tokens has arrived. Its lookup starts now.
+        """Start the lookup of a request that has arrived with a prompt of `tokens` tokens.
 
-        `computed` is what the engine's own cache has of it so far, and is neither fetched nor held.
+        `load` and `save` say whether the request may do each. `computed` is how many tokens the engine's own cache has
+        so far. Those are neither fetched nor held.
         """
         lookup = self._new_lookup(self._session.checked_keys(keys), tokens)
         lookup.computed = checked_int("computed", computed, 0) // self._block_unit * self._block_unit
         self.finish(request)
         self._requests[request] = _Request(keys, save, lookup if load else None)
-        # With nothing to load, it is looked up only so that it is counted.
+        # A prompt that is too short to load anything is still looked up, so that it is counted.
         if load and (self._wait_seconds is None or not lookup.end):
             self._line.arrive(lookup)
 
     def record_prefill(self, tokens: int, seconds: float) -> None:
-        """The engine computed `tokens` of one prompt in `seconds`.
+        """Record that the engine computed `tokens` of one prompt in `seconds`.
 
-        From then on, a much slower tier is skipped, and loads are counted with the time that they save.
+        From then on, a tier that is much slower than computing is skipped, and `status` shows the time that loads save.
         """
         tokens, seconds = checked_int("tokens", tokens, 0), checked_seconds("seconds", seconds)
-        # A few tokens take a whole step, and say nothing of the rate.
+        # A few tokens take a whole step, and so say nothing about the rate.
         if tokens >= self._session.chunk_tokens:
             self._prefill.add(tokens, seconds)
 
@@ -134,11 +144,15 @@ class Scheduler:
             state.keys = state.keys.extend(more)
 
     def keys(self, request: RequestId) -> Keys | None:
-        """The request's keys so far, if it is known."""
+        """Return the request's keys so far, or None if the request is not known."""
         return state.keys if (state := self._state(request)) else None
 
     def match(self, request: RequestId, computed: int) -> int | None:
-        """How many tokens can be loaded after the `computed` that the engine has. None: not known yet, ask again."""
+        """Return how many tokens can be loaded after the `computed` tokens that the engine has.
+
+        None means that the answer is not known yet, and the engine should ask again. The prompt's last token is never
+        offered.
+        """
         state, computed = self._state(request), checked_int("computed", computed, 0)
         if state is None or state.load:
             return 0
@@ -160,9 +174,10 @@ class Scheduler:
         return hit.end - computed
 
     def wait_for_lookup(self, request: RequestId, seconds: float) -> None:
-        """For an engine that has nothing else to do. Call it before `match`, which may then need no second call.
+        """Wait at most `seconds` for the request's lookup, so that the first `match` may already have the answer.
 
-        It waits for at most `seconds`, and not at all once `match` has told the engine to ask again.
+        Call it only when the engine has nothing else to do. It does not wait once `match` has told the engine to ask
+        again.
         """
         seconds = checked_seconds("seconds", seconds)
         # Other hosts' answers come only with the engine's steps.
@@ -170,9 +185,11 @@ class Scheduler:
             self._line.wait_for(state.lookup, seconds)
 
     def claim(self, request: RequestId, blocks: Blocks, tokens: int, *, tail_tokens: int = 0) -> Job | None:
-        """The engine has allocated `blocks`, and takes `tokens` of the last match: all, some, or 0.
+        """Queue the load of `tokens` of the last match into `blocks`, which the engine has allocated.
 
-        `tail_tokens` follow them, and come from the scheduler of a model `for_tails`. They count as a hit here.
+        The engine may take all of the match or part of it. With 0 tokens the hit is released, and there is no job.
+        `tail_tokens` is how many tokens after these are loaded by the scheduler of a model made with `for_tails`. They
+        count as a hit here.
         """
         state, tokens = self._state(request), checked_int("tokens", tokens, 0)
         tail_tokens = checked_int("tail_tokens", tail_tokens, 0)
@@ -182,7 +199,7 @@ class Scheduler:
         if state is None or state.load:
             return None
         if not tokens:
-            self._let_go(state, tail_tokens)
+            self._release_hit(state, tail_tokens)
             return None
         end = start + tokens
         if self._jobs.loads_can_end_anywhere:
@@ -202,29 +219,30 @@ class Scheduler:
         return state.load
 
     def loaded(self, request: RequestId, *, complete: bool = True) -> None:
-        """Without reports: every rank has run the request's load, so its lease can end."""
+        """With `reports=False`, say that every rank has run the request's load, so that its lease can end."""
         if (state := self._state(request)) and state.load:
             self._end_load(state.load, complete)
             state.load = None
-            self._let_go(state)
+            self._release_hit(state)
 
     def count_load(self, request: RequestId, tokens_by_tier: Mapping[str, int]) -> None:
-        """Count tokens that the request has loaded by another way than a job, such as segments."""
+        """Count tokens that the request has loaded without a job, such as its segments."""
         if state := self._requests.get(request):
             state.loaded_by_tier.update(tokens_by_tier)
-        self._session.count_load(dict(tokens_by_tier), self._prefill.least_seconds(sum(tokens_by_tier.values())))
+        self._session.count_load(dict(tokens_by_tier), self._prefill.min_seconds(sum(tokens_by_tier.values())))
 
     def loaded_by_tier(self, request: RequestId) -> dict[str, int]:
-        """The tokens of the request's loads that were complete on every rank, by the tier that they came from."""
+        """Return the request's loaded tokens by the tier that they came from. Only complete loads count."""
         return dict(state.loaded_by_tier) if (state := self._state(request)) else {}
 
     def save(self, request: RequestId, blocks: Blocks, computed: int) -> Job | None:
-        """Save the chunks that are new once this step has taken the request to `computed` tokens.
+        """Queue a save of the whole chunks that are new, given that the request has `computed` tokens after this step.
 
-        The engine must keep the job's blocks, through preemption and finish, until the job has finished.
+        Returns None if there is nothing to save. Otherwise the engine must keep the job's blocks until the job has
+        finished, even if the request is preempted or ends.
         """
         state, computed = self._state(request), checked_int("computed", computed, 0)
-        # Until all ranks have reported its load whole, the request's KV may rest on junk.
+        # Until all ranks have reported the load complete, later KV may have been computed from wrong bytes.
         if state is None or not state.may_save or (state.load and self._reports):
             return None
         start = max(state.saved, state.loaded_chunks_end)
@@ -236,33 +254,38 @@ class Scheduler:
         return job
 
     def preempt(self, request: RequestId, tokens: int) -> None:
-        """The request, now of `tokens` tokens, lost its blocks, and will be matched again. Its saves go on."""
+        """Say that the request, which now has `tokens` tokens, has lost its blocks.
+
+        The engine will `match` it again. Saves that were queued go on.
+        """
         if state := self._state(request):
             lookup = self._new_lookup(state.keys, tokens)
-            self._let_go(state)
+            self._release_hit(state)
             state.lookup, state.saved, state.loaded_chunks_end = state.lookup and lookup, 0, 0
 
     def finish(self, request: RequestId) -> list[Job]:
-        """The request has ended or was aborted. Returns its jobs that may still be using its blocks."""
+        """Forget a request that has ended or was aborted. Returns its jobs that may still be using its blocks."""
         if state := self._requests.pop(request, None):
-            self._let_go(state)
+            self._release_hit(state)
         return self._jobs.of(request) if self._reports or state is None else list(state.last_jobs.values())
 
     def retain(self, keys: Keys, name: str, seconds: float) -> None:
-        """As `Model.retain`, for what is in the pool now, and without waiting. Call it once the saves have finished.
+        """Like `Model.retain`, but only for chunks that are in the pool now, and without waiting.
 
-        With a name that this tenant has in use, it adds to that retention, and never shortens it.
+        Call it once the saves have finished. If this tenant already has a retention called `name`, the chunks are added
+        to that retention, which is never shortened.
         """
         keys, seconds = self._session.checked_keys(keys), checked_seconds("seconds", seconds)
         self._session.start_retaining(keys, portable(checked_str("name", name)), seconds)
 
     def stop_retaining(self, tenant: str, name: str) -> None:
-        """`tenant` is as in `Keys.tenant`."""
+        """End the retention called `name`. `tenant` is the label in `Keys.tenant`."""
         self._session.stop_retaining(tenant, portable(checked_str("name", name)))
 
     def step(self) -> Step:
-        """What the workers must start; once for each step of the engine."""
-        # A lease never expires, and an engine that waited for an offer takes it in the same step or not at all.
+        """Return the jobs that the workers must start. Call it once in each step of the engine."""
+        # Release the offers that were not claimed. A lease never expires, and an engine that has waited for an offer
+        # takes it in the same step or not at all.
         for state in self._leased_offers:
             if state.lookup and not state.load:
                 self._line.leave(state.lookup)
@@ -277,7 +300,10 @@ class Scheduler:
         return Step(step.jobs, step.cancelled, *self._hosts.take()) if self._hosts else step
 
     def update(self, report: Report) -> list[Finished]:
-        """The jobs that every rank has now finished, each once. After an incomplete load, compute the rest."""
+        """Take the workers' report, and return the jobs that every rank has now finished.
+
+        Each job is returned once. After an incomplete load, the engine must compute the remaining tokens.
+        """
         if self._hosts:
             self._hosts.update(report.answers)
         finished = self._jobs.update(report)
@@ -288,11 +314,11 @@ class Scheduler:
                 continue
             if state.load is item.job:
                 state.load = None
-                self._let_go(state)
+                self._release_hit(state)
                 if not item.complete:
                     state.lookup, state.loaded_chunks_end = None, 0
             elif not (item.job.is_load or item.complete) and state.retries:
-                # A hole would make all that follows it useless.
+                # Save the missing chunks again, since a gap would make all later chunks useless.
                 state.saved, state.retries = min(state.saved, item.end), state.retries - 1
         return finished
 
@@ -307,7 +333,7 @@ class Scheduler:
         return state
 
     def _new_lookup(self, keys: Keys, tokens: int) -> RequestLookup:
-        """The last token must be computed, for its logits."""
+        """Makes the lookup for all but the prompt's last token, which the engine must compute for its logits."""
         tokens = checked_int("tokens", tokens, 1)
         starts = {group: max(tokens - window, 0) for group, window in self._windows_at_prompt_end.items()}
         return RequestLookup(self._session, keys, tokens - 1, self._wait_seconds, starts)
@@ -316,8 +342,8 @@ class Scheduler:
         if (tokens_by_tier := self._open_loads.pop(job.id, None)) and is_complete:
             self.count_load(job.request, tokens_by_tier)
 
-    def _let_go(self, state: _Request, tail_tokens: int = 0) -> None:
-        """A load that has begun has a lease of its own."""
+    def _release_hit(self, state: _Request, tail_tokens: int = 0) -> None:
+        """Releases the request's hit and cancels its load. A load that has begun is safe: it has its own lease."""
         if state.lookup:
             self._line.leave(state.lookup)
             state.lookup.count(tail_tokens)
@@ -329,7 +355,7 @@ class Scheduler:
 
 
 def _waited_for(lookup: RequestLookup) -> Hit | None:
-    """For an engine that cannot put a request off, and so has no line."""
+    """Waits for the request's hit. This replaces the line for an engine that cannot put a request off."""
     if lookup.hit is None or lookup.has_wrong_start() or lookup.is_outdated() or lookup.may_have_grown():
         lookup.begin(Terms(), lambda _: None)
     lookup.collect(wait=True)

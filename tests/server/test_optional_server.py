@@ -9,6 +9,7 @@ import pytest
 import kvplug
 from kvplug.client.hosts.servers import complete_server_ids
 from kvplug.connector import Scheduler, warn_if_not_shared, warn_if_pool_is_small
+from kvplug.connector.lookups import RequestLookup
 from kvplug.server import protocol
 from kvplug.server.address import Address
 from kvplug.testing import MockEngine, MockRequest, assert_idle, wait_until
@@ -44,6 +45,22 @@ def test_keys_made_before_the_server_work_once_it_has_come(absent, caplog):
         wait_until(lambda: "has come" in caplog.text and "smaller than" in caplog.text)
         assert_idle(cache)
         assert (cache.status().refused_clients, "keeps" in caplog.text) == (0, False)
+
+
+def test_a_waiting_request_is_renewed_at_the_pace_of_a_server_that_came_later(start_server, monkeypatch):
+    (server := start_server(hold_seconds=0.2)).stop(signal.SIGKILL)
+    with kvplug.Cache({**server.config, **OPTIONAL, "chunk_tokens": 8, "hold_seconds": 3600}) as cache:
+        engine = MockEngine(cache)
+        scheduler = Scheduler(engine.models[0])
+        scheduler.step()
+        server.start()
+        wait_until(lambda: engine.save(REQUEST) == 32)
+        scheduler.begin("waiting", engine.keys(REQUEST), 32)
+        wait_until(lambda: scheduler.match("waiting", 0) == 24)
+
+        renewed = []
+        monkeypatch.setattr(RequestLookup, "begin", lambda lookup, *_, **__: renewed.append(lookup))
+        wait_until(lambda: scheduler.step() and renewed)
 
 
 def test_what_is_in_the_keys_stays_and_the_rest_is_adopted(start_server, caplog):
