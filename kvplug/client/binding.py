@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from kvplug.client.blocks import Blocks, BlockTable, block_tables
 from kvplug.client.copy_queue import Continuation
-from kvplug.client.groups import Source
+from kvplug.client.groups import GroupMemory
 from kvplug.client.holds import Hold
 from kvplug.client.hooks import HookedRequest
 from kvplug.client.interrupts import SafeFuture, resolved, uninterrupted
@@ -42,7 +42,7 @@ class Binding:
     """
 
     session: Session
-    sources: Mapping[str, Source]
+    memory: Mapping[str, GroupMemory]
 
     def store(
         self, keys: PromptKeys, blocks: Blocks, start: int, end: int, groups: Iterable[str] | None = None
@@ -66,7 +66,7 @@ class Binding:
         for group, table in tables.items():
             table.engine_end = end + tail_tokens if tail_tokens else 0
             table.group_start = (group_starts or {}).get(group, 0)
-        if by_layer and not all(layer_order(source.kv).index_of for source in self.sources.values()):
+        if by_layer and not all(layer_order(group.kv).index_of for group in self.memory.values()):
             raise InputError("to load by layer, name the layers: give each PagedKV a mapping of tensors, or `layers`")
 
         def count(loaded: Loaded, _: Sources) -> None:
@@ -89,19 +89,19 @@ class Binding:
     def fenced(self) -> "Binding":
         """Returns a binding for use on another thread, whose copies wait for the work that this thread has queued."""
         return Binding(
-            self.session, {group: replace(own, fence=own.copier.fence()) for group, own in self.sources.items()}
+            self.session, {group: replace(own, fence=own.copier.fence()) for group, own in self.memory.items()}
         )
 
     def tables(self, blocks: Blocks, tokens: int, groups: Iterable[str] | None = None) -> dict[str, BlockTable]:
         """Checks the block lists of a prompt of `tokens` tokens, and returns a table for each group."""
         self.session.check_open()
-        memory = {}
+        kv = {}
         for group in self.session.registration.groups if groups is None else groups:
-            if group not in self.sources:
+            if group not in self.memory:
                 raise InputError(f"group {group!r} has a layout but no memory; use the model that `bind` returns")
-            memory[group] = self.sources[group].kv
-            check_in_place(memory[group])
-        return block_tables(memory, blocks, self.session.chunk_tokens, tokens)
+            kv[group] = self.memory[group].kv
+            check_in_place(kv[group])
+        return block_tables(kv, blocks, self.session.chunk_tokens, tokens)
 
     def _count(self, tokens_by_tier: dict[str, int]) -> None:
         """Counts a load. Every rank loads the same tokens, so only the first rank counts them."""
@@ -120,7 +120,7 @@ class Binding:
         on_result: Callable[[T, Sources], None] | None = None,
     ) -> SafeFuture[T]:
         session, runtime = self.session, self.session.runtime
-        transfer = kind(session.owner, self.sources, tables, keys.digests, keys.tenant, start, end)
+        transfer = kind(session.owner, self.memory, tables, keys.digests, keys.tenant, start, end)
         transfer.on_result = on_result
         if hold:
             hold.check_not_released()

@@ -13,7 +13,7 @@ import msgspec
 from kvplug.client.binding import Binding
 from kvplug.client.blocks import Blocks, as_ranges
 from kvplug.client.connections.embedded import EmbeddedService
-from kvplug.client.groups import KV, bound_sources, layouts_of
+from kvplug.client.groups import KV, layouts_of, memory_of
 from kvplug.client.model import Model
 from kvplug.client.runtime import Runtime
 from kvplug.client.session import Session
@@ -138,10 +138,10 @@ class Cache:
             served_name=_text("served_name", served_name),
             process=os.getpid(),
         )
-        sources = bound_sources(kv, runtime.copier)
-        for source in sources.values():
-            source.copier.try_memory(source.kv)
-        return Model(Binding(Session(runtime, registration), sources))
+        memory = memory_of(kv, runtime.copier)
+        for group in memory.values():
+            group.copier.try_memory(group.kv)
+        return Model(Binding(Session(runtime, registration), memory))
 
     def flush(self) -> None:
         """Wait for the stores and retrieves begun so far, and for the writes to backing tiers."""

@@ -19,7 +19,7 @@ DEFAULT_GROUP = "kv"
 
 
 @dataclass(frozen=True)
-class Source:
+class GroupMemory:
     """One group's memory, and the copier for its device."""
 
     kv: PagedKV
@@ -32,10 +32,10 @@ def layouts_of(kv: KV) -> dict[str, Layout]:
     return {name: group if isinstance(group, Layout) else group.layout for name, group in _by_name(kv).items()}
 
 
-def bound_sources(kv: KV, copier: "Callable[[torch.device], Copier]") -> dict[str, Source]:
-    """Returns a `Source` for each group that has memory, and leaves out those with only a layout."""
+def memory_of(kv: KV, copier: "Callable[[torch.device], Copier]") -> dict[str, GroupMemory]:
+    """Returns a `GroupMemory` for each group that has memory, and leaves out those with only a layout."""
     return {
-        name: Source(group, copier(group.device))
+        name: GroupMemory(group, copier(group.device))
         for name, group in _by_name(kv).items()
         if isinstance(group, PagedKV) and group.device.type != "meta"
     }

@@ -12,7 +12,7 @@ from kvplug.core.errors import ClosedError, UnavailableError
 
 
 class Hold:
-    """An empty hit has a hold too, with no ticket. Safe from several threads."""
+    """The hold of one hit. An empty hit's hold has no ticket. It may be used from several threads."""
 
     def __init__(
         self, scope: object, connection: Connection | None = None, owner: int = 0, ticket: int | None = None
@@ -21,8 +21,9 @@ class Hold:
         """Equal for all the ranks and bindings that may load the hit."""
         self.began_at = time.monotonic()
         self.was_put_off = False
-        """The lookup's terms said to wait rather than take a hit that is cut short."""
+        """Whether the service told the request to wait, since its terms allow only a whole hit."""
         self.was_cut_short = False
+        """Whether the tiers have more of the prompt than the pool had room for."""
         self.sources = Sources()
         self._connection, self._owner, self._ticket = connection, owner, ticket
         self._is_released = False
@@ -30,7 +31,11 @@ class Hold:
         self._lock = threading.Lock()
 
     def claim(self, *, wait: bool) -> bool:
-        """Keeps the hold from expiring. False if it is known to have ended, which without `wait` is not asked."""
+        """Turns the hold into a lease, which does not expire.
+
+        Returns False if the hold is known to have ended. Without `wait`, the service's answer is not awaited, so an
+        expired hold goes unnoticed.
+        """
         if self._is_released or self._connection is None or (ticket := self._ticket) is None:
             return not self._is_released
         if not wait:
@@ -49,7 +54,7 @@ class Hold:
             raise ClosedError("the hit was released; retrieve inside its `with` block")
 
     def keep_for_a_load(self) -> Callable[[], None]:
-        """Puts off the release until the function that is returned has been called, once or more."""
+        """Keeps the hold through a `release` until the returned function is called. Calling that twice is harmless."""
         load = object()
         with self._lock:
             self.check_not_released()

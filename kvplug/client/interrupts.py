@@ -23,7 +23,10 @@ _IDLE_SECONDS, _CHECK_SECONDS = 1.0, 0.05
 
 
 class _Helper:
-    """Whoever takes `busy` may give it one task. It ends after a quiet spell."""
+    """A thread that runs the main thread's work.
+
+    Whoever acquires `busy` may give it one task. The thread ends when it has been idle for a while.
+    """
 
     def __init__(self) -> None:
         self.busy, self.has_ended = threading.Lock(), False
@@ -63,7 +66,7 @@ def uninterrupted(work: Callable[[], T]) -> T:
     global _helper
     if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
         return work()
-    # After an interrupt, the last helper may still be busy.
+    # After an interrupt, the previous helper may still be busy.
     if (helper := _helper) is None or not helper.busy.acquire(blocking=False):
         try:
             helper = _helper = _Helper()
@@ -74,9 +77,9 @@ def uninterrupted(work: Callable[[], T]) -> T:
     ended.acquire()
     helper.tasks.put((work, outcome, ended))
     while not ended.acquire(timeout=_CHECK_SECONDS):
-        if helper.has_ended and not outcome:  # just before it was given the task
+        if helper.has_ended and not outcome:  # the helper ended just before it got the task
             return uninterrupted(work)
-    # Taken out of the list, so that the helper's frame keeps nothing alive.
+    # The result is popped from the list, so that the helper's frame does not keep it alive.
     if outcome[1] is not None:
         raise outcome.pop()
     result: T = outcome.pop(0)
@@ -89,7 +92,8 @@ class SafeFuture(futures.Future[T]):
     def __init__(self) -> None:
         super().__init__()
         self._sleepers: list[threading.Lock] = []
-        self._left_to_callers: dict[int, list[Callable[[futures.Future[T]], object]]] = {}  # by thread
+        # Maps a thread to the users' callbacks that it must hand back to its caller. See `_change`.
+        self._left_to_callers: dict[int, list[Callable[[futures.Future[T]], object]]] = {}
         self.when_done(SafeFuture._wake_sleepers)  # type: ignore[arg-type]
 
     def done(self) -> bool:
@@ -111,7 +115,10 @@ class SafeFuture(futures.Future[T]):
             self._change(lambda: self.when_done(partial(self._call_or_leave_to_caller, fn)))
 
     def when_done(self, callback: Callable[[futures.Future[T]], object]) -> None:
-        """For kvplug's own callbacks, which must not be interrupted. On the main thread, only for a new future."""
+        """Adds one of kvplug's own callbacks, which must not be interrupted.
+
+        The main thread may call this only on a future that no other thread has yet.
+        """
         super().add_done_callback(callback)
 
     def result(self, timeout: float | None = None) -> T:
@@ -138,7 +145,10 @@ class SafeFuture(futures.Future[T]):
         self._sleepers.remove(sleeper)
 
     def _change(self, work: Callable[[], U]) -> U:
-        """A user's callbacks run on the caller's thread, as a plain future's do: they may need a lock that it holds."""
+        """Runs `work` on the helper thread, and then any user's callbacks that it triggers on the caller's thread.
+
+        A plain future runs them there too, and they may need a lock that the caller holds.
+        """
         callbacks: list[Callable[[futures.Future[T]], object]] = []
 
         def change() -> U:
@@ -160,7 +170,7 @@ class SafeFuture(futures.Future[T]):
             callbacks.append(callback)
 
     def _call_now(self, callback: Callable[[futures.Future[T]], object]) -> None:
-        """Through a plain future, which logs what a callback raises."""
+        """Calls the callback through a plain future, which logs any exception that the callback raises."""
         resolved(None, futures.Future).add_done_callback(lambda _: callback(self))
 
     def _wake_sleepers(self) -> None:

@@ -76,9 +76,9 @@ class RetrieveByLayer(Retrieve):
     @cached_property
     def _groups(self) -> dict[str, _Group]:
         groups = {}
-        for name, source in self._sources.items():
-            order = layer_order(source.kv)
-            groups[name] = _Group(order.index_of, source.copier, source.copier.layer_progress(len(order.parts)))
+        for name, memory in self._memory.items():
+            order = layer_order(memory.kv)
+            groups[name] = _Group(order.index_of, memory.copier, memory.copier.layer_progress(len(order.parts)))
         return groups
 
     def _copy_of(self, group: str, chunks: Iterable[int]) -> Copy:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from kvplug.client.binding import Binding, ForeignKeys
 from kvplug.client.blocks import Blocks
 from kvplug.client.exports import BlockLists, Export, HeldBlocks
-from kvplug.client.groups import KV, bound_sources, layouts_of
+from kvplug.client.groups import KV, layouts_of, memory_of
 from kvplug.client.layer_loads import LayerFuture
 from kvplug.client.results import Hit, Loaded, Prefetched, Retained, Stored, hold_of
 from kvplug.client.session import Session
@@ -26,11 +26,14 @@ OpaqueKeys = Keys | Iterable[bytes | str]
 
 
 class Model:
-    """From `Cache.register`.
+    """One rank of one model, as `Cache.register` returns it.
 
-    Operations cover the tokens [start, end) of a prompt: `start` is what the engine already has or has already stored,
-    and `end` is rounded down to a whole chunk. Keys and block lists always begin at the prompt's first token.
-    Leave the blocks alone until the future is done. Bad input raises at once; a later fault gives 0 tokens.
+    Each operation covers the tokens [start, end) of a prompt. `start` is how many tokens the engine already has or has
+    already stored, and `end` is rounded down to a whole chunk. Keys and block lists always begin at the prompt's first
+    token, whatever `start` is.
+
+    Loads and stores return a future. The engine must not reuse the blocks until that future is done. Bad input raises
+    at once. A fault that comes later raises nothing, and gives a result of 0 tokens.
     """
 
     def __init__(self, binding: Binding) -> None:
@@ -54,22 +57,23 @@ class Model:
         return dict(self._registration.groups)
 
     def bind(self, kv: KV) -> "Model":
-        """The same registration, copying to and from this memory. The model that it is called on is unchanged."""
+        """Return a model with the same registration that copies to and from `kv`. This model is unchanged."""
         self._session.check_open()
         if difference := groups_difference(layouts_of(kv), self._registration.groups):
             raise LayoutError(f"this memory does not have the layout that {self.name!r} registered: {difference}")
-        return Model(Binding(self._session, bound_sources(kv, self._runtime.copier)))
+        return Model(Binding(self._session, memory_of(kv, self._runtime.copier)))
 
     def for_tails(self, block_tokens: int) -> "Model":
-        """A second model on the same memory, whose chunks are single blocks. Close it too.
+        """Register a second model on the same memory, whose chunks are single blocks. The caller must close it too.
 
-        It keeps what follows a prompt's last whole chunk, as a short prompt whose tags name that chunk.
-        `status` does not list it, and its lookups are not counted.
+        The second model keeps tails: the tokens after a prompt's last whole chunk. Give it each tail as a short prompt,
+        with tags that name the chunk before the tail. `status` does not list this model, and its lookups are not
+        counted.
         """
         self._session.check_open()
         size = checked_int("block_tokens", block_tokens, 1)
         registration = replace(self._registration, chunk_tokens=size, purpose="tails")
-        return Model(Binding(Session(self._runtime, registration), self._binding.sources))
+        return Model(Binding(Session(self._runtime, registration), self._binding.memory))
 
     def keys(
         self,
@@ -79,29 +83,39 @@ class Model:
         tags: Mapping[str, str] | None = None,
         media: Iterable[Media] = (),
     ) -> Keys:
-        """A prompt's keys. `salt` keeps tenants apart; `tags` name whatever else changes its KV, such as a LoRA."""
+        """Make a prompt's keys, which lookups and stores take.
+
+        `salt` keeps tenants apart. `tags` name whatever else changes the prompt's KV, such as a LoRA adapter. `media`
+        says which tokens stand for an image or other media.
+        """
         self._session.check_open()
         return self._session.empty_keys(salt, tags).extend(tokens, media=media)
 
     def opaque_keys(
         self, keys: Iterable[bytes | str], *, salt: str | None = None, tags: Mapping[str, str] | None = None
     ) -> Keys:
-        """Keys from an engine's own, one a chunk. Each of those must cover all of the prompt up to its chunk's end."""
+        """Make keys from the engine's own keys, for an engine that hashes its prompts itself.
+
+        Give one key for each chunk. Each must depend on the whole prompt up to its chunk's end.
+        """
         self._session.check_open()
         return empty_keys(self._runtime.hasher, self.chunk_tokens, salt, tags, opaque=True).extend(keys)
 
     def chunk_keys(self, keys: Keys, *, group: str | None = None) -> list[Key]:
-        """The names under which this rank stores a group's chunks, as events and tiers see them."""
+        """Return the full keys of this rank's chunks of one group, as events and tiers see them."""
         namespace = self._registration.namespace(self._group(group))
         return [Key(namespace, digest) for digest in self._session.checked_keys(keys).digests]
 
     def lookup(
         self, keys: Keys, *, start: int = 0, end: int | None = None, seconds: float | None = None, pooled: bool = False
     ) -> Hit:
-        """The longest run of tokens from `start` that every group on every rank can restore.
+        """Find and hold the longest run of tokens from `start` that every group on every rank can load.
 
-        It brings chunks up from backing tiers for at most `seconds`, by default the config's `lookup_seconds`.
-        With `pooled` that includes a tier which workers could read themselves, so all of the hit is verified and held.
+        Chunks that only a backing tier has are fetched into the pool for at most `seconds`, by default the config's
+        `lookup_seconds`. Chunks in a tier that workers read themselves, such as `gds`, are fetched only with `pooled`,
+        which ensures that the whole hit is verified and held.
+
+        Release the hit when it is no longer needed, or use it in a `with` block.
         """
         refuse_in_callback()
         start, end, seconds = self._checked_lookup(keys, start, end, seconds)
@@ -110,12 +124,18 @@ class Model:
     def lookup_async(
         self, keys: Keys, *, start: int = 0, end: int | None = None, seconds: float | None = None, pooled: bool = False
     ) -> "Future[Hit]":
-        """`lookup` without blocking. To give up, `cancel` the future, or if that is too late release its hit."""
+        """Start a `lookup` without blocking.
+
+        To give it up, `cancel` the future, or release its hit if the future is already done.
+        """
         start, end, seconds = self._checked_lookup(keys, start, end, seconds)
         return self._session.lookup(keys, start, end, seconds=seconds, pooled=bool(pooled))
 
     def store(self, keys: Keys, blocks: Blocks, *, start: int = 0, end: int | None = None) -> "Future[Stored]":
-        """Copy the chunks that are not cached yet, as many as there is room for, head first."""
+        """Start copying the tokens [start, end) from `blocks` into the cache.
+
+        Chunks that are already cached are skipped. If there is no room for all the others, the earliest are stored.
+        """
         start, end = self._range(keys, start, end)
         return self._binding.store(keys, blocks, start, end)
 
@@ -126,10 +146,14 @@ class Model:
         self, hit: Hit, blocks: Blocks, *, end: int | None = None, by_layer: bool = False
     ) -> "Future[Loaded]": ...
     def retrieve(self, hit: Hit, blocks: Blocks, *, end: int | None = None, by_layer: bool = False) -> "Future[Loaded]":
-        """Copy a hit into this rank's blocks. No block before its start, or outside a window, is written.
+        """Start copying a hit into this rank's `blocks`.
 
-        Here `end` is rounded down only to a whole block, unless there is a state, which exists only at chunks' ends.
-        With `by_layer`, the layers arrive in the order in which they were given, and the future has `wait_layer`.
+        No block before the hit's start is written, and none outside a sliding window. Here `end` is rounded down only
+        to a whole block, unless a group has a recurrent state or a trimmed window: those exist only at the ends of
+        chunks.
+
+        With `by_layer`, the layers arrive in the order in which `PagedKV` was given them, and the future's `wait_layer`
+        waits for one layer.
         """
         if not isinstance(hit, Hit):
             raise InputError(f"retrieve takes the hit that lookup returned, not {type(hit).__name__}")
@@ -139,9 +163,9 @@ class Model:
         return self._binding.load(hit.keys, blocks, start, end, hold_of(hit), by_layer=bool(by_layer))
 
     def prefetch(self, keys: Keys, *, seconds: float = 30) -> Prefetched:
-        """Bring a prompt's longest prefix from the backing tiers into the pool, for at most `seconds`.
+        """Bring a prompt's longest cached prefix from the backing tiers into the pool.
 
-        It waits for that, holds nothing afterwards, and counts as neither a hit nor a miss.
+        The call blocks for at most `seconds`. It holds nothing afterwards, and counts as neither a hit nor a miss.
         """
         with self._fetch(keys, checked_seconds("seconds", seconds)) as hit:
             return Prefetched(0, hit.end)
@@ -149,7 +173,7 @@ class Model:
     def retain(self, keys: Keys, *, seconds: float = 300) -> Retained:
         """Keep a prompt's longest cached prefix in the pool for `seconds`, as far as `retain_share` has room.
 
-        What only a backing tier has is fetched first, as by a lookup. Clearing and expiry still remove it.
+        Chunks that only a backing tier has are fetched first. Clearing and expiry still remove a retained prefix.
         """
         name, seconds = secrets.token_hex(8), checked_seconds("seconds", seconds)
         with self._fetch(keys, None):
@@ -157,47 +181,53 @@ class Model:
         return Retained(0, end, partial(self._session.stop_retaining, keys.tenant, name))
 
     def exists(self, keys: OpaqueKeys, *, group: str | None = None, as_lookup: bool = False) -> list[bool]:
-        """For each key, whether some tier has this rank's chunk of one group. Nothing is held.
+        """Say for each key whether some tier has this rank's chunk of one group. Nothing is held.
 
-        For an engine with no other lookup, `as_lookup` counts the leading keys found as hits, and the rest as misses.
+        An engine that never calls `lookup` can set `as_lookup`. `status` then counts the leading keys that were found
+        as hits, and the rest as misses.
         """
         refuse_in_callback()
         return self._session.exists(self._as_keys(keys), self._group(group), bool(as_lookup))
 
     def put(self, keys: OpaqueKeys, blocks: Blocks, *, group: str | None = None) -> "Future[list[bool]]":
-        """Store one group's chunks, each by itself, and say for each key whether it is cached now."""
+        """Store one group's chunks, each independently of the others.
+
+        The result says for each key whether its chunk is cached now.
+        """
         return self._binding.put(self._as_keys(keys), blocks, self._group(group))
 
     def get(
         self, keys: OpaqueKeys, blocks: Blocks, *, group: str | None = None, counted: bool = True
     ) -> "Future[list[bool]]":
-        """Load one group's chunks without a lookup, and say for each key whether it arrived.
+        """Load one group's chunks without a lookup. The result says for each key whether its chunk arrived.
 
-        The first group's chunks count as loaded tokens in `status`. Turn `counted` off if another model counts them.
+        Chunks of the model's first group count as loaded tokens in `status`. Turn `counted` off if another model counts
+        the same tokens.
         """
         keys, group = self._as_keys(keys), self._group(group)
         return self._binding.get(keys, blocks, group, bool(counted) and group == next(iter(self._registration.groups)))
 
     def changes(self) -> "Future[Changes]":
-        """Which of this rank's chunks have entered or left a tier since the last call, whoever stored them.
+        """Ask which of this rank's chunks have entered or left a tier since the last call, whoever stored them.
 
-        Chunks that its own lookups hit are listed as stored too. The first call begins the record.
+        Chunks that this model's own lookups have hit are listed as stored too. Recording begins with the first call.
         """
         self._session.check_open()
         return self._session.changes()
 
     def leave_notes(self, notes: Iterable[ChunkNote]) -> None:
-        """Have the service keep something about each of this rank's chunks, in memory, while a tier has the chunk.
+        """Have the service keep a note about each of some of this rank's chunks, for as long as a tier has the chunk.
 
-        Whoever follows `changes` gets the notes, and at its start is told of all the chunks that have one.
+        Notes are kept in memory, and are passed on by `changes`. A model that begins to call `changes` is told of all
+        the chunks that have a note.
         """
         self._session.check_open()
         self._session.leave_notes(list(notes))
 
     def export(self, name: str, blocks: Blocks) -> Export:
-        """Let other processes have these computed blocks of one prompt saved, through `Cache.offload`.
+        """Offer the computed blocks of one prompt, so that another process can have them stored with `Cache.offload`.
 
-        Every rank exports under the same name, which this `instance` must never use again for other KV.
+        Every rank must export under the same name, and this `instance` must never use that name for other KV.
         """
         self._session.check_open()
         if not self._registration.instance:
@@ -217,7 +247,10 @@ class Model:
         )
 
     def close(self) -> None:
-        """Finish its transfers, end its holds and unregister it, in all its bindings. Its KV stays cached."""
+        """Finish this model's transfers, end its holds and unregister it.
+
+        Its KV stays cached. Models that `bind` has made from the same registration are closed too.
+        """
         self._session.close()
 
     def __enter__(self) -> "Model":
@@ -266,5 +299,5 @@ class Model:
 
 
 def binding_of(model: Model) -> Binding:
-    """The way from a public model to the internal API."""
+    """Gives kvplug's own code the `Binding` behind a public model."""
     return model._binding  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""What operations give back."""
+"""The results of lookups, loads and stores."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -20,11 +20,14 @@ class _TokenRange:
 
 
 class Stored(_TokenRange):
-    """This rank can now restore the tokens [start, end), whether this store or an earlier one wrote them."""
+    """This rank's KV for the tokens [start, end) is cached now, whether this store or an earlier one wrote it."""
 
 
 class Loaded(_TokenRange):
-    """The tokens [start, end) arrived. What else was asked for must be computed; its blocks may hold anything."""
+    """The tokens [start, end) have arrived in the engine's blocks.
+
+    The engine must compute any others that it asked for, and their blocks may contain anything.
+    """
 
 
 class Prefetched(_TokenRange):
@@ -38,12 +41,15 @@ class Retained(_TokenRange):
     _stop: Callable[[], None] = field(repr=False, compare=False)
 
     def release(self) -> None:
-        """Releasing twice is harmless."""
+        """End the retention early. Releasing twice is harmless."""
         self._stop()
 
 
 class Hit:
-    """The tokens [start, end) can be loaded on every rank, and are held until `release` or the end of a `with`."""
+    """The result of a lookup: every rank can load the tokens [start, end).
+
+    Their chunks are held in the pool until `release` is called, a `with` block ends, or `hold_seconds` have passed.
+    """
 
     def __init__(self, keys: Keys, start: int, end: int, hold: Hold) -> None:
         self.keys, self.start, self.end, self._hold = keys, start, end, hold
@@ -53,17 +59,20 @@ class Hit:
         return self.end - self.start
 
     def tokens_by_tier(self, start: int = 0, end: int | None = None) -> dict[str, int]:
-        """Where the lookup found the hit's tokens, or those of them in [start, end)."""
+        """Count the hit's tokens in [start, end) by the tier in which the lookup found them."""
         start, end = max(start, self.start), self.end if end is None else min(end, self.end)
         return self._hold.sources.tokens_by_tier(start, end, self.keys.chunk_tokens)
 
     def claim(self) -> bool:
-        """Keep the hold from expiring, for tokens promised to an engine. False if it has already ended."""
+        """Keep the hold from expiring, once the tokens are promised to an engine.
+
+        Returns False if the hold has already ended.
+        """
         refuse_in_callback()
         return self._hold.claim(wait=True)
 
     def release(self) -> None:
-        """Retrieves that have begun are unaffected. Releasing twice is harmless."""
+        """End the hold. Retrieves that have begun are unaffected, and releasing twice is harmless."""
         self._hold.release()
 
     def __enter__(self) -> "Hit":
@@ -77,11 +86,11 @@ class Hit:
 
 
 def hold_of(hit: Hit) -> Hold:
-    """The way from a public hit to the internal API."""
+    """Gives kvplug's own code the `Hold` behind a public hit."""
     return hit._hold  # noqa: SLF001
 
 
 def give_up(answer: "Future[Hit] | None") -> None:
-    """Cancels a lookup, or releases its hit if that is too late."""
+    """Cancels a lookup, or releases its hit if the answer has already come."""
     if answer and not answer.cancel():
         answer.result().release()

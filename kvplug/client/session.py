@@ -1,6 +1,7 @@
-"""The internal API, which `Model` and the connector both use: one registered rank. `binding.py` adds its memory.
+"""The internal API of one registered rank, which both `Model` and the connector use.
 
-The caller has checked the arguments. docs/architecture.md follows three requests.
+`binding.py` adds loads and stores. Callers have already checked the arguments. docs/architecture.md follows a lookup, a
+load and a store through this code.
 """
 
 import copy
@@ -37,7 +38,7 @@ class Session:
     """One registered rank. Closing it ends every hold and lease that was taken through it."""
 
     def __init__(self, runtime: Runtime, registration: Registration, parent: "Session | None" = None) -> None:
-        """Closing `parent` closes this one too."""
+        """If `parent` is given, closing the parent also closes this session."""
         self.runtime, self.registration, self.service, self.faults = (
             runtime,
             registration,
@@ -47,13 +48,13 @@ class Session:
         self.name, self.chunk_tokens = registration.identity.name, registration.chunk_tokens
         self.owner = Owner(secrets.randbits(63), registration, runtime.service, runtime.faults, threading.Event())
         self.scope = (runtime, registration.identity, registration.rank.sizes, registration.chunk_tokens)
-        """A hit serves every rank and binding of the engine that looked it up."""
+        """Sessions with an equal scope may load each other's hits, as the ranks of one engine do."""
         units = (
             self.chunk_tokens if group.is_whole_only_at_chunk_ends else group.block_size
             for group in registration.groups.values()
         )
         self.load_unit = math.lcm(*units)
-        """A load ends at a multiple of it: at a block's end, or at a chunk's with a state or a trimmed window."""
+        """A load must end at a multiple of this: a block, or a chunk if a group has a state or a trimmed window."""
         self._lookup_connection: Callable[[], Connection] = runtime.service.connection
         self._children: list[Session] = []
         self._plain_empty_keys: Keys | None = None
@@ -62,7 +63,7 @@ class Session:
             parent._children.append(self)  # noqa: SLF001
 
     def looking_up_through(self, connection: Connection) -> "Session":
-        """The same registration, whose lookups, holds and counts go another way than to its service."""
+        """Returns a copy of this session that sends its lookups, holds and counts through `connection`."""
         other = copy.copy(self)
         other._lookup_connection = lambda: connection  # noqa: SLF001
         return other
@@ -71,7 +72,7 @@ class Session:
         self.runtime.check_open(self.owner.number, self.name)
 
     def empty_keys(self, salt: str | None, tags: Mapping[str, str] | None) -> Keys:
-        """The keys of a prompt with no tokens yet. Those without a salt or tags are made only once."""
+        """Returns the keys of a prompt with no tokens yet. Without a salt or tags, they are made only once."""
         if salt is not None or not (tags is None or (type(tags) is dict and not tags)):
             return empty_keys(self.runtime.hasher, self.chunk_tokens, salt, tags)
         if self._plain_empty_keys is None:
@@ -105,10 +106,10 @@ class Session:
         when_done: Callable[[], None] = lambda: None,
         is_counted: bool = True,
     ) -> SafeFuture[Hit]:
-        """Starts a lookup of the tokens [start, end), and does not wait. Any failure is a counted miss.
+        """Starts a lookup of the tokens [start, end) without waiting. A failure is counted, and gives an empty hit.
 
-        Lookups with the same `request` count as one, when `count_request` is called. `when_done` runs on any
-        thread, perhaps before this returns.
+        Lookups with the same `request` number count as one request, once `count_request` is called. `when_done` may run
+        on any thread, even before this method returns.
         """
         self.check_open()
         call = self._lookup_call(keys, start, end, seconds, pooled, request, terms, group_starts, is_counted)
@@ -126,7 +127,7 @@ class Session:
         return future or resolved(Hit(keys, start, start, Hold(self.scope)))
 
     def lookup_and_wait(self, keys: Keys, start: int, end: int | None, *, seconds: float | None, pooled: bool) -> Hit:
-        """As `lookup(...).result()`, but quicker, since it makes no future unless a plugin is to see one."""
+        """Like `lookup(...).result()`, but quicker, since it makes a future only if a plugin's hook needs one."""
         if self.runtime.lookup_hook:
             return self.lookup(keys, start, end, seconds=seconds, pooled=pooled).result()
         call, end_range, connection = self._lookup_call(keys, start, end, seconds, pooled), begin_range("lookup"), None
@@ -152,14 +153,14 @@ class Session:
         self.send(calls.StopRetaining(self.owner.number, name, calls.Context(tenant)))
 
     def retain(self, keys: Keys, name: str, seconds: float) -> int:
-        """As `start_retaining`, but it waits, and gives the tokens that are retained."""
+        """Like `start_retaining`, but waits for the answer and returns how many tokens are retained."""
         call = calls.Retain(self.owner.number, keys.digests, name, seconds, calls.Context(keys.tenant))
         with self.faults.contained("retain"):
             return int(self.service.connection().call(call))
         return 0
 
     def send(self, call: calls.OwnerCall) -> None:
-        """A call that takes the way of the lookups, and needs no answer."""
+        """Sends a call that needs no answer, over the connection that lookups use."""
         with suppress(UnavailableError):
             self._lookup_connection().start(call)
 
@@ -172,7 +173,8 @@ class Session:
 
     def changes(self) -> SafeFuture[Changes]:
         result: SafeFuture[Changes] = SafeFuture()
-        result.set_running_or_notify_cancel()  # after a cancel, what the answer has would be lost
+        # The future cannot be cancelled, since the changes in the answer would be lost.
+        result.set_running_or_notify_cancel()
 
         def answered(answer: Changes | KVPlugError) -> None:
             result.set_result(Changes([], pool="", is_whole=False) if isinstance(answer, KVPlugError) else answer)
@@ -195,6 +197,7 @@ class Session:
         self.runtime.unregister(self.owner.number)
 
     def start_lookup(self, keys: Keys, call: calls.Lookup, when_done: Callable[[], None]) -> SafeFuture[Hit]:
+        """Sends a lookup straight to the service, without the plugins' hooks."""
         result: SafeFuture[Hit] = SafeFuture()
         end_range, connection = begin_range("lookup"), None
 
@@ -212,7 +215,7 @@ class Session:
         except UnavailableError as error:
             answered(error)
             return result
-        # Before the call starts: until then no other thread has the future, so an interrupt does no harm.
+        # Added before the call starts. No other thread has the future yet, so an interrupt here does no harm.
         result.when_done(lambda future: stop_waiting() if future.cancelled() else None)
         stop_waiting = connection.start(call, answered)
         return result
@@ -249,7 +252,7 @@ class Session:
     def _hit_from(
         self, answer: calls.Found | KVPlugError, keys: Keys, call: calls.Lookup, connection: Connection | None
     ) -> Hit:
-        """An error gives an empty hit, and is counted as a fault."""
+        """Turns the service's answer into a hit. An error gives an empty hit, and is counted as a fault."""
         if isinstance(answer, KVPlugError):
             if not isinstance(answer, ClosedError):
                 self.faults.record("lookup", answer)

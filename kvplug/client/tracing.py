@@ -1,4 +1,4 @@
-"""NVTX ranges, for Nsight Systems. Without the nvtx package they cost one test."""
+"""NVTX ranges, for Nsight Systems. Without the nvtx package they do nothing."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ except ImportError:
 
 
 def begin_range(name: str) -> Callable[..., None]:
-    """Returns what ends it, which any thread may call."""
+    """Begins a range, and returns a function that ends it. Any thread may call that function."""
     if nvtx is None:
         return _nothing
     begun = nvtx.start_range(name, domain="kvplug")

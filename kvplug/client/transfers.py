@@ -12,7 +12,7 @@ from kvplug.client.blocks import BlockTable, ChunkBlocks
 from kvplug.client.connections.access import ServiceAccess
 from kvplug.client.copiers import Copy
 from kvplug.client.copy_queue import Continuation, Task
-from kvplug.client.groups import Source
+from kvplug.client.groups import GroupMemory
 from kvplug.client.interrupts import SafeFuture
 from kvplug.client.paths import DataPath, Moved, Selection
 from kvplug.client.results import Loaded, Stored
@@ -50,7 +50,7 @@ class Transfer(ABC, Generic[T]):
     def __init__(
         self,
         owner: Owner,
-        sources: Mapping[str, Source],
+        memory: Mapping[str, GroupMemory],
         tables: Mapping[str, BlockTable],
         digests: Sequence[bytes],
         tenant: str,
@@ -58,13 +58,13 @@ class Transfer(ABC, Generic[T]):
         end: int,
     ) -> None:
         self.digests, self.start, self._asked_at, self._tenant = digests, start, time.monotonic(), tenant
-        self._owner, self._sources, self._tables = owner, sources, tables
+        self._owner, self._memory, self._tables = owner, memory, tables
         self._layouts, self._chunk_tokens = owner.registration.groups, owner.registration.chunk_tokens
         self._first, self._asked_end = start // self._chunk_tokens, end
         self.on_result: Callable[[T, Sources], None] | None = None
         """Called on the copy queue before the future is done, with the result and the tiers that were read."""
         self.stop_at(end)
-        self._fences = {group: sources[group].fence or sources[group].copier.fence() for group in tables}
+        self._fences = {group: memory[group].fence or memory[group].copier.fence() for group in tables}
 
     @abstractmethod
     def result(self, present: Presence) -> T:
@@ -93,7 +93,7 @@ class Transfer(ABC, Generic[T]):
             is_prompt=self.is_prompt,
             to_host=self.to_host,
             copy_of=self._copy_of,
-            may_overlap=all(self._sources[group].copier.queues_copies for group in self._blocks),
+            may_overlap=all(self._memory[group].copier.queues_copies for group in self._blocks),
             task=self.task,
             asked_at=self._asked_at,
             engine_waits=self._owner.engine_waits,
@@ -136,9 +136,9 @@ class Transfer(ABC, Generic[T]):
         return len(self.digests)
 
     def _copy_of(self, group: str, chunks: Iterable[int]) -> Copy:
-        source, own = self._sources[group], self._blocks[group]
+        memory, own = self._memory[group], self._blocks[group]
         blocks = chain.from_iterable([own[self._first + chunk] for chunk in chunks])
-        return Copy(source.copier, source.kv, list(blocks), self.to_host, self._fences[group])
+        return Copy(memory.copier, memory.kv, list(blocks), self.to_host, self._fences[group])
 
     def _restorable_end(self, present: Presence) -> int:
         offset, parts = self._first * self._chunk_tokens, [(self._layouts[g], flags) for g, flags in present.items()]

@@ -11,36 +11,41 @@ from kvplug.client.sources import Sources
 from kvplug.core.keys import Keys
 from kvplug.core.terms import Terms
 
-# While a request queues, others store its prefix, and release holds that had shortened its hit.
+# A partial hit is looked up again after this long. While a request waits, others may store its prefix, or release the
+# holds that had shortened its hit.
 _PARTIAL_ANSWER_SECONDS = 0.25
 
 _numbers = itertools.count(1)
 
 
 class RequestLookup:
-    """It keeps its hit until the next has arrived, so that nothing is evicted in between."""
+    """One request's current hit and pending lookup.
+
+    The old hit stays held until the next answer has arrived, so that nothing is evicted in between.
+    """
 
     def __init__(
-        self, session: Session, keys: Keys, most: int, seconds: float | None, group_starts: Mapping[str, int]
+        self, session: Session, keys: Keys, max_tokens: int, seconds: float | None, group_starts: Mapping[str, int]
     ) -> None:
-        self._session, self._keys, self._most, self._seconds = session, keys, most, seconds
+        self._session, self._keys, self._max_tokens, self._seconds = session, keys, max_tokens, seconds
         self.group_starts = group_starts
-        self.end = min(most - most % keys.chunk_tokens, keys.tokens)
+        self.end = min(max_tokens - max_tokens % keys.chunk_tokens, keys.tokens)
         self.arrival = next(_numbers)
         self.computed = 0
-        """What the engine had when it last said."""
+        """How many tokens the engine had when it last asked."""
         self.hit: Hit | None = None
         self.sources = Sources()
-        """Of all its lookups together."""
+        """The tiers that the chunks came from, over all of this request's lookups."""
         self.terms = Terms()
-        """Of the latest lookup."""
+        """The terms of the latest lookup."""
         self.is_offered = False
         self.is_loading = False
         self.is_awaited = False
-        """The engine has been told to ask again."""
+        """Whether the engine has been told to ask again."""
         self._number = 0
         self._start = 0
-        self._pooled = seconds is not None  # an engine that waits cannot be told of a failed load either
+        # An engine that waits for its lookups cannot be told of a failed load, so its hits must be in the pool.
+        self._pooled = seconds is not None
         self._pending: SafeFuture[Hit] | None = None
 
     @property
@@ -52,16 +57,16 @@ class RequestLookup:
         return self.hit is not None and self.hit.tokens > 0
 
     def begin(self, terms: Terms, on_answer: Callable[["RequestLookup"], None], *, pool_only: bool = False) -> None:
-        """`on_answer` is called from any thread, and `collect` must follow."""
+        """Begins a new lookup. `on_answer` is called on any thread, and must arrange for `collect` to be called."""
         old, self._start, self._number = self._pending, self.computed, self._number or next(_numbers)
-        # What workers read themselves is not in the pool, and would be lost by asking that alone.
+        # A hit in a tier that workers read themselves is not in the pool, so asking only the pool would lose it.
         seconds = 0 if pool_only and self._session.service.hits_are_all_pooled else self._seconds
         self.terms, self._pending = (
             terms,
             self._session.lookup(
                 self._keys,
                 self._start,
-                self._most,
+                self._max_tokens,
                 seconds=seconds,
                 pooled=self._pooled,
                 request=self._number,
@@ -77,7 +82,10 @@ class RequestLookup:
             self._pending.wait(seconds)
 
     def collect(self, *, wait: bool = False) -> Hit | None:
-        """Takes the answer, if one has come, and gives it. One that was put off leaves no hit."""
+        """Returns the new answer, if one has come, and releases the old hit.
+
+        If the lookup was put off, `hit` is None.
+        """
         if self._pending is None or not (wait or self._pending.done()):
             return None
         new, old, self._pending = self._pending.result(), self.hit, None
@@ -88,11 +96,12 @@ class RequestLookup:
         return new
 
     def has_wrong_start(self) -> bool:
-        """The engine has lost the tokens before the hit, or already has some of those that are being fetched."""
+        """Whether the engine has lost tokens before the hit, or already has some of those that are being fetched."""
         size = self._keys.chunk_tokens
         return self.computed < self._start or (self.is_pending and self.computed // size > self._start // size)
 
     def holds_too_much(self) -> bool:
+        """Whether the engine has meanwhile got some of the chunks that are held."""
         size = self._keys.chunk_tokens
         return self.is_holding and self.computed // size > self._start // size
 
@@ -105,7 +114,7 @@ class RequestLookup:
         return is_passed or (self.expires_soon() and not self.is_awaited)
 
     def expires_soon(self) -> bool:
-        """After half of its time, so that a claim which is still on its way finds the hold alive."""
+        """Whether half of the hold's time has passed. The other half ensures that a claim arrives before it expires."""
         if not (self.hit and self.is_holding):
             return False
         return time.monotonic() > hold_of(self.hit).began_at + self._session.service.config.hold_seconds / 2
@@ -115,7 +124,7 @@ class RequestLookup:
         return self.hit.end < self.end and self._age() > _PARTIAL_ANSWER_SECONDS
 
     def claim(self) -> None:
-        """Of the hit that was given last. It does not wait for the service's answer."""
+        """Turns the current hit's hold into a lease, without waiting for the service's answer."""
         assert self.hit
         hold_of(self.hit).claim(wait=False)
         self.is_loading = True
@@ -130,12 +139,19 @@ class RequestLookup:
         self.is_offered = self.is_loading = False
 
     def count(self, tail_tokens: int = 0) -> None:
-        """The engine has what it will take. No lookup may be pending, or its count would wait for ever."""
+        """Has the service count the request's hits and misses, once the engine has taken what it wants.
+
+        No lookup may be pending, or the service would wait for ever to count that lookup.
+        """
         if self._number:
             self._session.count_request(self._number, tail_tokens)
             self._number = 0
 
     def _age(self) -> float:
-        """An answer that the engine was waiting for is taken however old, or a slow engine would wait for ever."""
+        """The hit's age in seconds.
+
+        An answer that the engine was waiting for has age 0, since a slow engine would otherwise find every answer too
+        old and wait for ever.
+        """
         assert self.hit
         return 0 if self.is_awaited else time.monotonic() - hold_of(self.hit).began_at

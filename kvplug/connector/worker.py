@@ -1,4 +1,4 @@
-"""A worker's half: it runs the scheduler's jobs on its own rank."""
+"""A worker's half of the connector."""
 
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -40,11 +40,16 @@ class _Running:
 
 
 class Worker:
-    """Used from one thread. Only the waits block. A job that cannot run raises nothing, and finishes with no tokens."""
+    """Runs the scheduler's jobs on one rank.
+
+    In every step the engine calls `start_loads` and `start_saves` with the scheduler's `Step`, and reports the result
+    of `poll`. Use it from one thread. Only `wait` and `wait_layer` block. A job that cannot run raises nothing, and
+    finishes with no tokens.
+    """
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        """Replace it with `model.bind(kv)` when the engine's memory moves."""
+        """When the engine's memory moves, replace this with `model.bind(kv)`."""
         self._running: dict[int, _Running] = {}
         self._whole_loads: deque[int] = deque(maxlen=_REMEMBERED_LOADS)
         self._latest_loads: list[_Running] = []
@@ -52,9 +57,9 @@ class Worker:
         self._relay: Relay | None = None
 
     def start_loads(self, step: Step, *, by_layer: bool = False) -> None:
-        """Once the step's blocks are allocated, and any zeroing of them is queued.
+        """Start the step's loads. Call it once their blocks are allocated, and any zeroing of the blocks is queued.
 
-        With `by_layer` they pass other loads, and run one after another. See `wait_layer`.
+        With `by_layer`, the loads overtake other loads, and run one after another. See `wait_layer`.
         """
 
         def retrieve(job: Job) -> SafeFuture[Any]:
@@ -68,7 +73,7 @@ class Worker:
                 end,
                 tail_tokens=job.tail_tokens,
                 group_starts=job.group_starts,
-                # A load that is cut short must be False in every wait.
+                # For a load that is cut short, `wait_layer` must return False for every layer.
                 by_layer=by_layer and end == job.end,
             )
 
@@ -82,15 +87,15 @@ class Worker:
                 running.future.cancel()
 
     def wait_layer(self, name: int | str) -> bool:
-        """As `LayerFuture.wait_layer`, for all the loads of the latest `start_loads`. False if one has ended short.
+        """Wait for one layer of every load that the latest `start_loads` began. Returns False if one was incomplete.
 
-        Loads that were started without `by_layer` are waited for whole.
+        See `LayerFuture.wait_layer`. If the loads were started without `by_layer`, this waits until they have ended.
         """
         arrived = [running.wait_layer(name) for running in self._latest_loads]
         return all(arrived)
 
     def start_saves(self, step: Step) -> None:
-        """Once the step's forward pass is queued on the current stream."""
+        """Start the step's saves. Call it once the step's forward pass is queued on the current stream."""
 
         def store(job: Job) -> SafeFuture[Any] | None:
             if job.id in step.cancelled or (job.after is not None and not self._was_whole(job.after)):
@@ -105,14 +110,17 @@ class Worker:
             self._start(job, store)
 
     def poll(self) -> list[Finished]:
-        """The jobs that have ended since the last call; `Report.of` them goes to the scheduler."""
+        """Return the jobs that have ended since the last call. Send `Report.of` that list to the scheduler."""
         over = [job_id for job_id, running in self._running.items() if running.is_over]
         finished = [self._running.pop(job_id).finished() for job_id in over]
         self._whole_loads.extend(item.job.id for item in finished if item.job.is_load and item.complete)
         return finished
 
     def answers(self) -> Report:
-        """With `servers` in the scheduler, add this to every step's report: what this host's server has answered."""
+        """Return what this host's server has answered.
+
+        If the scheduler was given `servers`, add this to every step's report.
+        """
         return Report(answers=self._relay.take_answers() if self._relay else ())
 
     def is_busy(self, request: RequestId) -> bool:
@@ -120,7 +128,10 @@ class Worker:
         return any(running.job.request == request and not running.is_over for running in self._running.values())
 
     def wait(self, *, loads: bool = True, saves: bool = True) -> None:
-        """For an engine that copies synchronously. `poll` then says how the jobs went."""
+        """Wait for the running loads, saves or both, in an engine that copies synchronously.
+
+        `poll` then says how the jobs went.
+        """
         chosen = [running for running in self._running.values() if (loads if running.job.is_load else saves)]
         engine_waits = binding_of(self.model).session.owner.engine_waits
         try:
@@ -141,7 +152,7 @@ class Worker:
                 self._relay = Relay(session, host, len(ranks))
 
     def _is_writer(self, layout: Layout) -> bool:
-        """Of the ranks on a host that have the same bytes, only the first writes them."""
+        """Whether this rank stores the group. Of a host's ranks that have the same bytes, only the first does."""
         rank = self.model.rank
         return rank.tp == self._first_tp_on_host or rank.tp % layout.ranks_with_same_bytes(rank.tp_size) == 0
 
@@ -160,7 +171,7 @@ class Worker:
         return load in self._whole_loads
 
     def _blocks(self, job: Job) -> dict[str, list[int | None]]:
-        """A pipeline stage may lack some of the engine's groups."""
+        """Returns the job's blocks for this rank's groups. A pipeline stage may lack some of the engine's groups."""
         blocks, sources = job.blocks, {name: each.engine_group(name) for name, each in self.model.layouts.items()}
         return {name: blocks[source] for name, source in sources.items() if source in blocks}
 

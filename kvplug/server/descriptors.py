@@ -18,7 +18,7 @@ def raise_limit() -> None:
         raise _too_low(limit)
 
 
-def most_clients() -> int:
+def max_clients() -> int:
     """Returns how many clients the limit allows.
 
     Call it after the tiers have started, since they may open many files.

@@ -33,15 +33,15 @@ class Client:
     def __init__(self, number: int, stream: Stream, dispatcher: "Dispatcher") -> None:
         self.number, self.stream, self._dispatcher = number, stream, dispatcher
         self.engines: dict[int, tuple[str, str]] = {}
-        """By owner, the model's name and instance of each of its registrations."""
+        """Maps each of the client's owners to the model name and instance that it registered."""
         self.unanswered: dict[int, Operation] = {}
         self.owes_a_call = True
-        """It was greeted, and has sent nothing yet. A client that can use the server sends something at once."""
+        """True until the client sends its first message. A client that can use the server does so at once."""
 
     def answer(self, operation: Operation, result: object) -> None:
         self.unanswered.pop(operation.number, None)
         self.reply(operation.number, self._dispatcher.with_clients(result) if type(result) is Status else result)
-        if type(result) is calls.Found:  # an engine waits for it, and the handler has more to do
+        if type(result) is calls.Found:  # an engine waits for a lookup's answer, and the handler has more to do
             self.stream.flush()
 
     def resume(self, operation: Operation) -> None:
@@ -53,7 +53,10 @@ class Client:
 
 
 class Dispatcher:
-    """Used from the server's one thread, except for `resume`. `wake` interrupts that thread's wait."""
+    """Runs the calls of all clients.
+
+    Only the loop's thread may use it, except for `resume`. `wake` interrupts that thread's wait.
+    """
 
     def __init__(self, service: Service, wake: Callable[[], None], predecessor_drains: Callable[[], bool]) -> None:
         self.clients: dict[int, Client] = {}
@@ -61,7 +64,7 @@ class Dispatcher:
         """The operations that are ready for their next step."""
         self.draining = False
         self.has_had_a_cache = False
-        """A cache begins with a ping that wants no reply. A command, such as `status`, does not."""
+        """Whether a `Cache` has ever connected. Unlike a command such as `status`, it first pings without an id."""
         self.offloads, self.refusals, self._engine_log = Offloads(self._push), Refusals(), EngineLog()
         self._service, self._wake, self._predecessor_drains = service, wake, predecessor_drains
         self._numbers = itertools.count(1)
@@ -76,7 +79,7 @@ class Dispatcher:
         if client.owes_a_call:
             self.refusals.record(client.stream.process, _LEFT_WITHOUT_A_CALL)
         for operation in list(client.unanswered.values()):
-            if not isinstance(operation.call, calls.Clear):  # half a clear would leave what the user wanted gone
+            if not isinstance(operation.call, calls.Clear):  # a clear that stopped halfway would leave chunks behind
                 operation.cancel()
         for owner in client.engines:
             self._engine_log.unregistered(owner)
@@ -99,7 +102,7 @@ class Dispatcher:
             client.reply(request.id, error)
 
     def advance_one(self) -> None:
-        """Gives the operation that has waited longest one step."""
+        """Runs one step of the operation that has waited longest."""
         if (operation := self.paused.popleft()).advance():
             self.paused.append(operation)
 
@@ -139,7 +142,7 @@ class Dispatcher:
                 self.refusals.record(client.stream.process, f"its model was refused: {error}")
                 raise
             self._engine_log.registered(call.owner, registration, client.stream.process)
-            # Without an instance, it is never asked to offload.
+            # A registration with a purpose, such as tails, gets no instance, so it is never asked to offload.
             instance = "" if registration.purpose else registration.instance
             client.engines[call.owner] = (registration.identity.name, instance)
         return None

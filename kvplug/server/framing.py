@@ -1,13 +1,13 @@
-"""Messages on a stream socket. Each follows its length, in four little-endian bytes."""
+"""Frames messages on a stream socket. Each message is preceded by its length, in four little-endian bytes."""
 
 import struct
 
 from kvplug.core.errors import ProtocolError
 
-MOST_MESSAGE_BYTES = 64 * 1024**2
+MAX_MESSAGE_BYTES = 64 * 1024**2
 """A lookup of 10M tokens in chunks of 16 takes about 21 MB."""
 READ_BYTES = 256 * 1024
-"""What a reader asks of its socket at a time."""
+"""The most that a reader takes from its socket at a time."""
 
 _LENGTH = struct.Struct("<I")
 
@@ -17,12 +17,12 @@ def framed(message: bytes) -> bytes:
 
 
 def check_size(size: int) -> None:
-    if size > MOST_MESSAGE_BYTES:
-        raise ProtocolError(f"a message of {size} bytes is past the limit of {MOST_MESSAGE_BYTES}")
+    if size > MAX_MESSAGE_BYTES:
+        raise ProtocolError(f"a message of {size} bytes is past the limit of {MAX_MESSAGE_BYTES}")
 
 
 class MessageBuffer:
-    """Takes what a socket has received, and gives whole messages."""
+    """Collects the bytes that a socket receives, and splits them into messages."""
 
     def __init__(self) -> None:
         self._data = bytearray()
@@ -31,7 +31,7 @@ class MessageBuffer:
         self._data += data
 
     def take(self) -> bytearray | None:
-        """None until the next message is whole. Raises ProtocolError if it is too long to wait for."""
+        """Returns the next message, or None until all of it has come. Raises ProtocolError if it is too long."""
         data = self._data
         if len(data) < _LENGTH.size:
             return None

@@ -13,7 +13,7 @@ from kvplug.core.errors import ProtocolError, UnavailableError
 from kvplug.core.service import STEP_SECONDS, Service
 from kvplug.core.status import Status
 from kvplug.server import protocol
-from kvplug.server.descriptors import most_clients
+from kvplug.server.descriptors import max_clients
 from kvplug.server.dispatch import Client, Dispatcher
 from kvplug.server.listening import Listening
 from kvplug.server.stream import Stream, process_of
@@ -27,11 +27,11 @@ class Loop:
     def __init__(self, listening: Listening, service: Service, hello: protocol.Hello, cleanup: ExitStack) -> None:
         self.dispatcher = Dispatcher(service, self._wake, listening.predecessor_drains)
         self.hello = hello
-        """Any thread may replace it, for the clients that connect later."""
+        """The greeting for clients that connect from now on. Any thread may replace it."""
         self._listener, self._service = listening.clients, service
         self._accepts_again_at: float | None = None
         self._by_descriptor: dict[int, Client] = {}
-        self._with_messages: dict[int, Client] = {}  # by descriptor; they have received more than was served
+        self._with_messages: dict[int, Client] = {}  # clients with messages still to be served, by descriptor
         self._to_flush: set[Stream] = set()
         self._waiting_for_a_turn: list[threading.Event] = []
         self._poller = cleanup.enter_context(select.epoll())
@@ -40,7 +40,7 @@ class Loop:
         )
         self._poller.register(self._woken, select.EPOLLIN)
         self._poller.register(self._listener, select.EPOLLIN)
-        self._most_clients = most_clients()
+        self._max_clients = max_clients()
 
     def run_until(self, is_done: Callable[[], bool]) -> None:
         contained = self._service.faults.contained("the server's loop")
@@ -53,12 +53,12 @@ class Loop:
         self._poller.unregister(self._listener)
 
     def accept_from(self, listener: socket.socket) -> None:
-        """In place of a listener that has been closed."""
+        """Accepts clients from a new listener, in place of one that has been closed."""
         self._listener, self._accepts_again_at = listener, None
         self._poller.register(listener, select.EPOLLIN)
 
     def status(self) -> Status:
-        """For other threads. It fails if the loop is stuck, so that a health check does too."""
+        """Returns the status to another thread. It fails if the loop is stuck, so that a health check fails too."""
         self._waiting_for_a_turn.append(turned := threading.Event())
         self._wake()
         if not turned.wait(_STATUS_SECONDS):
@@ -125,15 +125,15 @@ class Loop:
             self._poller.modify(self._listener, 0)
             self._accepts_again_at = time.monotonic() + _ACCEPT_PAUSE_SECONDS
             return refusals.record(0, "the server has run out of file descriptors; raise its `ulimit -n`")
-        if len(self._by_descriptor) >= self._most_clients:
+        if len(self._by_descriptor) >= self._max_clients:
             with connection:
-                reason = f"it was turned away, since the limit on open files allows {self._most_clients} clients"
+                reason = f"it was turned away, since the limit on open files allows {self._max_clients} clients"
                 return refusals.record(process_of(connection), reason)
         stream = Stream(connection, self._poller, self._to_flush)
         client = self._by_descriptor[connection.fileno()] = self.dispatcher.join(stream)
         try:
             socket.send_fds(connection, [protocol.encode(self.hello)], self._service.pool_tier.share())
-        except ConnectionError:  # it has stopped waiting
+        except ConnectionError:  # the client has stopped waiting
             client.owes_a_call = False
 
     def _drop(self, descriptor: int, client: Client) -> None:

@@ -20,7 +20,7 @@ from kvplug.core.terms import Seconds
 from kvplug.server.unknown import without_unknown
 
 PROTOCOL_VERSION = 2
-"""It stays. docs/server.md says how messages may grow, and tests/data has them as they were frozen."""
+"""This number must not change. docs/server.md says how messages may grow, and tests/data has the frozen messages."""
 NO_ID = 0
 """In a request, it says that no reply is wanted. In a reply, it marks a push, or an error that answers no known id."""
 
@@ -55,13 +55,13 @@ class Hello(_Versioned, frozen=True):
 
     tier: str
     settings: dict[str, Any]
-    """What a client adopts."""
+    """The settings that a client adopts."""
     fingerprints: dict[str, bytes]
-    """Of what the server decides. The values themselves may hold passwords."""
+    """A fingerprint of each setting that the server decides. The values are not sent, since they may hold passwords."""
     worker_tier: WorkerTierChoice | None = None
     pool_bytes: Count = 0
     id: str = ""
-    """Random, then `@` and its `Address.place`. It tells whether two clients have the same server."""
+    """A random text, then `@` and the `Address.place`. Two clients have the same server if their ids are equal."""
 
 
 class Ping(Call, frozen=True):
@@ -69,13 +69,16 @@ class Ping(Call, frozen=True):
 
 
 class Cancel(Call, frozen=True):
-    """The request still gets its reply."""
+    """Asks the server to stop waiting on behalf of an earlier request. That request still gets its reply."""
 
     request: Count
 
 
 class Offloaded(msgspec.Struct, frozen=True):
-    """The first `tokens` of the prompt are cached on every rank. `refusals` say why ranks did not take part."""
+    """The result of `Cache.offload`: the prompt's first `tokens` are cached on every rank.
+
+    `refusals` say why some ranks did not take part.
+    """
 
     tokens: int
     refusals: list[str] = []
@@ -140,7 +143,7 @@ _DECODERS: dict[Any, msgspec.msgpack.Decoder[Any]] = {}
 
 
 def decode(data: bytes | bytearray | msgspec.Raw, kind: Any) -> Any:
-    """Raises ProtocolError, and nothing else, for what is not a `kind` of this version."""
+    """Decodes a `kind`. Data that is not a valid `kind` raises ProtocolError, and never another error."""
     if kind not in _DECODERS:
         _DECODERS[kind] = msgspec.msgpack.Decoder(kind)
     try:
@@ -150,7 +153,7 @@ def decode(data: bytes | bytearray | msgspec.Raw, kind: Any) -> Any:
 
 
 def decode_answer(data: msgspec.Raw, kind: Any) -> Any:
-    """As `decode`, but it leaves out entries that only a later release knows."""
+    """Like `decode`, but drops the entries that only a later release knows."""
     try:
         return decode(data, kind)
     except ProtocolError as malformed:
@@ -162,7 +165,7 @@ def decode_answer(data: msgspec.Raw, kind: Any) -> Any:
 
 
 def decode_push(data: msgspec.Raw) -> OffloadPush | None:
-    """None for a kind of push that only a later release knows."""
+    """Decodes a push. Returns None for a kind of push that only a later release knows."""
     return decode(data, OffloadPush) if decode(data, _Tagged).tag == OffloadPush.__struct_config__.tag else None
 
 
@@ -177,7 +180,7 @@ def decode_message(data: bytes | bytearray, kind: Any) -> Any:
 
 
 def id_of(message: bytes | bytearray) -> int:
-    """As far as it can be read from a message that is otherwise malformed."""
+    """Returns the id of a message that may be malformed, or NO_ID if even the id cannot be read."""
     try:
         return int(decode(message, _Numbered).id)
     except ProtocolError:
@@ -185,7 +188,7 @@ def id_of(message: bytes | bytearray) -> int:
 
 
 def encode_reply(request: int, result: object) -> bytes:
-    """A `WireReply`, with an error if that is what `result` is."""
+    """Encodes a `WireReply`. If `result` is an error, it goes into the reply's `error`."""
     if isinstance(result, KVPlugError):
         name = next(kind.__name__ for kind in type(result).__mro__ if _ERRORS.get(kind.__name__) is kind)
         return encode((PROTOCOL_VERSION, request, (name, str(result)), None))
@@ -197,7 +200,7 @@ def fingerprints(config: Config) -> dict[str, bytes]:
 
 
 def overruled(config: Config, hello: Hello) -> list[str]:
-    """The keys that a client's config sets, and the server decides otherwise."""
+    """Returns the keys that a client's config sets, but for which the server has decided on another value."""
     ours = fingerprints(config)
     return [key for key in config.given if key in ours and ours[key] != hello.fingerprints.get(key, ours[key])]
 

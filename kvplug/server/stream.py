@@ -6,14 +6,14 @@ import struct
 
 from kvplug.server.framing import READ_BYTES, MessageBuffer, framed
 
-# Further replies are dropped. Hanging up would end the leases of a client that may still be copying.
-_MOST_UNSENT_BYTES = 256 * 1024**2
+# Beyond this, replies are dropped. Hanging up instead would end the leases of a client that may still be copying.
+_MAX_UNSENT_BYTES = 256 * 1024**2
 _READ_BUFFER = memoryview(bytearray(READ_BYTES))  # shared, since one thread serves all clients
 _CREDENTIALS = struct.Struct("iII")
 
 
 def process_of(connection: socket.socket) -> int:
-    """The id of the process at the other end, or 0 if that is in a container which this one cannot see into."""
+    """Returns the id of the process at the other end, or 0 if that process is in another container's PID namespace."""
     return int(_CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[0])
 
 
@@ -39,8 +39,8 @@ class Stream:
         return count > 0
 
     def send(self, message: bytes) -> None:
-        """It leaves at the next `flush`, so that several replies can share one system call."""
-        if len(self._unsent) < _MOST_UNSENT_BYTES and not self._is_closed:
+        """Queues a message for the next `flush`, so that several replies can share one system call."""
+        if len(self._unsent) < _MAX_UNSENT_BYTES and not self._is_closed:
             self._unsent += framed(message)
             self._to_flush.add(self)
 

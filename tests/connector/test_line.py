@@ -166,7 +166,7 @@ class TestLoadOrRecompute:
         return start
 
     def test_a_slow_tier_is_skipped_until_it_is_fast_again(self, start, tier, monkeypatch):
-        monkeypatch.setattr("kvplug.core.backing.reader._SAMPLE_EVERY_SECONDS", 0)
+        monkeypatch.setattr("kvplug.core.backing.reader._MEASURE_EVERY_SECONDS", 0)
         monkeypatch.setattr("kvplug.core.backing.timings._FRESH_SECONDS", 0)
         cache, ask = start()
         assert (ask(), missed(cache)) == (0, {"slow_tier": 32})

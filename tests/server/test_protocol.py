@@ -14,7 +14,7 @@ from kvplug.core.namespace import Identity, Registration
 from kvplug.core.ranges import from_ranges, to_ranges
 from kvplug.server import protocol
 from kvplug.server.address import Address
-from kvplug.server.framing import MOST_MESSAGE_BYTES, framed
+from kvplug.server.framing import MAX_MESSAGE_BYTES, framed
 from kvplug.testing import MockEngine, MockRequest, ServerProcess, assert_idle, wait_until
 
 REQUEST = MockRequest(range(32))
@@ -89,7 +89,7 @@ def test_ranges_are_short_and_their_expansion_is_bounded():
 def test_the_size_limit_is_above_a_prompt_of_ten_million_tokens():
     chunks = 10**7 // 16
     load = calls.Read(1, calls.Span(DIGESTS[:1] * chunks, {group: list(range(chunks)) for group in "abcd"}))
-    assert len(encoded(load)) < MOST_MESSAGE_BYTES
+    assert len(encoded(load)) < MAX_MESSAGE_BYTES
 
 
 @pytest.fixture(scope="module")
@@ -142,7 +142,7 @@ def ask(server):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_message_gets_an_error(server, ask, kind, frames, message, request_id):
-    reply = ask(*[encoded(bytes(MOST_MESSAGE_BYTES)) if frame is None else frame for frame in frames], kind=kind)
+    reply = ask(*[encoded(bytes(MAX_MESSAGE_BYTES)) if frame is None else frame for frame in frames], kind=kind)
     assert (message in str(reply.exception()), reply.id) == (True, request_id)
     assert server.bystander.load(REQUEST) == 32
 

@@ -1,4 +1,4 @@
-"""One way to one service."""
+"""The interface through which calls reach one running service."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -13,18 +13,22 @@ from kvplug.core.calls import Call
 from kvplug.core.errors import KVPlugError
 
 OnAnswer: TypeAlias = Callable[[Any], None]
-"""Gets a call's result, or a `KVPlugError`. It must not block."""
+"""Is given a call's result, or a `KVPlugError`. It must not block."""
 
 
 class Connection(ABC):
-    """Its tickets and locations mean nothing to the server that follows a restart. Safe from several threads."""
+    """A connection to one run of a service.
+
+    It may be used from several threads. Its tickets and locations mean nothing to a server that has restarted.
+    """
 
     @abstractmethod
     def start(self, call: Call, on_answer: OnAnswer | None = None) -> Callable[[], None]:
-        """Starts a call, and never waits for a server or raises. Calls start in the order in which they are made.
+        """Starts a call. It never raises or waits for a server. Calls start in the order in which they are made.
 
-        `on_answer` is called exactly once and in time, on any thread. Without it, a server sends no reply.
-        The function that is returned asks the service to answer without waiting for backing tiers any longer.
+        `on_answer` is called exactly once, on any thread, and with an error if the answer is late. Without `on_answer`,
+        a server sends no reply. The returned function asks the service to answer now, without waiting any longer for
+        backing tiers.
         """
 
     def call(self, call: Call) -> Any:
@@ -36,7 +40,7 @@ class Connection(ABC):
         return answer
 
     def submit(self, call: Call) -> SafeFuture[Any]:
-        """For a call whose answer holds nothing, so that it may be ignored."""
+        """Starts a call, and returns a future. The answer may be ignored, so it must not contain a ticket."""
         future: SafeFuture[Any] = SafeFuture()
         self.start(call, partial(_resolve, future))
         return future

@@ -26,13 +26,13 @@ from kvplug.server import protocol
 from kvplug.server.address import Address
 from kvplug.server.framing import READ_BYTES, MessageBuffer, check_size, framed
 
-# What a server gets for a call that waits for nothing.
+# How long a server may take to answer a call that has nothing to wait for.
 _ANSWER_SECONDS = 3.0
-# Beyond a call's own deadline, for the answer to travel.
+# Added to a call's own deadline, so that the answer has time to travel.
 _GRACE_SECONDS = 0.25
 _TICK_SECONDS = 0.05
 _PING_SECONDS = 1.0
-_MOST_DESCRIPTORS = 16
+_MAX_DESCRIPTORS = 16
 _WITHOUT_WAITING = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _AWAITED_BY_AN_ENGINE = (calls.Lookup, calls.Exists)
 _WITHOUT_A_DEADLINE = (calls.Flush, calls.Clear, calls.ListChunks)
@@ -44,12 +44,12 @@ OnPush = Callable[[Connection, protocol.OffloadPush], None]
 class _Pending:
     call: calls.Call
     on_answer: OnAnswer | None
-    """None once it has been told that the answer is late."""
+    """None once the caller has been told that the answer is late."""
     deadline: float
 
 
 class SocketConnection(Connection):
-    """Any thread sends. One thread of its own reads the replies, and another sends what the socket had no room for."""
+    """Any thread may send. One thread of the connection reads replies, and another sends what did not fit at once."""
 
     def __init__(self, address: Address, seconds: float, faults: Faults, on_push: OnPush) -> None:
         """Raises OSError if nobody listens, or if this process has run out of descriptors."""
@@ -95,7 +95,7 @@ class SocketConnection(Connection):
         return partial(self._cancel, number)
 
     def hang_up(self) -> None:
-        """The server then ends this client's leases, so no copy may be running."""
+        """Shuts the socket down. The server then ends this client's leases, so no copy may be running."""
         self._wake_sender.put(False)
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
@@ -107,11 +107,18 @@ class SocketConnection(Connection):
         self.start(protocol.Cancel(number))
 
     def _would_wait_in_vain(self, call: calls.Call, silent_since: float) -> bool:
-        """An engine waits for lookups, so they miss at the first sign. A transfer is not given up for a hiccup."""
+        """Whether to fail a call at once, because the server has gone silent.
+
+        Lookups fail as soon as one answer is overdue, since an engine waits for them. A transfer is not given up for a
+        short silence.
+        """
         return isinstance(call, _AWAITED_BY_AN_ENGINE) or time.monotonic() - silent_since >= _ANSWER_SECONDS
 
     def _send(self, number: int, data: bytes, pending: _Pending | None) -> None:
-        """An interrupt may come at any line. The sending thread then finishes the message, at the next tick."""
+        """Sends a message without blocking.
+
+        An interrupt may come at any line, and the sending thread then finishes the message at the next tick.
+        """
         if os.getpid() != self._process:
             raise UnavailableError("this cache was opened before a fork; open one in each process")
         with self._sending:
@@ -119,7 +126,7 @@ class SocketConnection(Connection):
                 raise UnavailableError(f"the server at {self._address} has gone")
             if pending:
                 self._pending[number] = pending
-            # There is no limit: sending must not block, and a dropped release would leak.
+            # The queue has no limit: sending must not block, and a dropped release would leak its chunks.
             sent: list[int] = []
             self._unsent.append((data, sent))
             if len(self._unsent) == 1:
@@ -145,7 +152,7 @@ class SocketConnection(Connection):
                     self._unsent.popleft()
 
     def _oldest_unsent(self) -> tuple[bytes, list[int]] | None:
-        with self._sending:  # so that it is not one whose first try is under way
+        with self._sending:  # the lock is held during a message's first try
             return self._unsent[0] if self._unsent else None
 
     def _receive(self) -> None:
@@ -154,7 +161,7 @@ class SocketConnection(Connection):
         with self._sending:
             self.ended.set()
         while self._pending:
-            self._tell(self._pending.popitem()[1], UnavailableError(f"the server at {self._address} has gone"))
+            self._deliver(self._pending.popitem()[1], UnavailableError(f"the server at {self._address} has gone"))
 
     def _read_until_the_end(self) -> None:
         room, messages, next_check = memoryview(bytearray(READ_BYTES)), MessageBuffer(), 0.0
@@ -191,20 +198,20 @@ class SocketConnection(Connection):
         except ProtocolError as malformed:
             answer = malformed
         if pending.on_answer:
-            self._tell(pending, answer)
+            self._deliver(pending, answer)
         elif isinstance(pending.call, calls.OwnerCall) and (ticket := getattr(answer, "ticket", None)):
             self.start(calls.Release(pending.call.owner, ticket))
 
     def _check_deadlines(self, now: float) -> None:
-        # A flush or a clear takes as long as it takes, but only from a server that still answers pings.
+        # A flush or a clear has no deadline, as long as the server answers pings.
         is_hung = self._silent_since is not None and now - self._silent_since >= _GRACE_SECONDS
         needs_ping = False
         for pending in list(self._pending.values()):
             has_no_deadline = pending.deadline == math.inf
             if pending.on_answer and (is_hung if has_no_deadline else now >= pending.deadline):
-                # It stays pending, so that a late answer's ticket is released.
+                # The call stays pending, so that the ticket in a late answer is released.
                 self._silent_since = self._silent_since or now
-                self._tell(pending, UnavailableError(f"the server at {self._address} did not answer in time"))
+                self._deliver(pending, UnavailableError(f"the server at {self._address} did not answer in time"))
                 # One slow answer is no reason to give up a server that answers others.
                 needs_ping = needs_ping or not isinstance(pending.call, protocol.Ping)
             elif pending.on_answer and has_no_deadline and now - self._pinged_at >= _PING_SECONDS:
@@ -213,7 +220,7 @@ class SocketConnection(Connection):
             self._pinged_at = now
             self.start(protocol.Ping(), lambda _: None)
 
-    def _tell(self, pending: _Pending, answer: Any) -> None:
+    def _deliver(self, pending: _Pending, answer: Any) -> None:
         on_answer, pending.on_answer = pending.on_answer, None
         if on_answer:
             with self._faults.contained("handling the server's reply"):
@@ -221,7 +228,7 @@ class SocketConnection(Connection):
 
 
 def _receive_hello(connection: socket.socket, cleanup: ExitStack) -> tuple[protocol.Hello, list[int]]:
-    greeting, descriptors, flags, _ = socket.recv_fds(connection, 65536, _MOST_DESCRIPTORS)
+    greeting, descriptors, flags, _ = socket.recv_fds(connection, 65536, _MAX_DESCRIPTORS)
     for descriptor in descriptors:
         cleanup.callback(os.close, descriptor)
         forks.close_in_children(descriptor)

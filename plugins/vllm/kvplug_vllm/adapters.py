@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from queue import SimpleQueue
 
 import kvplug
-from kvplug_vllm.facts import Adapter
+from kvplug_vllm.facts import LoraAdapter
 
 # How long the scheduler waits for a name, since a request without one loses a step. Checking a few local files takes
 # far less.
@@ -15,7 +15,7 @@ NAMING_SECONDS = 5.0
 """A request whose LoRA has no name after this long runs uncached."""
 
 
-class Adapters:
+class LoraNames:
     """Names each LoRA by a fingerprint of its files.
 
     A LoRA whose files have changed gets no name while vLLM may still be using the old weights or their KV.
@@ -24,13 +24,13 @@ class Adapters:
     def __init__(self) -> None:
         self._by_id: dict[int, tuple[kvplug.WeightFiles, str] | None] = {}
         self._by_name: dict[tuple[str, str], tuple[str | None, int]] = {}
-        self._asked: SimpleQueue[tuple[Adapter, int, Future[str]] | None] = SimpleQueue()
+        self._asked: SimpleQueue[tuple[LoraAdapter, int, Future[str]]] = SimpleQueue()
         self._is_quick = True
         self._reading: tuple[str, float] | None = None  # the path that is being read, and since when
         # An executor's thread would keep the process from exiting while a read hangs.
         self._thread = threading.Thread(target=self._work, name="kvplug adapters", daemon=True)
 
-    def name(self, adapter: Adapter, resets: int) -> "Future[str]":
+    def name(self, adapter: LoraAdapter, resets: int) -> "Future[str]":
         """Asks for a LoRA's name, and waits a moment for it unless the last name was slow to come.
 
         `resets` is how often vLLM has emptied its own prefix cache.
@@ -46,11 +46,9 @@ class Adapters:
             self._is_quick = False
         return future
 
-    def close(self) -> None:
-        self._asked.put(None)
-
     def _work(self) -> None:
-        for adapter, resets, future in iter(self._asked.get, None):
+        while True:
+            adapter, resets, future = self._asked.get()
             self._reading = adapter.path, (began := time.monotonic())
             try:
                 future.set_result(self._name(adapter, resets))
@@ -58,7 +56,7 @@ class Adapters:
                 future.set_exception(error)
             self._reading, self._is_quick = None, time.monotonic() - began < _QUICK_SECONDS / 10
 
-    def _name(self, adapter: Adapter, resets: int) -> str:
+    def _name(self, adapter: LoraAdapter, resets: int) -> str:
         place = adapter.name, adapter.path
         try:
             fingerprint = self._fingerprint(adapter)
@@ -75,7 +73,7 @@ class Adapters:
             )
         return fingerprint
 
-    def _fingerprint(self, adapter: Adapter) -> str:
+    def _fingerprint(self, adapter: LoraAdapter) -> str:
         """Raises if this id has had other files, since workers may keep or reload them without saying which."""
         files = kvplug.WeightFiles.find(adapter.path)
         known = self._by_id.get(adapter.id, ...)

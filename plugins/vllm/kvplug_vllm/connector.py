@@ -1,4 +1,4 @@
-"""vLLM's hooks, each handed to the half that it belongs to."""
+"""vLLM's connector hooks. Each is passed on to the scheduler's half or the worker's half of the adapter."""
 
 import logging
 from collections.abc import Callable
@@ -24,7 +24,10 @@ log_through("vllm")
 
 
 class KVPlugConnector(internals.Connector):
-    """vLLM makes one in the scheduler and one in each worker. If kvplug stays off, it has neither half and no cache."""
+    """vLLM makes one connector in the scheduler and one in each worker.
+
+    If kvplug stays off for this model, the connector has neither half, and opens no cache.
+    """
 
     requires_kv_delivery = False
     supports_transfer_polling = True
@@ -34,7 +37,7 @@ class KVPlugConnector(internals.Connector):
     _worker: WorkerHalf | None = None
     _segment_worker: SegmentWorker | None = None
     _layer_worker: LayerWorker | None = None
-    # Shared with the scheduler class, in `steps`.
+    # The scheduler class in `steps.py` also uses these.
     _has_scheduler_class = False
     _segments: SegmentScheduler | None = None
     _layer_chooser: LayerChooser | None = None
@@ -59,13 +62,13 @@ class KVPlugConnector(internals.Connector):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        """Called while vLLM reads its arguments."""
+        """Checks kvplug's config. vLLM calls this while it reads its arguments."""
         check_config(kv_transfer_config.kv_connector_extra_config)
         return super().kv_cache_access(kv_transfer_config)
 
     @classmethod
     def requires_piecewise_for_cudagraph(cls, extra_config: dict[str, Any]) -> bool:
-        """Called while vLLM reads its arguments too, but only if full CUDA graphs are on."""
+        """Checks the config on releases without `kv_cache_access`. vLLM calls this only if full CUDA graphs are on."""
         if not releases.has("kv_cache_access"):
             check_config(extra_config)
         return False
@@ -88,7 +91,8 @@ class KVPlugConnector(internals.Connector):
         self._tensors = kv_caches
 
     def on_kv_cache_ready(self) -> None:
-        if engine.may_span_hosts(self._vllm_config):  # the others would wait for a worker that stayed off alone
+        # The other workers would wait for ever for one that stayed off alone.
+        if engine.may_span_hosts(self._vllm_config):
             self._off_reason = next(filter(None, internals.from_all_ranks(self._off_reason or "")), None)
         if self._off_reason:
             return
@@ -120,7 +124,7 @@ class KVPlugConnector(internals.Connector):
         self._manager = kv_cache_manager
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Hello | StayingOff]) -> None:
-        if self._scheduler or self._off_reason:  # it is called again when replicas are added
+        if self._scheduler or self._off_reason:  # vLLM calls this again when replicas are added
             return
         hellos = []
         for message in metadata.values():
@@ -141,7 +145,8 @@ class KVPlugConnector(internals.Connector):
         self._segments = start_segment_scheduler(
             self._scheduler, self._engine, self._pool, self._vllm_config, self._cache, hellos, self._has_scheduler_class
         )
-        # The whole batch waits for a load by layer: for another host's hung server, or for one slice after another.
+        # The whole batch waits for a load by layer. That could take long if another host's server hangs, or if the KV
+        # is cut into slices, which are copied one after another.
         layers_come_soon = not self._scheduler.spans_hosts and len(hellos[0].layouts) == 1
         if (
             self._has_scheduler_class
@@ -239,28 +244,29 @@ class KVPlugConnector(internals.Connector):
 
     @property
     def _half(self) -> SchedulerHalf | None:
-        """None if kvplug stays off."""
+        """The scheduler's half, or None if kvplug stays off."""
         assert self._scheduler or self._off_reason, "vLLM sent no handshake from its workers"
         return self._scheduler
 
     def _segments_of(self, request_id: str) -> SegmentScheduler | None:
-        """None unless that request asks for segments."""
+        """Returns the segment scheduler if this request asks for segments, and otherwise None."""
         return self._segments if self._segments and self._segments.has_segments(request_id) else None
 
     # A worker. vLLM runs steps to warm up before the cache is ready.
 
     def bind_connector_metadata(self, connector_metadata: Plan) -> None:
-        """vLLM calls this in every step, after it has queued the zeroing and copying of blocks and before the forward
-        pass. So a load that starts here waits for those, and overlaps the pass, which uses none of its blocks.
+        """Starts the step's loads.
 
-        `handle_preemptions` would not do: some releases call it before the zeroing.
+        vLLM calls this in every step, after it has queued the zeroing and copying of blocks and before the forward
+        pass. So a load that starts here waits for that work, and overlaps the pass, which uses none of the load's
+        blocks. `handle_preemptions` would not do, since some releases call it before the zeroing.
         """
         super().bind_connector_metadata(connector_metadata)
         if self._worker:
             self._worker.begin_step(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """vLLM calls this before the forward pass if a load goes by layer. Other loads have started by then."""
+        """Starts the step's load by layer, if it has one. vLLM then calls this before the forward pass."""
         if self._layer_worker and (job := self._get_connector_metadata().by_layer):
             self._layer_worker.start(job, calls_hooks=forward_context.attn_metadata is not None)
 
@@ -269,7 +275,7 @@ class KVPlugConnector(internals.Connector):
             self._layer_worker.wait(layer_name)
 
     def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
-        """Saves start after the forward pass."""
+        """Does nothing, since saves start after the forward pass."""
 
     def wait_for_save(self) -> None:
         if self._worker:

@@ -10,7 +10,7 @@ import kvplug
 from kvplug.connector import Weights
 
 
-class Adapter(NamedTuple):
+class LoraAdapter(NamedTuple):
     """A LoRA adapter. vLLM's workers know it by its id, and its prefix cache by its name and path."""
 
     id: int
@@ -113,7 +113,7 @@ class Prompt:
     tokens: Sequence[int]
     salt: str | None = None
     media: Sequence[kvplug.Media] = ()
-    adapter: Adapter | None = None
+    adapter: LoraAdapter | None = None
     params: Mapping[str, Any] = field(default_factory=dict)
     """The request's `kv_transfer_params`."""
 

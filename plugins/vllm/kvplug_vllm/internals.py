@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 import kvplug
 from kvplug_vllm import releases
-from kvplug_vllm.facts import Adapter, Engine, Hint, Prompt
+from kvplug_vllm.facts import Engine, Hint, LoraAdapter, Prompt
 from kvplug_vllm.plugin import TESTED_VERSIONS
 
 Table: TypeAlias = Mapping[str, Sequence[int | None]]
@@ -112,7 +112,7 @@ class Request:
         self.id = id_of(request)
         self.may_load = releases.may_load(request)
         lora = request.lora_request
-        self.adapter = Adapter(lora.lora_int_id, lora.lora_name, lora.lora_path) if lora else None
+        self.adapter = LoraAdapter(lora.lora_int_id, lora.lora_name, lora.lora_path) if lora else None
 
     @property
     def tokens(self) -> int:
@@ -124,7 +124,7 @@ class Request:
         return self._request.num_computed_tokens  # type: ignore[no-any-return]
 
     @property
-    def settled(self) -> int:
+    def confirmed_tokens(self) -> int:
         """How many tokens certainly have their KV, whatever becomes of the steps in flight."""
         return max(min(self.computed - int(self._request.num_in_flight_tokens), self.tokens - 1), 0)
 
@@ -217,7 +217,7 @@ class BlockPool:
 
     def __init__(self, engine: Engine, manager: Any) -> None:
         self._groups = {int(group.name): group for group in engine.groups}
-        self._held: dict[Hashable, list[Any]] = {}
+        self._kept: dict[Hashable, list[Any]] = {}
         self._borrowed: list[Any] = []
         self.resets, self.refused_reset = 0, False
         """How often vLLM has emptied its own prefix cache, and whether its latest try failed."""
@@ -229,8 +229,8 @@ class BlockPool:
 
     @property
     def will_free_blocks(self) -> bool:
-        holds = Counter(block.block_id for blocks in self._held.values() for block in blocks)
-        return any(self._pool.blocks[block].ref_cnt == count for block, count in holds.items())
+        uses = Counter(block.block_id for blocks in self._kept.values() for block in blocks)
+        return any(self._pool.blocks[block].ref_cnt == count for block, count in uses.items())
 
     def wrap(self, request: Any) -> Request:
         return Request(request, self._pool.hash_block_size)
@@ -239,12 +239,12 @@ class BlockPool:
         """How many of the request's tokens vLLM's own prefix cache has now."""
         return int(self._cached_tokens(request._request))
 
-    def hold(self, job: Hashable, block_ids: Iterable[int]) -> None:
-        self._held[job] = [self._pool.blocks[block] for block in block_ids]
-        self._pool.touch(self._held[job])
+    def keep(self, job: Hashable, block_ids: Iterable[int]) -> None:
+        self._kept[job] = [self._pool.blocks[block] for block in block_ids]
+        self._pool.touch(self._kept[job])
 
     def release(self, job: Hashable) -> None:
-        self._pool.free_blocks(reversed(self._held.pop(job)))  # so that tails are evicted first
+        self._pool.free_blocks(reversed(self._kept.pop(job)))  # so that tails are evicted first
 
     def borrow(self, count: int) -> list[int] | None:
         """Takes free blocks for kvplug's own use until `give_back`. Returns None if there are too few."""
@@ -298,7 +298,9 @@ class BlockPool:
         for index, group in self._groups.items():
             manager = self._managers[index]
             if group.recurrent and releases.has("keep_decode_resume_state") and manager.keep_decode_resume_state:
-                at = manager._decode_resume_block_idx(request.id, request.settled, request._request.num_prompt_tokens)
+                at = manager._decode_resume_block_idx(
+                    request.id, request.confirmed_tokens, request._request.num_prompt_tokens
+                )
                 if at is not None and (blocks := table[group.name][at : at + 1]) and blocks[0] is not None:
                     states.append((index, blocks[0], (at + 1) * group.block_size))
         return self.up_to_state(table, states)
@@ -315,7 +317,7 @@ class BlockPool:
         vLLM refuses to reset, and so to sleep, while any block is in use. A reset only forgets the blocks' hashes, so
         the saves can go on.
         """
-        ours = [*self._held.values(), self._borrowed]
+        ours = [*self._kept.values(), self._borrowed]
         for blocks in ours:
             self._pool.free_blocks(blocks)
         try:

@@ -1,4 +1,4 @@
-"""A request's keys. They are kvplug's own: vLLM's block hashes vary with its settings and need not be cryptographic."""
+"""Makes a request's keys. vLLM's block hashes are not used: they vary with its settings, and may be insecure."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import msgspec
 import kvplug
 from kvplug_vllm.facts import Prompt
 
-_MOST_NAMED = 8
+_MAX_NAMED = 8
 
 
 class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,9 +25,9 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def of(cls, prompt: Prompt) -> "Options":
-        # Such a request may have asked not to be saved, so it must not be cached as a plain one.
+        # A request with a misplaced option may have meant not to be saved, so it is not cached at all.
         if misplaced := [advice for key in prompt.params if (advice := _instead_of(str(key)))]:
-            raise kvplug.InputError(f"in kv_transfer_params, {'; '.join(misplaced[:_MOST_NAMED])}")
+            raise kvplug.InputError(f"in kv_transfer_params, {'; '.join(misplaced[:_MAX_NAMED])}")
         try:
             return msgspec.convert(prompt.params.get("kvplug", {}), cls)
         except msgspec.ValidationError as error:
@@ -36,7 +36,7 @@ class Options(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def _instead_of(key: str) -> str | None:
-    """Advice for a key of `kv_transfer_params` that is meant for a cache. None for other connectors' keys."""
+    """Returns advice for a misplaced key of `kv_transfer_params`, or None if the key is not meant for a cache."""
     named = repr(key[:100])
     if key == "lmcache.skip_save":
         return f"""{named} is LMCache's: write "kvplug": {{"save": false}}"""
@@ -56,7 +56,8 @@ def _instead_of(key: str) -> str | None:
 class KeyRecipe(NamedTuple):
     """What a request's keys cover besides its tokens.
 
-    Each chunk's key also covers the `lookahead` tokens after it: the first go in a tag, and the rest move up.
+    With a draft model, a chunk's key must also cover the `lookahead` tokens after the chunk. So the prompt's first
+    `lookahead` tokens go into a tag, and the other tokens are hashed that many positions earlier.
     """
 
     salt: str | None
@@ -78,13 +79,13 @@ class KeyRecipe(NamedTuple):
         return model.keys(tokens, salt=self.salt, tags=self.tags, media=self.media)
 
     def tail_keys(self, model: kvplug.Model, whole: kvplug.Keys, start: int, tokens: Sequence[int]) -> kvplug.Keys:
-        """Of the `tokens` from `start` on, which is the end of a chunk of `whole`, or 0."""
+        """Makes the keys of a tail. `tokens` begin at `start`, which is 0 or the end of a chunk of `whole`."""
         before = whole.digests[start // whole.chunk_tokens - 1].hex() if start else ""
         tags, media = {**self.tags, "tail after": before}, _media_from(start, self.media)
         return model.keys(tokens[self.lookahead :], salt=self.salt, tags=tags, media=media)
 
 
 def _media_from(first: int, media: Sequence[kvplug.Media]) -> list[kvplug.Media]:
-    """With their positions counted from the token `first`, and without what lies before it."""
+    """Returns the media with positions counted from the token `first`, and drops the parts before that token."""
     spans = [(item.id, max(item.start - first, 0), item.start + item.tokens - first) for item in media]
     return [kvplug.Media(name, start, end - start) for name, start, end in spans if end > start]

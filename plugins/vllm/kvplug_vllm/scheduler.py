@@ -1,4 +1,4 @@
-"""The half in vLLM's scheduler."""
+"""The half of the adapter that runs in vLLM's scheduler."""
 
 import logging
 import secrets
@@ -13,7 +13,7 @@ from typing import Any
 
 import kvplug
 from kvplug.connector import Finished, Job, Scheduler, log_start, warn_if_not_shared
-from kvplug_vllm.adapters import NAMING_SECONDS, Adapters
+from kvplug_vllm.adapters import NAMING_SECONDS, LoraNames
 from kvplug_vllm.events import Announcer
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.internals import BlockEvents, BlockPool, Request, Scheduled, Table
@@ -24,7 +24,7 @@ from kvplug_vllm.retaining import Retainer
 
 log = logging.getLogger("kvplug")
 
-_DAY = 86400  # vLLM reports the end of every request, so none needs forgetting
+FORGET_SECONDS = 86400  # vLLM reports the end of every request, so none needs forgetting
 # Told to ask again, an idle vLLM takes an empty step and sleeps for 1 ms. The pool usually answers sooner than that.
 _IDLE_WAIT_SECONDS = 0.002
 _SET_APART = (
@@ -35,23 +35,25 @@ _SET_APART = (
 
 @dataclass(slots=True)
 class Tracked:
+    """What the adapter knows about one request that it caches."""
+
     request: Request
     recipe: KeyRecipe
     keyed: int
-    """How many of its tokens are in its keys."""
+    """How many of the request's tokens have been added to its keys."""
     adapter: int | None
     loads: bool
     saves: bool
     next_save: int
-    """The end of the next chunk: until then a step has nothing to do for it."""
+    """The end of the next chunk. Until the request reaches it, there is nothing to save."""
     announcer: Announcer | None
     reports: bool = False
-    """Whether its reply says what was loaded."""
+    """Whether the request has asked for its reply to say what was loaded."""
     running: bool = False
     proven_after: int = 0
-    """Another connector's load is known to have worked once the request has more tokens than this."""
+    """Saves wait until the request has more tokens than this, which shows that another connector's load worked."""
     exact_tokens: int = sys.maxsize
-    """Its first approximate token, if it has loaded segments. Nothing from there on is saved."""
+    """The position of the first approximate token, if segments were loaded. Nothing from there on is saved."""
 
 
 class SchedulerHalf:
@@ -69,7 +71,7 @@ class SchedulerHalf:
         self.pace = Pace(engine)
         self._scheduler = Scheduler(
             self.model,
-            forget_seconds=_DAY,
+            forget_seconds=FORGET_SECONDS,
             busy_seconds=self.pace.busy_seconds,
             windows_at_prompt_end={each.name: each.window or 1 for each in engine.groups if each.is_at_prompt_end},
             servers=self._servers,
@@ -81,10 +83,11 @@ class SchedulerHalf:
         self._requests: dict[str, Tracked] = {}
         self._refusals: dict[str, str] = {}
         self._tags: dict[str, str] = {}
-        self._adapters = Adapters()
-        self._unnamed: dict[str, tuple[Request, Future[str], float]] = {}  # they wait for their adapters' names
+        self._lora_names = LoraNames()
+        # Requests that wait for their LoRA's name, each with the future of that name and a deadline.
+        self._unnamed: dict[str, tuple[Request, Future[str], float]] = {}
         self._stale_at: int | None = None
-        """Until vLLM has had more resets than this, its own cache may have KV of earlier weights."""
+        """While vLLM's count of resets equals this, its own cache may have KV of earlier weights."""
         self._earlier_saves: list[int] = []
         self._counts: Counter[str] = Counter()
         self._counted_errors = self._refused = 0
@@ -113,7 +116,10 @@ class SchedulerHalf:
         self._scheduler.count_load(request_id, tokens_by_tier)
 
     def report(self, request_id: str) -> dict[str, Any]:
-        """Before `finish`: what the reply says of the request's loads, if it has asked."""
+        """Returns what the reply should say about the request's loads, if the request asked.
+
+        Call it before `finish`.
+        """
         if not ((known := self._requests.get(request_id)) and known.reports):
             return {}
         by_tier = self._loaded_by_tier(request_id)
@@ -127,14 +133,14 @@ class SchedulerHalf:
         if hints := request.hints:
             self._retainer.arrive(request.id, request.salt, hints)
         if request.adapter:
-            name = self._adapters.name(request.adapter, self._pool.resets)
+            name = self._lora_names.name(request.adapter, self._pool.resets)
             self._unnamed[request.id] = request, name, time.monotonic() + NAMING_SECONDS
             self._look_up_named_requests()
         else:
             self._look_up(request, self._tags)
 
     def _look_up_named_requests(self) -> None:
-        """Names come in the order in which they were asked for."""
+        """Starts the lookups of requests whose LoRA has been named. Names come in the order of asking."""
         while self._unnamed:
             request, name, deadline = next(iter(self._unnamed.values()))
             if not name.done() and time.monotonic() < deadline:
@@ -144,7 +150,7 @@ class SchedulerHalf:
             if error is None:
                 self._look_up(request, {**self._tags, "lora": name.result()})
                 continue
-            # Those that are running may get the new weights too.
+            # Running requests with this LoRA may get the new weights too.
             adapter = request.adapter
             self._drop(known for known in self._requests.values() if adapter and known.adapter == adapter.id)
             is_ours = isinstance(error, kvplug.InputError)
@@ -162,7 +168,7 @@ class SchedulerHalf:
         saves = saves and self._pool.resets != self._stale_at
         # A MultiConnector would wait for our lookup even though NIXL has the whole prompt.
         loads = loads and not request.is_prefilled_elsewhere
-        # vLLM's hashes leave tags out, so a router would take that KV for any request's.
+        # vLLM's hashes leave tags out, so a router would offer this KV to requests with other tags.
         if announcer := None if options.tags else self._announcer:
             announcer.learn(request, keys.digests, saves=saves)
         computed = self._pool.cached_tokens(request) if loads else 0
@@ -188,7 +194,7 @@ class SchedulerHalf:
             del self._unnamed[request_id]
             self._refuse(request, kvplug.InputError("its LoRA's files were still being read when its KV came"))
         if (known := self._requests.get(request_id)) and known.running:
-            # Preempted by a reset, which vLLM names only after it has scheduled the request again.
+            # A reset has preempted the request. vLLM reports that only after it has scheduled the request again.
             self._preempt(known)
         return self._match_in(self._scheduler, request_id, computed)
 
@@ -241,14 +247,18 @@ class SchedulerHalf:
         return finished
 
     def finish(self, request_id: str, table: Table) -> str | None:
-        """Returns why the request was not cached, if it was not."""
+        """Ends a request. Returns the reason why it was not cached, or None."""
         self._record_prefills()
         self.pace.finish(request_id)
         self._unnamed.pop(request_id, None)
         if (known := self._requests.pop(request_id, None)) and known.running:
             request = known.request
             # With drafts or overlapping steps, the last tokens were not known when their KV was scheduled.
-            last = self._pool.up_to_last_state(request, table) if self._engine.has_state else (table, request.settled)
+            last = (
+                self._pool.up_to_last_state(request, table)
+                if self._engine.has_state
+                else (table, request.confirmed_tokens)
+            )
             if job := self._save(known, *last):
                 self._earlier_saves.append(job.id)
         keys = self._scheduler.keys(request_id)
@@ -256,10 +266,10 @@ class SchedulerHalf:
         return self._refusals.pop(request_id, None)
 
     def reset(self) -> None:
-        """The weights may have changed, so use keys that no engine has used. Other engines keep their KV."""
+        """Switches to keys that no engine has used, since the weights may have changed. Other engines keep their KV."""
         if not self._tags:
             log.warning("this engine no longer shares KV with others: %s", _SET_APART)
-            # Only so that `kvplug status` says it too. It ends with the cache.
+            # This registration only makes `kvplug status` show the reason. It ends with the cache.
             with suppress(kvplug.UnavailableError):
                 first = self._first
                 first.identity.register(self._cache, first.layouts, first.rank, self._engine.served_name, _SET_APART)
@@ -291,11 +301,6 @@ class SchedulerHalf:
         counts, self._counts, self._counted_errors = self._counts, Counter(), errors
         return {name: count for name, count in counts.items() if count}
 
-    def close(self) -> None:
-        self._adapters.close()
-        self._scheduler.close()
-        self.model.close()
-
     def _record_prefills(self) -> None:
         for tokens, seconds in self.pace.take_prefills():
             self._record_prefill(tokens, seconds)
@@ -310,13 +315,16 @@ class SchedulerHalf:
         computed = self._with_keys(known, computed)
         known.next_save = computed // self._chunk * self._chunk + self._chunk
         if job := self._scheduler.save(request.id, table, computed):
-            self._pool.hold(job.id, blocks_of(job))
+            self._pool.keep(job.id, blocks_of(job))
             if known.announcer:
                 known.announcer.learn(request, job.digests, job.start // self._chunk)
         return job
 
     def _with_keys(self, known: Tracked, computed: int) -> int:
-        """Past the known tokens lie drafts, and tokens that a step in flight has yet to sample."""
+        """Extends the request's keys, and returns how many of the `computed` tokens may be saved.
+
+        Drafts, and tokens that a step in flight has yet to sample, are not known yet and so have no keys.
+        """
         return max(min(computed, self._extend(known) - self._engine.lookahead, known.exact_tokens), 0)
 
     def _extend(self, known: Tracked) -> int:
@@ -347,7 +355,7 @@ def blocks_of(job: Job) -> list[int]:
 
 
 def _first_on_this_host(hellos: Sequence[Hello], cache: kvplug.Cache) -> Hello:
-    """The scheduler registers as that rank. Raises ConfigError unless all ranks serve the same model."""
+    """Picks the rank that the scheduler registers as. Raises ConfigError unless all ranks serve the same model."""
     first = min(hellos, key=lambda hello: (hello.server != cache.server_id, hello.rank.pp, hello.rank.tp))
     for hello in hellos:
         for name, value in vars(hello.identity).items():

@@ -15,10 +15,8 @@ from kvplug.connector import Finished, Job, Report, Scheduler, Step
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.internals import BlockEvents, BlockPool, Scheduled, Table
 from kvplug_vllm.messages import Hello, Plan, Results
-from kvplug_vllm.scheduler import SchedulerHalf, Tracked, blocks_of
+from kvplug_vllm.scheduler import FORGET_SECONDS, SchedulerHalf, Tracked, blocks_of
 from kvplug_vllm.worker import WorkerHalf
-
-_DAY = 86400
 
 
 @dataclass(slots=True)
@@ -36,7 +34,7 @@ class SchedulerWithTails(SchedulerHalf):
         super().__init__(engine, cache, pool, events, hellos)
         self._tail_model = self.model.for_tails(engine.block_unit)
         self._tails = Scheduler(
-            self._tail_model, forget_seconds=_DAY, busy_seconds=self.pace.busy_seconds, servers=self._servers
+            self._tail_model, forget_seconds=FORGET_SECONDS, busy_seconds=self.pace.busy_seconds, servers=self._servers
         )
         self._lookups: dict[str, _Lookup] = {}
         self._prompt_lengths: dict[str, int] = {}  # for the requests whose prompt's tail is not saved yet
@@ -93,16 +91,11 @@ class SchedulerWithTails(SchedulerHalf):
     def finish(self, request_id: str, table: Table) -> str | None:
         known = self._requests.get(request_id)
         if known and known.running and known.request.tokens > known.proven_after:
-            settled = known.request.settled
-            if job := self._save_tail(known, table, settled, last_token=settled):
+            confirmed = known.request.confirmed_tokens
+            if job := self._save_tail(known, table, confirmed, last_token=confirmed):
                 self._earlier_tail_saves.append(job.id)
         self._forget(request_id)
         return super().finish(request_id, table)
-
-    def close(self) -> None:
-        self._tails.close()
-        self._tail_model.close()
-        super().close()
 
     def _track(self, known: Tracked, computed: int) -> None:
         super()._track(known, computed)
@@ -156,7 +149,7 @@ class SchedulerWithTails(SchedulerHalf):
         job = self._tails.save(save, self._blocks_from(start, table), computed - start)
         self._tails.finish(save)
         if job:
-            self._pool.hold(-job.id, blocks_of(job))  # negative, so as not to clash with the chunks' jobs
+            self._pool.keep(-job.id, blocks_of(job))  # negative, so as not to clash with the chunks' jobs
         return job
 
     def _tail_keys(self, known: Tracked, start: int) -> kvplug.Keys:

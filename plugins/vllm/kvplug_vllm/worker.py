@@ -1,4 +1,4 @@
-"""The half in each of vLLM's workers."""
+"""The half of the adapter that runs in each of vLLM's workers."""
 
 import kvplug
 from kvplug.connector import Finished, Report, Step, Worker
@@ -24,7 +24,11 @@ class WorkerHalf:
             self._start_delayed_saves()
 
     def end_step(self, plan: Plan) -> None:
-        """Once the forward pass and the drafter are queued. The scheduler holds a save's blocks until it has ended."""
+        """Starts the step's saves, or keeps them for the next step.
+
+        Call it once the forward pass and the drafter are queued. The scheduler keeps a save's blocks until the save has
+        ended.
+        """
         lost = plan.earlier_saves if self._memory_was_dropped else ()
         self._delayed_saves.append(Step(plan.step.jobs, lost))
         self._memory_was_dropped = False
@@ -48,7 +52,7 @@ class WorkerHalf:
         return results
 
     def drop_memory(self) -> None:
-        """vLLM is about to unmap the blocks. They come back, empty, at the same addresses."""
+        """Finishes all copies before vLLM unmaps the blocks. The blocks come back, empty, at the same addresses."""
         self._start_delayed_saves()
         self._worker.wait()
         self._memory_was_dropped = True

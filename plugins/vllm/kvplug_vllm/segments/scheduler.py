@@ -12,7 +12,7 @@ import heapq
 import itertools
 import logging
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import kvplug
@@ -55,7 +55,7 @@ class SegmentScheduler:
         pool: BlockPool,
         settings: Settings,
         layout: TokenLayout | str,
-        hold_seconds: float,
+        hold_seconds: Callable[[], float],
         can_fail_requests: bool,
     ) -> None:
         self._can_fail_requests = can_fail_requests
@@ -116,7 +116,7 @@ class SegmentScheduler:
         if not self._probe.is_over or (request_id not in self._holding and len(self._holding) >= _MAX_HOLDING):
             return None
         is_current = request_id in self._holding and known is asking.known
-        if not is_current or (asking.answer_seconds() or 0) > self._hold_seconds / 2:
+        if not is_current or (asking.answer_seconds() or 0) > self._hold_seconds() / 2:
             self._holding[request_id] = asking
             asking.look_up(self._store, known, prefix)
         if asking.answer_seconds() is None:
@@ -145,7 +145,7 @@ class SegmentScheduler:
                 blocks = [block for block in scheduled.table(request_id)[self._group.name] if block is not None]
                 for piece in pieces:
                     self._plan.saves.append(copy := self._copy(piece, blocks, None))
-                    self._pool.hold(("segment", copy.piece.id), copy.blocks)
+                    self._pool.keep(("segment", copy.piece.id), copy.blocks)
         if not (self._plan.loads or self._plan.saves or self._plan.check):
             return None
         plan, self._plan = self._plan, SegmentPlan()

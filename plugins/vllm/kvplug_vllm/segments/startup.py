@@ -53,4 +53,6 @@ def start_segment_scheduler(
     settings = support.Settings.of(config, cache.config)
     if settings.marker is not None and isinstance(layout, str):
         log.warning("segment_marker is set, but %s", layout)
-    return SegmentScheduler(half, engine, pool, settings, layout, cache.config.hold_seconds, has_scheduler_class)
+    return SegmentScheduler(
+        half, engine, pool, settings, layout, lambda: cache.config.hold_seconds, has_scheduler_class
+    )
