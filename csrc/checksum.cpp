@@ -38,7 +38,7 @@ __attribute__((target("avx512f,avx512dq"))) uint64_t group_checksum_avx512(const
 
 using FourWords = uint64_t __attribute__((vector_size(32)));
 
-// AVX2 multiplies only 32-bit halves. The compiler's own way around that takes three multiplies, and this takes two.
+// AVX2 multiplies only 32-bit halves. The compiler's workaround takes three multiplies, and this one takes two.
 __attribute__((target("avx2"))) inline FourWords multiply_avx2(FourWords words, uint64_t factor) {
     const auto halves = reinterpret_cast<__m256i>(words);
     const auto low = reinterpret_cast<FourWords>(_mm256_mul_epu32(halves, _mm256_set1_epi64x(factor)));
@@ -73,7 +73,7 @@ __attribute__((target("avx2"))) uint64_t group_checksum_avx2(const char* data, u
 
 #endif
 
-// Of `count` whole segments, of which the first has this number.
+// The checksum of `count` whole segments. `number` is the number of the first.
 uint64_t segments_checksum(const char* data, uint64_t count, uint64_t number) {
     uint64_t sum = 0, done = 0;
 #ifdef __x86_64__

@@ -46,7 +46,7 @@ KVPLUG_ANYWHERE uint64_t avalanche(uint64_t state) {
     return state ^ state >> 32;
 }
 
-// A GPU reads memory whose alignment it does not know a byte at a time.
+// A GPU reads one byte at a time unless it knows that the memory is aligned.
 template <bool IsAligned>
 KVPLUG_ANYWHERE Word128 pair_at(const char* at) {
     return IsAligned ? *reinterpret_cast<const Word128*>(at) : Word128{word_at<uint64_t>(at), word_at<uint64_t>(at + 8)};
@@ -79,7 +79,7 @@ KVPLUG_ANYWHERE uint64_t segment_checksum(const char* segment, uint64_t length, 
     return xxh64::hash<IsAligned>(segment, length, number);
 }
 
-// Of the pieces joined, however they are cut.
+// The checksum of all the pieces joined. It does not depend on where they are cut.
 uint64_t checksum(const std::vector<std::pair<const char*, uint64_t>>& pieces);
 
 }  // namespace kvplug

@@ -14,7 +14,7 @@ class ChunkMemory {
     uint64_t size() const { return size_; }
     // No copy may cross from one piece into the next.
     uint64_t piece_bytes() const { return piece_bytes_; }
-    // How much of it, from the front, a kernel can reach.
+    // How many bytes, from the front, a kernel can reach.
     uint64_t pinned_bytes() const { return pinned_bytes_; }
     bool is_on_device() const { return is_on_device_; }
 

@@ -10,7 +10,7 @@
 namespace kvplug {
 namespace {
 
-// Threads take tiles as they go, so one that loses its core to the engine holds up little.
+// Threads take one tile at a time, so a thread that loses its core to the engine holds up little.
 constexpr uint64_t kTileBytes = 1 << 20;
 // Less than this is copied in about the time that starting a thread takes.
 constexpr uint64_t kLeastBytesPerThread = 2 << 20;
@@ -42,7 +42,7 @@ class TilesLeft {
     }
 
     void subtract(size_t layer, size_t tiles) {
-        // Or the engine's threads might not see these bytes yet.
+        // Otherwise the engine's threads might not see these bytes yet.
         finish_streaming();
         if (!progress_) return;
         const std::lock_guard lock(lock_);
@@ -85,7 +85,7 @@ void run_on_cpu(const Plan& plan, unsigned threads, CopyFunction copy, SliceSche
     try {
         while (helpers.size() + 1 < wanted) helpers.emplace_back(work);
     } catch (const std::system_error&) {
-        // At the process's thread limit: those that did start do all the work.
+        // The process is at its thread limit, so the threads that did start do all the work.
     }
     work();
     for (std::thread& helper : helpers) helper.join();

@@ -13,7 +13,8 @@ class DeviceMemory : public ChunkMemory {
     }
     ~DeviceMemory() { free(); }
 
-    // For libraries that use the calling thread's context. It lasts, and so does the thread's leave to run in a capture.
+    // Makes the device current on this thread, for libraries that use the thread's context. The change is permanent,
+    // and so is the relaxed capture mode, which lets the thread run during another thread's graph capture.
     void make_current() const {
         cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
         check(cudaSetDevice(device_), "cudaSetDevice");

@@ -15,8 +15,8 @@ struct DmaCopy {
     uint64_t source_pitch = 0;
 };
 
-// DMA costs about a microsecond a copy, which is longer than a small fragment takes on the link. So with `strided`,
-// one copy takes a block from every layer of a band. Then neither the order of block ids nor a chunk's order matters.
+// DMA costs about a microsecond a copy, which is longer than a small fragment takes on the link. So with `strided`, one
+// copy takes the same block from every layer of a band. The copies are then large however the blocks are scattered.
 template <class Visit>
 void for_each_dma_copy(const Plan& plan, const Span& span, bool strided, Visit&& visit) {
     const PlanView view = plan.view();
@@ -24,7 +24,7 @@ void for_each_dma_copy(const Plan& plan, const Span& span, bool strided, Visit&&
     for (uint64_t at = span.chunk_offset; at < end;) {
         const Region* region = region_at(view, at);
         const BlockMemory::Band band = plan.engine.bands[region - view.regions];
-        // What the region takes of the chunk.
+        // The part of the chunk that belongs to this region.
         const uint64_t begin = region->bytes_before * view.blocks_per_chunk, bytes = region->length * view.blocks_per_chunk;
         const bool is_whole = at == begin && begin + bytes <= end;
         const uint64_t rows = strided && is_whole ? smaller(band.regions, (end - begin) / bytes) : 1;

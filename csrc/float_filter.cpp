@@ -4,7 +4,7 @@
 #include <cstring>
 #include <stdexcept>
 
-// No vector crosses a function that is not inlined, so their calling convention does not matter.
+// No vector is passed to a function that is not inlined, so the calling convention for vectors does not matter.
 #pragma GCC diagnostic ignored "-Wpsabi"
 #define INLINE inline __attribute__((always_inline))
 
@@ -36,14 +36,14 @@ INLINE void trade_halves(Bytes& low, Bytes& high) {
     high = (Bytes)(a >> kHalf | b >> kHalf << kHalf);
 }
 
-// Moves the sign to the bottom, which leaves the exponent at the top; or back.
+// Moves the sign to the lowest bit, which leaves the exponent at the top. With kBack, it undoes that.
 template <class Lanes, bool kBack>
 INLINE void rotate(Bytes& row) {
     constexpr int kBits = 8 * sizeof(Lanes{}[0]), kLeft = kBack ? kBits - 1 : 1;
     row = (Bytes)((Lanes)row << kLeft | (Lanes)row >> (kBits - kLeft));
 }
 
-// 32 values in kWidth rows become the row of their top bytes, which is the last, and the rest; or back.
+// Splits 32 values, in kWidth rows, so that the last row has their top bytes. With kBack, it undoes that.
 template <unsigned kWidth, bool kBack>
 INLINE void split(Bytes* rows) {
     if constexpr (kWidth == 1) {

@@ -44,7 +44,7 @@ cudaMemcpyKind kind_of(const Plan& plan) {
     return plan.to_host ? cudaMemcpyDeviceToHost : cudaMemcpyHostToDevice;
 }
 
-// False if the driver refuses it, having copied nothing.
+// Queues a 2D copy. Returns false if the driver refuses it, in which case nothing was copied.
 bool enqueue_strided(const DmaCopy& copy, const Plan& plan, cudaStream_t stream) {
     if (!plan.engine.allows_strided_copies) return false;
     const cudaError_t result = cudaMemcpy2DAsync(copy.destination, copy.destination_pitch, copy.source, copy.source_pitch,
@@ -64,7 +64,7 @@ GpuExecutor::GpuExecutor(int device, unsigned most_runs, bool batches) : device_
     if (most_runs == 0) throw std::invalid_argument("an executor must allow a run");
     const DeviceScope scope(device_);
     try {
-        // The highest priority, or the kernel's few blocks would wait behind all of a prefill's.
+        // Use the highest priority, or the kernel's few thread blocks would wait behind all of a prefill's.
         int lowest = 0, highest = 0;
         check(cudaDeviceGetStreamPriorityRange(&lowest, &highest), "cudaDeviceGetStreamPriorityRange");
         check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, highest), "cudaStreamCreateWithPriority");
@@ -78,7 +78,7 @@ GpuExecutor::GpuExecutor(int device, unsigned most_runs, bool batches) : device_
 template <class Work>
 void GpuExecutor::with_workspace(cudaEvent_t ready, bool is_by_layer, Work&& work) {
     const DeviceScope scope(device_);
-    // On the host: a wait in the stream would stop the copies of other callers, whose blocks are ready.
+    // Wait on the host. A wait in the stream would stop the copies of other callers, whose blocks are ready.
     if (ready && !is_by_layer) check(cudaEventSynchronize(ready), "cudaEventSynchronize");
 
     std::list<Workspace> borrowed;
@@ -93,7 +93,8 @@ void GpuExecutor::with_workspace(cudaEvent_t ready, bool is_by_layer, Work&& wor
         workspace_returned_.notify_one();
     };
     try {
-        // In the stream: the engine's thread waits until the copies are queued, and must not wait for its own work too.
+        // A load by layer waits in the stream instead. The engine's thread waits until its copies are queued, and must
+        // not have to wait for its own GPU work too.
         if (is_by_layer) check(cudaStreamWaitEvent(stream_, ready, 0), "cudaStreamWaitEvent");
         work(borrowed.front());
     } catch (...) {

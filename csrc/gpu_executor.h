@@ -23,7 +23,7 @@ class GpuExecutor {
 
     void run_dma(const Plan& plan, cudaEvent_t ready, bool strided, LayerEvents* layers);
     void run_kernel(const Plan& plan, cudaEvent_t ready, uint32_t thread_blocks, LayerEvents* layers);
-    // Of the first `length` bytes, which nothing may still be writing.
+    // The checksum of the first `length` bytes. Nothing may still be writing them.
     uint64_t checksum(const DeviceMemory& memory, uint64_t length, uint32_t thread_blocks);
     // No run may be under way. This may wait for all of the device's work.
     void close() noexcept;

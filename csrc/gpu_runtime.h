@@ -33,7 +33,7 @@ void clean_up_on(int device, Action&& action) noexcept {
         const DeviceScope scope(device);
         action();
     } catch (const std::runtime_error&) {
-        // The device is gone, and with it what was to be freed.
+        // The device is gone, and so is the resource that was to be freed.
     }
     cudaGetLastError();
 }

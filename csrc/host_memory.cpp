@@ -88,8 +88,9 @@ void HostMemory::fault_in(uint64_t offset, uint64_t length) const {
 
 bool HostMemory::allocate_huge_pages(uint64_t offset, uint64_t length) const {
     check_range(offset, length);
-    // The kernel needs a small page to begin from, and puts the huge page on that one's NUMA node. Interleaving picks
-    // the node by a page's number, so the first page of every huge page would be on the same node.
+    // The kernel needs a small page to begin from, and puts the huge page on that page's NUMA node. Interleaving picks
+    // the node by a page's number, so the first page of every huge page would be on the same node. A random page is
+    // used instead.
     std::minstd_rand chance(offset / kPageBytes + 1);
     chance.discard(1);  // the first number follows the seed closely
     for (uint64_t at = 0; at < length; at += kHugePageBytes) {

@@ -6,11 +6,12 @@
 
 namespace kvplug {
 
-// A descriptor of shared memory whose size can never change: were one process to shrink it, the others would die of
-// SIGBUS. Python has these calls only if it was built against a recent glibc, which conda-forge's is not.
+// Creates shared memory whose size can never change, and returns its descriptor. If one process could shrink it, the
+// others would die of SIGBUS. Python has these calls only if it was built against a recent glibc, and conda-forge's is
+// not.
 int create_sealed_memory(const std::string& name, uint64_t size);
 
-// A shared mapping of a file, at an address that huge pages can have. The kernel seldom chooses one by itself.
+// A shared mapping of a file, aligned so that it can have huge pages. The kernel seldom aligns a mapping by itself.
 class AlignedMapping {
   public:
     AlignedMapping(int descriptor, uint64_t size);
@@ -36,7 +37,8 @@ class HostMemory : public ChunkMemory {
 
     // Gives the range physical pages. It changes no byte, so copies may run meanwhile.
     void fault_in(uint64_t offset, uint64_t length) const;
-    // Likewise, in an AlignedMapping. False if the kernel will not (before Linux 6.1), or has none to give.
+    // Like fault_in, but with huge pages, in an AlignedMapping. Returns false if the kernel cannot do that (before
+    // Linux 6.1), or has no huge pages to give.
     bool allocate_huge_pages(uint64_t offset, uint64_t length) const;
     void pin_next_piece(int device);
     // No GPU copy may be running during these two.

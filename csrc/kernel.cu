@@ -3,7 +3,7 @@
 
 namespace kvplug {
 
-// One block an SM is enough. Left to make room for two, the compiler spills registers.
+// One thread block for each SM is enough. If the compiler had to make room for two, it would spill registers.
 __global__ void __launch_bounds__(kThreadsPerBlock, 1) copy_kernel(const PlanView plan) {
     run_kernel_thread(plan, blockIdx.x * blockDim.x + threadIdx.x, gridDim.x * blockDim.x);
 }

@@ -16,7 +16,7 @@ namespace {
 // Each token is an object of its own, anywhere in memory, so it is fetched this many tokens before its use.
 constexpr size_t kPrefetchTokens = 64;
 
-// Negative for what is no plain int. Where Python's layout may be used, most tokens need no call.
+// Returns a negative number for anything but a plain int. Before Python 3.12, a small int is read without a call.
 inline long long token_value(PyObject* token) {
     if (!PyLong_CheckExact(token)) return -1;
 #if PY_VERSION_HEX < 0x030C0000
@@ -36,7 +36,7 @@ inline void pack(PyObject* tokens, size_t first, size_t count, char* destination
     }
 }
 
-// array("I", tokens) takes about as long as hashing the result does.
+// Python's array("I", tokens) would take about as long as hashing the result does.
 nb::bytes pack_tokens(const nb::list& tokens) {
     auto packed = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, tokens.size() * sizeof(uint32_t)));
     if (!packed) throw nb::python_error();

@@ -1,4 +1,4 @@
-// The progress of a load by layer on a GPU, for which the engine's stream waits in place of its thread.
+// The progress of a load by layer on a GPU. The engine's stream waits for each layer, so that its thread need not.
 #pragma once
 
 #include <vector>
@@ -11,7 +11,7 @@ namespace kvplug {
 class LayerEvents : public LayerProgress {
   public:
     LayerEvents(int device, size_t layers) : device_(device), events_(layers, nullptr) {}
-    // A stream may still be waiting for an event. The driver keeps it until then.
+    // A stream may still be waiting for an event. The driver keeps the event until that wait is over.
     ~LayerEvents() {
         clean_up_on(device_, [&] {
             for (const cudaEvent_t event : events_) {
@@ -20,7 +20,7 @@ class LayerEvents : public LayerProgress {
         });
     }
 
-    // The copies of the first `layers` have been queued on `stream`. The device must be current.
+    // Records that the copies of the first `layers` layers have been queued on `stream`. The device must be current.
     void record(size_t layers, cudaStream_t stream) {
         for (size_t layer = reached(); layer < layers; ++layer) {
             check(cudaEventCreateWithFlags(&events_.at(layer), cudaEventDisableTiming), "cudaEventCreateWithFlags");

@@ -15,7 +15,8 @@ class LayerProgress {
         return reached_;
     }
 
-    // The first `layers` have arrived. On a GPU, their copies and an event behind them have been queued.
+    // Records that the first `layers` layers have arrived. On a GPU, it means that their copies and an event behind
+    // them have been queued.
     void reach(size_t layers) {
         const std::lock_guard lock(lock_);
         if (layers > reached_) reached_ = layers;
@@ -29,7 +30,7 @@ class LayerProgress {
         changed_.notify_all();
     }
 
-    // Until this layer is reached or the load has ended. False if the time ran out first.
+    // Waits until this layer is reached or the load has ended. Returns false if the time ran out first.
     bool wait(size_t layer, double seconds) {
         std::unique_lock lock(lock_);
         return changed_.wait_for(lock, std::chrono::duration<double>(seconds), [&] { return reached_ > layer || has_ended_; });

@@ -11,7 +11,7 @@
 namespace kvplug {
 namespace {
 
-// The most that Linux can be built for.
+// The most nodes that Linux can be built for.
 constexpr unsigned kMostNodes = 1024;
 constexpr unsigned kBitsPerWord = 8 * sizeof(unsigned long);
 using NodeMask = std::array<unsigned long, kMostNodes / kBitsPerWord>;

@@ -1,4 +1,4 @@
-// Which NUMA nodes memory comes from. These are system calls, so that nobody needs libnuma.
+// Chooses the NUMA nodes that memory comes from. It makes the system calls itself, so that nobody needs libnuma.
 #pragma once
 
 #include <vector>
@@ -7,12 +7,12 @@
 
 namespace kvplug {
 
-// For shared memory that has no pages yet. Each holds for all processes, whichever touches a page first.
+// These two set the policy of shared memory that has no pages yet. It applies to every process that maps the memory.
 void bind_to_nodes(const ChunkMemory& memory, const std::vector<unsigned>& nodes);
-// Over all the nodes that the process may use.
+// Interleaves over all the nodes that the process may use.
 void interleave_over_nodes(const ChunkMemory& memory);
 
-// Of the calling thread, as numactl sets it. A thread hands its policy on to the threads and processes that it starts.
+// These two are about the calling thread's policy, as numactl sets it. New threads and processes inherit that policy.
 bool has_memory_policy();
 void reset_memory_policy();
 

@@ -25,10 +25,10 @@ struct BlockMemory {
     };
 
     std::vector<Region> regions;
-    std::vector<Band> bands;  // for each region, the longest that begins with it
+    std::vector<Band> bands;  // for each region, the longest band that begins with it
     uint64_t block_count;
     uint64_t block_bytes = 0;
-    // Only trying tells whether the driver takes one 2D copy across these regions' allocations.
+    // Whether the driver accepts a 2D copy across these regions' allocations. Only trying can tell.
     mutable std::atomic<bool> allows_strided_copies{true};
 
   private:
@@ -41,7 +41,7 @@ using Extents = std::vector<std::pair<uint64_t, uint64_t>>;
 // A layer's bytes in each block: for each part, a region's index, an offset in that region, and a length.
 using LayerParts = std::vector<std::tuple<uint64_t, uint64_t, uint64_t>>;
 
-// Both memories must outlive it.
+// The engine's memory and the host memory must both outlive the plan.
 struct Plan {
     Plan(const BlockMemory& engine, std::vector<int64_t> blocks, const ChunkMemory& host,
          const std::vector<Extents>& chunks, bool to_host);
@@ -51,10 +51,10 @@ struct Plan {
 
     PlanView view() const;
     uint64_t bytes() const;
-    // With those of skipped blocks.
+    // Like bytes(), but including skipped blocks.
     uint64_t span_bytes() const { return blocks.size() * engine.block_bytes; }
     uint64_t mean_fragment_bytes() const { return mean_copy_bytes(false); }
-    // Of a copy that takes the same fragment from all the regions of a band.
+    // The mean size of a copy that takes the same fragment from all the regions of a band.
     uint64_t mean_strided_bytes() const { return mean_copy_bytes(engine.allows_strided_copies && layer_ends.empty()); }
 
     const BlockMemory& engine;

@@ -18,7 +18,7 @@ bool has_sha256();
 // Writes the next `bytes` of the data to `destination`. `bytes` is a multiple of 64, except at the end of a piece.
 using ReadData = std::function<void(char* destination, size_t bytes)>;
 
-// For each of `count` pieces of the data, the digest of: `marker`, the digest before it, and the piece.
+// Returns a digest for each of `count` pieces of the data. Each hashes `marker`, the previous digest and the piece.
 std::vector<Digest> sha256_chain(const std::string& marker, Digest digest, size_t count, size_t piece, const ReadData& read);
 
 }  // namespace kvplug

@@ -50,7 +50,7 @@ inline void streaming_copy(char* destination, const char* source, uint64_t lengt
     plain_copy(destination + at, source + at, length - at);
 }
 
-// `flatten` compiles the loops above into each, for its instruction set.
+// `flatten` compiles the loops above into each of these two functions, for that function's instruction set.
 __attribute__((target("avx2"), flatten)) void copy_avx2(char* destination, const char* source, uint64_t length) {
     // On Zen 3, a load waits for a store at the same offset in another page: four at once run at a third of the speed.
     streaming_copy<stream_step_avx2, 1>(destination, source, length);

@@ -9,7 +9,7 @@ namespace kvplug {
 
 using CopyFunction = void (*)(char* destination, const char* source, uint64_t length);
 
-// Those that this CPU can run, the best first. The last is always "memcpy".
+// The instruction sets that this CPU can run, the best first. The last is always "memcpy".
 std::vector<std::string> instruction_sets();
 CopyFunction copy_function(const std::string& instruction_set);
 

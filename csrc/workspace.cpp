@@ -63,7 +63,7 @@ PlanView Workspace::upload_tables(const Plan& plan, const std::vector<Span>& spa
 void Workspace::reserve_tables(size_t bytes) {
     if (bytes <= table_bytes_) return;
     bytes = std::max(bytes, 2 * table_bytes_);
-    // The old ones stay until there are new ones, so that after a failure shorter copies still work.
+    // The old tables stay until the new ones exist, so that shorter copies still work after a failure.
     void* larger = nullptr;
     check(cudaMalloc(&larger, bytes), "cudaMalloc");
     if (void* old = std::exchange(device_tables, larger)) check(cudaFree(old), "cudaFree");
