@@ -151,3 +151,12 @@ def test_closed(closed):
                 call()
         assert not hit.claim()
         hit.release()
+
+
+def test_a_load_may_not_overwrite_a_block_that_the_engine_has(cache):
+    model = cache.register("m", revision="", kv=PagedKV([torch.randn(4, 4, 8)], 4))
+    model.store(keys := model.keys(range(16)), range(4)).result()
+    with model.lookup(keys, start=8) as hit:
+        with pytest.raises(kvplug.InputError, match="block id 0 appears twice"):
+            model.retrieve(hit, [0, 1, 0, 3])
+        assert model.retrieve(hit, [0, 1, 2, 3]).result().tokens == 8

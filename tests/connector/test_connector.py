@@ -216,3 +216,34 @@ def test_a_request_with_nothing_to_load_waits_for_no_tier(open_cache, tier):
     assert [scheduler.match("r", 0), scheduler.match("r", 40)] == [None, 0]
     scheduler.close()
     tier.misbehave()
+
+
+def test_a_short_load_is_useless_with_pipeline_stages_since_another_stage_may_have_a_window(cache):
+    _, scheduler = begun(cache, pp_size=2)
+    job = scheduler.claim("r", BLOCKS, scheduler.match("r", 0))
+    (finished,) = scheduler.update(Report(((job.id, 40), (job.id, 16))))
+    assert finished.end == 0
+
+
+@pytest.mark.parametrize("load_fails", [False, True])
+def test_a_worker_remembers_a_failed_load_that_it_has_already_reported(cache, load_fails):
+    engine = MockEngine(cache)
+    engine.save(REQUEST, end=16)
+    _, scheduler = begun(cache, stored=False, scheduler={"wait_seconds": 1, "reports": False})
+    scheduler.claim("r", BLOCKS, scheduler.match("r", 0)), scheduler.save("r", BLOCKS, 41)
+    step, worker = scheduler.step(), Worker(engine.models[0])
+    if load_fails:
+        scheduler.loaded("r")
+        cache.clear()
+    worker.start_loads(step), worker.wait()
+    assert [load.complete for load in worker.poll()] == [not load_fails]
+    engine.compute(REQUEST, {"kv": BLOCKS}, 16)
+    worker.start_saves(step), worker.wait(), scheduler.finish("r")
+    assert engine.load(REQUEST, start=16) == (0 if load_fails else 24)
+
+
+def test_the_last_token_is_never_loaded_since_the_engine_needs_its_logits(cache):
+    engine, scheduler = begun(cache)
+    scheduler.begin("r", engine.keys(MockRequest(range(40))), 40)
+    assert scheduler.match("r", 0) == 32
+    scheduler.finish("r")

@@ -143,3 +143,24 @@ def test_swapped_and_moved_data_is_noticed(payload, unit):
 def test_a_sound_envelope_of_something_else_is_refused(value, reason):
     with pytest.raises(DamagedError, match=reason):
         opened(value, 4)
+
+
+@pytest.mark.parametrize("at", [0, 23, 24, 55])
+def test_a_chunk_of_another_model_or_prompt_is_refused(at):
+    other = bytearray(KEY)
+    other[at] ^= 1
+    with pytest.raises(DamagedError, match="another key"):
+        opened(sealed(b"four", bytes(other)), 4)
+
+
+def test_a_changed_byte_of_a_compressed_payload_is_noticed():
+    """LZ4 has no check of its own, and decodes most such changes to other bytes."""
+    chunk, room, header = random.Random(0).randbytes(64) + bytes(4032), scratch(4096), scratch(HEADER_BYTES)
+    encoded = room[: Lz4().encode([memoryview(chunk)], "bfloat16", room)]
+    seal(header, KEY, [encoded], "lz4", len(chunk), ORIGIN)
+    assert opened(bytes(header) + encoded, len(chunk)) == chunk
+    for at in range(len(encoded)):
+        changed = bytearray(encoded)
+        changed[at] ^= 1
+        with pytest.raises(DamagedError, match="payload is damaged"):
+            opened(bytes(header) + changed, len(chunk))

@@ -228,3 +228,16 @@ def test_the_built_in_hasher_gives_the_keys_of_plain_sha256(chunk_tokens):
     for position in (0, 400, len(tokens)):
         with pytest.raises(kvplug.InputError, match=f"token -1 at position {position} is negative"):
             empty.extend([*tokens[:position], -1, *tokens[position:]])
+
+
+def test_every_chunk_that_an_image_overlaps_names_it():
+    digest, expected = hashlib.sha256(b"S[null,{}]").digest(), []
+    for first in 0, 4, 8:
+        message = b"M" + digest + struct.pack("<4I", *range(first, first + 4)) + b'[[3,6,"cat"]]'
+        expected.append(digest := hashlib.sha256(message).digest())
+    assert list(chain(range(12), media=[Media("cat", 3, 6)]).digests) == expected
+
+
+def test_extended_keys_keep_their_tenant():
+    """Or an erasure would leave the KV of the tenant's answers."""
+    assert chain(range(9), salt="alice").extend(range(9)).tenant == kvplug.tenant_label("alice")

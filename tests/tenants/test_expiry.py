@@ -121,3 +121,21 @@ def test_a_hold_that_has_lapsed_keeps_no_expired_chunk_in_an_idle_pool(start, cl
     engine = MockEngine(cache := start(max_age_seconds=100, hold_seconds=0.3))
     engine.save(OLD), engine.models[0].lookup(engine.keys(OLD)), clock(101)
     wait_until(lambda: not cache._runtime.service.service.state.pool.index.used_bytes)
+
+
+def test_a_chunk_from_a_clock_that_was_far_ahead_counts_as_expired(start, disk, clock, no_sweeping):
+    for seconds_ahead, request in (5000, OLD), (500, NEW):
+        clock(seconds_ahead)
+        MockEngine(cache := start(disk)).save(request), cache.flush()
+        clock(-seconds_ahead)
+    engine = MockEngine(start(disk, max_age_seconds=1000))
+    assert (engine.load(OLD), engine.load(NEW)) == (0, 64)
+
+
+def test_a_worker_does_not_load_a_chunk_that_has_expired_since_the_lookup(start, disk, clock, no_sweeping):
+    (model,) = (engine := MockEngine(start(tiers=[disk | {"type": "gds"}], max_age_seconds=1000))).models
+    engine.save(OLD)
+    with model.lookup(engine.keys(OLD)) as hit:
+        assert model.retrieve(hit, range(16)).result().tokens == 64
+        clock(1001)
+        assert model.retrieve(hit, range(16)).result().tokens == 0
