@@ -5,11 +5,14 @@ import re
 from pathlib import Path
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 import kvplug
 from kvplug import hookspecs
+from kvplug.builtin.metrics.figures import Figures
 from kvplug.cli import app
+from kvplug.core import status
 from kvplug.testing import MockEngine, MockRequest
 from kvplug.testing.conformance import CodecSuite, EvictionPolicySuite, HasherSuite
 
@@ -144,3 +147,34 @@ def test_links_lead_somewhere():
             target = page.parent / path if path else page
             assert target.exists(), (page, path)
             assert not anchor or anchor in anchors(target), (page, path, anchor)
+
+
+def test_the_index_links_to_every_page():
+    linked = set(re.findall(r"\]\(([^)#]+\.md)", (DOCS / "README.md").read_text()))
+    assert linked | {"README.md"} == {str(page.relative_to(DOCS)) for page in DOCS.rglob("*.md")}
+
+
+def test_every_command_has_a_section_with_all_its_options():
+    sections = dict(re.findall(r"(?ms)^## `kvplug (\S+)`$(.*?)(?=^## |\Z)", (DOCS / "commands.md").read_text()))
+    commands = typer.main.get_command(app).commands
+    assert sections.keys() == commands.keys()
+    for name, command in commands.items():
+        options = {option for parameter in command.params for option in parameter.opts if option.startswith("--")}
+        assert options - set(re.findall(r"`[^`]*?(--[\w-]+)", sections[name])) == set(), name
+
+
+def test_every_field_of_the_status_and_every_cause_of_a_miss_is_explained():
+    structs = [kind for kind in vars(status).values() if hasattr(kind, "__struct_fields__")]
+    fields = {field for struct in structs for field in struct.__struct_fields__}
+    assert "saved_prefill_seconds" in fields
+    assert fields - set(re.findall(r"`(\w+)`", (DOCS / "status.md").read_text())) == set()
+    table = (DOCS / "misses.md").read_text().partition("| Cause |")[2].partition("\n\n")[0]
+    assert set(re.findall(r"(?m)^\| `(\w+)`", table)) == set(kvplug.CAUSES)
+
+
+def test_the_metrics_and_alerts_in_the_manual_are_those_that_exist(open_cache):
+    page, alerts = (DOCS / "metrics.md").read_text(), (DOCS.parent / "deploy/alerts.yaml").read_text()
+    families = Figures(open_cache().status).collect()
+    served = {family.name + "_total" * (family.type == "counter") for family in families}
+    assert set(re.findall(r"(?m)^\| `(kvplug_\w+)`", page)) == {name for name in served if name.startswith("kvplug_")}
+    assert re.findall(r"(?m)^\| `(KVPlug\w+)`", page) == re.findall(r"alert: (\w+)", alerts)

@@ -1,4 +1,4 @@
-"""What crosses the sockets: typed msgpack, and no KV. docs/server.md describes the exchange."""
+"""What crosses the sockets: typed msgpack, and no KV. docs/protocol.md describes the exchange."""
 
 import functools
 import operator
@@ -20,7 +20,7 @@ from kvplug.core.terms import Seconds
 from kvplug.server.unknown import without_unknown
 
 PROTOCOL_VERSION = 2
-"""This number must not change. docs/server.md says how messages may grow, and tests/data has the frozen messages."""
+"""This number must not change. docs/protocol.md says how messages may grow, and tests/data has the frozen messages."""
 NO_ID = 0
 """In a request, it says that no reply is wanted. In a reply, it marks a push, or an error that answers no known id."""
 
