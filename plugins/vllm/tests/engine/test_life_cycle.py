@@ -14,6 +14,7 @@ from vllm_standin import StandIn, continuation
 
 from kvplug.client.blocks import BlockTable
 from kvplug.client.copiers import Copy
+from kvplug.connector import Scheduler
 from kvplug.testing import assert_idle, wait_until
 from kvplug_vllm.releases import RELEASE
 
@@ -56,6 +57,7 @@ def test_a_draft_models_kv_depends_on_the_token_after_the_chunk(standin):
     engine.ask(prompt(600))
     assert engine.ask([*prompt(512), 5, 6, 7]) == 256
     assert engine.ask([*prompt(513), 5, 6, 7]) == 512
+    assert engine.ask([5, *prompt(600)[1:]]) == 0
     assert standin().ask(prompt(600)) == 0
 
 
@@ -255,6 +257,27 @@ def test_inside_multiconnector_the_first_that_has_a_prefix_loads_it(server, cach
     assert closing(StandIn(children[0])).ask(prompt(600)) == 512
     assert closing(StandIn(both)).ask(prompt(600)) == 512
     assert_idle(cache)
+
+
+def test_nothing_is_saved_until_another_connectors_load_is_known_to_have_worked(standin, monkeypatch):
+    """vLLM hears of a failed synchronous load only after the forward pass, whose KV then rests on junk."""
+    engine, generated_at_saves, save = standin(), [], Scheduler.save
+    build = engine.scheduler.connector.build_connector_meta
+
+    def build_with_a_load(output):
+        output.has_sync_kv_loads = True
+        return build(output)
+
+    def noted_save(*arguments):
+        generated_at_saves.append(request.num_output_tokens)
+        return save(*arguments)
+
+    monkeypatch.setattr(engine.scheduler.connector, "build_connector_meta", build_with_a_load)
+    monkeypatch.setattr(Scheduler, "save", noted_save)
+    request = engine.add(prompt(600), 4)
+    engine.run()
+    assert min(generated_at_saves) > 0
+    assert engine.ask(prompt(600)) == 512
 
 
 def test_roles(standin):
