@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from kvplug.core import calls
 from kvplug.testing import MockEngine, MockRequest, assert_idle
 
 CHUNK = 4096
@@ -146,3 +147,13 @@ def test_any_order_on_a_shared_prefix_leaves_the_pool_evictable(open_cache):
             assert_idle(cache)
         hits["a"].release()
         assert engine.save(FILLER) == 32
+
+
+def test_one_model_cannot_end_anothers_hold(cache):
+    engine, other = MockEngine(cache), MockEngine(cache, "other")
+    engine.save(SHARED)
+    with engine.models[0].lookup(engine.keys(SHARED)) as hit:
+        service = cache._runtime.service
+        (ticket,) = service.service.state.pool.tickets.open
+        service.call(calls.Release(other.models[0]._session.owner.number, ticket))
+        assert (cache.status().holds, hit.claim()) == (1, True)

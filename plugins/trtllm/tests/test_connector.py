@@ -135,9 +135,11 @@ def test_a_pass_that_fails_and_blocks_that_move_are_not_saved(start):
         engine.step(in_pass=lambda: 1 / 0)
     engine.cancel(failing, tell=True)
     moved = engine.add(Request(PROMPT, 9))
-    engine.step()
+    while len(moved.tokens) == len(PROMPT):  # a request with no answer yet is not saved in any case
+        engine.step()
     moved.blocks.reverse()
     engine.cancel(moved, tell=True)
+    engine.run()  # until any save has ended, or the next lookup would miss whatever is saved
     assert engine.run(Request(PROMPT)) == [0]
     assert engine.run(Request([*failing.tokens, 1])) == [0]
 
