@@ -152,8 +152,8 @@ def usable_share(tier, reader, requests):
 @pytest.mark.parametrize("groups", KINDS.values(), ids=KINDS)
 @pytest.mark.parametrize("limits", [{}, {"write_queue": 100}], ids=["evicted", "queue full"])
 def test_a_slow_tier_gets_only_what_is_usable_and_each_chunk_is_counted_once(open_over, tier, groups, limits):
-    engine = MockEngine(cache := open_over(192, backing=limits), groups=groups, tp_size=8)
-    tier.misbehave(write=1.0)
+    engine = MockEngine(cache := open_over(192, backing={**limits, "call_seconds": 600}), groups=groups, tp_size=8)
+    tier.misbehave(write="hang")  # with a mere delay, the tier would keep up with the stores on a busy machine
     for request in (requests := [prompt(4, salt) for salt in range(20)]):
         engine.save(request, end=16)
         engine.save(request, start=16)
