@@ -7,7 +7,7 @@ from functools import partial
 
 from kvplug.core import calls
 from kvplug.core.backing.search import KeySearch, PrefixSearch, Search
-from kvplug.core.observe.accounts import LookupRecord
+from kvplug.core.observe.accounts import LookupRecord, RequestKey
 from kvplug.core.observe.loads import tiers_of_chunks
 from kvplug.core.pool.pool import Pool
 from kvplug.core.prompt import Prompt
@@ -21,9 +21,20 @@ MAX_KEYS_IN_ONE_STEP = 8192
 
 
 def lookup(state: State, call: calls.Lookup) -> Steps[calls.Found]:
+    return _lookup(state, call, None) if call.request is None else _lookup_of(state, call, (call.owner, call.request))
+
+
+def _lookup_of(state: State, call: calls.Lookup, request: RequestKey) -> Steps[calls.Found]:
+    state.recorder.begin_lookup(request)
+    try:
+        return (yield from _lookup(state, call, request))
+    finally:
+        state.recorder.end_lookup(request)
+
+
+def _lookup(state: State, call: calls.Lookup, request: RequestKey | None) -> Steps[calls.Found]:
     began, pool, registered = time.monotonic(), state.pool, state.registry.get(call.owner)
     prompt, search = Prompt(registered, call.digests, group_starts=call.group_starts), None
-    request = None if call.request is None else (call.owner, call.request)
     yield from pool.catch_up()
     is_new = call.is_counted and not state.recorder.has_seen(request)
 

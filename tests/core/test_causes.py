@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kvplug
+from kvplug.client.model import binding_of
 from kvplug.connector import Scheduler
 from kvplug.testing import MockEngine, MockGroup, MockRequest, wait_until
 
@@ -176,6 +177,22 @@ def test_a_request_that_declines_while_its_lookup_runs_leaves_no_count_open(open
         scheduler.claim(request, [], 0)
     counters = cache.status().counters
     assert counters.asked_tokens == 32 * counters.lookups > 0
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_request_that_ends_before_its_lookup_leaves_no_count_open(open_cache, tier, is_cancelled):
+    """A cancel may come too late to stop the lookup. The service would then keep its keys until the engine leaves."""
+    engine = MockEngine(cache := open_cache(tiers=[{"type": "cpu", "size": "4MiB"}, tier.config]))
+    session, keys = binding_of(engine.models[0]).session, engine.keys(REQUEST)
+    if is_cancelled:  # a cancelled lookup is not counted, but the one before it is
+        session.lookup(keys, 0, None, seconds=0, pooled=False, request=1).result()
+    tier.misbehave(contains="hang")
+    pending = session.lookup(keys, 0, None, seconds=30, pooled=False, request=1)
+    session.count_request(1, 0)
+    if is_cancelled:
+        pending.cancel()
+    tier.misbehave()
+    wait_until(lambda: cache.status().counters.asked_tokens == 32, 5)
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,18 @@ class Recorder:
         self.events, self.journal, self.workers, self.loads = events, Journal(pool), Workers(), Loads()
         self._pool, self._accounts = pool, Accounts(pool, events)
         self._pooled_chunks = 0
+        self._running_lookups: dict[RequestKey, int] = {}
+        self._early_counts: dict[RequestKey, CountRequest] = {}  # they came while a lookup of the request was running
+
+    def begin_lookup(self, request: RequestKey) -> None:
+        """The request is not counted before `end_lookup`, or this lookup's record would come too late and stay."""
+        self._running_lookups[request] = self._running_lookups.get(request, 0) + 1
+
+    def end_lookup(self, request: RequestKey) -> None:
+        if (running := self._running_lookups.pop(request, 0)) > 1:
+            self._running_lookups[request] = running - 1
+        elif call := self._early_counts.pop(request, None):
+            self.count_request(call)
 
     def looked_up(self, record: LookupRecord) -> Steps[None]:
         # On several hosts a worker makes the lookups, and the scheduler follows the changes.
@@ -36,7 +48,9 @@ class Recorder:
         return request in self._accounts.uncounted
 
     def count_request(self, call: CountRequest) -> None:
-        if call.is_counted:
+        if (call.owner, call.request) in self._running_lookups:
+            self._early_counts[call.owner, call.request] = call
+        elif call.is_counted:
             self._accounts.count_request((call.owner, call.request), call.tail_tokens, call.end)
         else:
             self._accounts.uncounted.pop((call.owner, call.request), None)
@@ -75,6 +89,9 @@ class Recorder:
 
     def forget_owner(self, owner: int) -> None:
         self.journal.forget(owner)
+        for request in [request for request in self._running_lookups if request[0] == owner]:
+            del self._running_lookups[request]
+            self._early_counts.pop(request, None)
         for request in [request for request in self._accounts.uncounted if request[0] == owner]:
             self._accounts.count_request(request)
 
