@@ -30,7 +30,7 @@ class EngineBoard(ctypes.Structure):
         ("stores_started_before", Time * TENANTS),
         ("stores_finished_before", Time),
         ("requests", Count),
-        ("most_waiting", Count),
+        ("peak_waiting", Count),
         ("longest_load_tokens", Count),
         ("checked_tokens", Count),
         ("checked_segment_tokens", Count),

@@ -14,7 +14,7 @@ from shape import BURST_REQUESTS, STEP_TOKENS, TENANTS, TIERS
 
 from kvplug.connector import Job, Report, Scheduler
 
-MOST_REQUESTS = 4
+MAX_REQUESTS = 4
 STEP_SECONDS = 0.025
 # Whatever the pacer says, it serves one short prompt again and again, so that its hits can come back.
 HEALTH_CHECK, HEALTH_CHECK_SECONDS = Prompt(tenant=TENANTS - 1, conversation=0, tokens=2 * SYSTEM_PROMPT_TOKENS + 1), 1
@@ -71,7 +71,7 @@ class Engine:
             # Their users give up after some seconds, or a burst would last for minutes.
             for prompt in self._traffic.burst(BURST_REQUESTS if self._kind.pp_size > 1 else BURST_REQUESTS // 10):
                 self._submit(prompt, patience=rng.uniform(1, 4))
-        if soak.is_resting or len(self._requests) >= MOST_REQUESTS:
+        if soak.is_resting or len(self._requests) >= MAX_REQUESTS:
             return
         if time.time() > self._health_checked_at + HEALTH_CHECK_SECONDS:
             self._health_checked_at = time.time()
@@ -169,7 +169,7 @@ class Engine:
         board.stores_started_before[:] = started_before
         board.busy_since = next((request.arrived_at for request in requests), 0)
         board.stores_finished_before = board.busy_since or now
-        board.most_waiting = max(board.most_waiting, sum(request.blocks is None for request in requests))
+        board.peak_waiting = max(board.peak_waiting, sum(request.blocks is None for request in requests))
         board.stepped_at = now
 
     def _cutoffs(self, tenant):

@@ -15,7 +15,6 @@ from contextlib import suppress
 import memory
 import psutil
 import rank
-import torch
 from boards import EngineBoard
 from engine import Engine
 
@@ -91,8 +90,7 @@ def _run(pipe, kind, config, soak_board, board, seed):
         return [each.recv() for each in pipes]
 
     cache = kvplug.Cache(config)
-    with torch.device("meta"):
-        model = rank.register(cache, kind, ranks[0], instance).models[0]
+    model = rank.register(cache, kind, ranks[0], instance).models[0]
     engine = Engine(kind, model, on_ranks, soak_board, board, random.Random(seed))
     while True:
         engine.step()

@@ -45,7 +45,10 @@ class Eraser:
     def _erase(self, tenant):
         cutoff = min(engine.board.stores_started_before[tenant] for engine in self._engines)
         try:
-            self._cache.clear(tenant=salt) if (salt := salt_of(tenant)) else self._cache.clear(unlabelled=True)
+            if salt := salt_of(tenant):
+                self._cache.clear(tenant=salt)
+            else:
+                self._cache.clear(unlabelled=True)
         except kvplug.UnavailableError:
             self.failures += 1
         else:

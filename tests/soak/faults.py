@@ -1,4 +1,4 @@
-"""What the soak does to its world. Each fault lasts until it yields, and for `seconds` there."""
+"""What the soak does to its world. Each function starts a fault, yields while it lasts, and then ends it."""
 
 import os
 import signal
@@ -56,6 +56,17 @@ def reload_all_tiers(world, rng):
 
 
 @fault
+def reload_the_config(world, rng):
+    """A wrong file, and then one that replaces the disk tier."""
+    settings = world.server.settings()
+    assert not _reload(world, {**settings, "no_such_key": 1})
+    settings["retain_share"] = rng.uniform(0.2, 0.3)
+    settings["tiers"][TIERS.index("disk")] |= {"codec": rng.choice(["lz4", "none"]), "min_free": rng.randrange(4096)}
+    assert _reload(world, settings)
+    yield
+
+
+@fault
 def kill_a_small_engine(world, rng):
     yield from _kill(rng.choice([engine for name, engine in world.engines.items() if name != "large"]))
 
@@ -100,17 +111,6 @@ def stall_the_mooncake_node(world, rng):
 @fault
 def send_a_burst(world, rng):
     world.board.bursts += 1
-    yield
-
-
-@fault
-def reload_the_config(world, rng):
-    """A wrong file, and then one that replaces the disk tier."""
-    settings = world.server.settings()
-    assert not _reload(world, {**settings, "no_such_key": 1})
-    settings["retain_share"] = rng.uniform(0.2, 0.3)
-    settings["tiers"][TIERS.index("disk")] |= {"codec": rng.choice(["lz4", "none"]), "min_free": rng.randrange(4096)}
-    assert _reload(world, settings)
     yield
 
 

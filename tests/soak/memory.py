@@ -1,4 +1,8 @@
-"""Measures a process's memory and descriptors, and judges whether they stay level."""
+"""Measures a process's memory and descriptors.
+
+Resident memory rises for many minutes without any leak: each thread's `malloc` arena keeps what its largest call has
+used. So what is really in use is measured too, which shows a leak within a minute.
+"""
 
 import ctypes
 import gc

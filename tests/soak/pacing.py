@@ -11,7 +11,7 @@ import psutil
 import kvplug
 
 # What a burst has overspent is paid back for at most this long, and what a stall has saved lasts no longer.
-MOST_SECONDS_OWED, MOST_SECONDS_SAVED = 20, 1
+MAX_SECONDS_OWED, MAX_SECONDS_SAVED = 20, 1
 TICK_SECONDS, LIST_PROCESSES_SECONDS = 0.25, 2
 
 
@@ -23,8 +23,8 @@ def use_only(cores):
 class Pacer:
     """Bursts take no notice of it."""
 
-    def __init__(self, cores, most_waiting_writes, cache, board):
-        self._most_waiting_writes, self._cache, self._board = most_waiting_writes, cache, board
+    def __init__(self, cores, max_waiting_writes, cache, board):
+        self._max_waiting_writes, self._cache, self._board = max_waiting_writes, cache, board
         self._cores, self._credit_seconds = cores, 0
         self._cpu_seconds, self._listed_at = {}, 0  # by process
         self._began_at = self._updated_at = time.monotonic()
@@ -45,13 +45,13 @@ class Pacer:
         """During a fault a tier that is down does not count, so that the fault meets the full load."""
         with suppress(kvplug.UnavailableError, kvplug.ClosedError):
             tiers = [tier for tier in self._cache.status().tiers[1:] if tier.healthy or not self.is_fault_on]
-            return all(tier.details["waiting_writes"] <= self._most_waiting_writes for tier in tiers)
+            return all(tier.details["waiting_writes"] <= self._max_waiting_writes for tier in tiers)
         return True
 
     def _has_spare_cpu(self):
         now, spent = time.monotonic(), self._newly_spent_seconds()
         credit = self._credit_seconds + self._cores * (now - self._updated_at) - spent
-        self._credit_seconds = min(max(credit, -MOST_SECONDS_OWED * self._cores), MOST_SECONDS_SAVED * self._cores)
+        self._credit_seconds = min(max(credit, -MAX_SECONDS_OWED * self._cores), MAX_SECONDS_SAVED * self._cores)
         self._updated_at, self._total_seconds = now, self._total_seconds + spent
         return self._credit_seconds > 0
 

@@ -1,4 +1,4 @@
-"""Asks each tier by itself for a hit. The engines' hits come from the first tier that has them, so they cannot."""
+"""Asks each tier by itself for a hit, which the engines cannot: a lookup takes the first tier that has a chunk."""
 
 import itertools
 

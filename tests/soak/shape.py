@@ -31,9 +31,9 @@ class Shape:
     store_timeout_seconds: float
     erase_every_seconds: float
     fault_seconds: tuple[float, ...]
-    """How long a fault may last. The first is longer than a store's timeout, and each kind of fault begins with it."""
+    """How long a fault may last. The first outlasts a store's timeout, and each kind of stall begins with it."""
     seconds_between_faults: float
-    most_growth: dict[str, int]
+    max_growth: dict[str, int]
     """Of each process in the second half, by the names in `memory.Usage`."""
 
     def chunks_in(self, tier):
@@ -62,15 +62,15 @@ FULL_SIZE = Shape(
     erase_every_seconds=20,
     fault_seconds=(9, 0.1, 1, 3, 15),
     seconds_between_faults=8,
-    most_growth={"objects": 20_000, "heap_bytes": 3 * 2**20, "resident_bytes": 12 * 2**20},
+    max_growth={"objects": 20_000, "heap_bytes": 3 * 2**20, "resident_bytes": 12 * 2**20},
 )
 # Longer chunks make every count smaller, so that the tiers fill and chunks expire within seconds.
 SMALL = Shape(
     chunk_tokens=2048,
     max_age_seconds=20,
-    store_timeout_seconds=1,
+    store_timeout_seconds=1.5,
     erase_every_seconds=2,
-    fault_seconds=(1.6, 0.1, 0.5, 3),
+    fault_seconds=(2.5, 0.1, 0.5, 1),
     seconds_between_faults=0.5,
-    most_growth={"objects": 20_000, "heap_bytes": 3 * 2**20},
+    max_growth={"objects": 20_000, "heap_bytes": 3 * 2**20},
 )

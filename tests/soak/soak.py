@@ -13,13 +13,14 @@ from pathlib import Path
 from faults import EARLY_FAULTS, FAULTS
 from pacing import use_only
 from shape import FULL_SIZE, FULL_SIZE_MINUTES, SMALL
-from verdict import judge, not_met_yet
+from verdict import coverage, growth, judge, unmet
 from world import World
 
 import kvplug
 
 EARLY_SHARE = 0.15
-RESTS, LEAST_RESTS_IN_SECOND_HALF = 24, 3
+RESTS, MIN_RESTS_IN_SECOND_HALF, MIN_MINUTES_BETWEEN_RESTS = 24, 3, 0.1
+MAX_OVERTIME_MINUTES = 1.5
 
 
 def schedule(rng, progress):
@@ -29,6 +30,16 @@ def schedule(rng, progress):
         for name in rng.sample(list(FAULTS), len(FAULTS)):
             if name not in EARLY_FAULTS or progress() < EARLY_SHARE:
                 yield name
+
+
+def print_rest(world, progress, is_second_half):
+    requests, cores = world.total("requests"), world.pacer.mean_cores
+    print(f"{progress:4.0%} at rest, no hold is left; {requests:,} requests so far, on {cores:.2f} cores")
+    for process, samples in world.usage.items():
+        print(f"       {process}: {samples[-1]}", flush=True)
+    if is_second_half:
+        for text in unmet([*coverage(world), *growth(world)]):
+            print(f"       not met yet: {text}", flush=True)
 
 
 def run(world, minutes, seed):
@@ -41,7 +52,7 @@ def run(world, minutes, seed):
 
     for name in schedule(random.Random(seed), progress):
         rng, lengths = random.Random(f"{seed} {name} {counts[name]}"), world.shape.fault_seconds
-        seconds = rng.choice(lengths) if counts[name] else lengths[0]
+        seconds = lengths[0] if name.startswith("stall") and not counts[name] else rng.choice(lengths)
         with FAULTS[name](world, rng):
             world.pacer.is_fault_on = True
             world.watch(seconds)
@@ -54,17 +65,14 @@ def run(world, minutes, seed):
         if progress() >= 0.5 and not is_second_half and counts.keys() >= EARLY_FAULTS:
             is_second_half = True
             world.usage.clear()
-        if progress() >= rested_at + max(1 / RESTS, 0.1 / minutes):
+        if progress() >= rested_at + max(1 / RESTS, MIN_MINUTES_BETWEEN_RESTS / minutes):
             world.rest()
             rested_at = progress()
-            print(f"{progress():4.0%} at rest, no hold is left. {world.total('requests'):,} requests so far", end="")
-            print(f", on {world.pacer.mean_cores:.2f} cores. Chunks at most: {dict(world.most_chunks)}")
-            for process, samples in world.usage.items():
-                print(f"       {process}: {samples[-1]}", flush=True)
-            for text in not_met_yet(world):
-                print(f"       not met yet: {text}", flush=True)
-            has_samples = len(world.usage["server"]) >= LEAST_RESTS_IN_SECOND_HALF
-            if rested_at >= 1 and has_samples and len(counts) == len(FAULTS):
+            print_rest(world, rested_at, is_second_half)
+            has_samples = is_second_half and len(world.usage["server"]) >= MIN_RESTS_IN_SECOND_HALF
+            # Chance decides when a lower tier first gives an engine a hit, so a run may go on for that.
+            is_covered = not unmet(coverage(world)) or rested_at > 1 + MAX_OVERTIME_MINUTES / minutes
+            if rested_at >= 1 and has_samples and is_covered and len(counts) == len(FAULTS):
                 break
     print(f"{counts.total()} faults in {minutes * progress():.1f} minutes: {dict(counts)}.")
     print(f"After each, every tier and every engine had hits again within {slowest:.1f} s.")
@@ -86,8 +94,10 @@ def main(minutes, seed, cores, server_log):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=60)
+    parser.add_argument(
+        "--minutes", type=float, default=60, help=f"a run of less than {FULL_SIZE_MINUTES} has smaller tiers"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cores", type=float, default=os.cpu_count(), help="the CPU time to use, on average")
-    parser.add_argument("--server-log", type=Path, default=Path("build/soak-server.log"))
+    parser.add_argument("--server-log", type=Path, default=Path("build/soak-server.log"), help="where the server logs")
     main(**vars(parser.parse_args()))

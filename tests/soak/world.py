@@ -1,6 +1,7 @@
 """Everything that runs in a soak, and the checks that are made while it runs."""
 
 import logging
+import random
 import threading
 import time
 from collections import Counter, defaultdict
@@ -27,7 +28,7 @@ class World:
         self.shape, self.board = shape, PROCESSES.RawValue(SoakBoard)
         self.deployment = Deployment(shape, server_log, cleanup)
         self.server, self.server_is_away = self.deployment.server, False
-        self.engines = {}
+        self.engines, self.board.is_resting = {}, True
         for name, kind in shape.engines().items():
             self.engines[name] = EngineProcess(name, kind, self.server.config, self.board, rng)
             cleanup.callback(self.engines[name].kill)
@@ -35,13 +36,14 @@ class World:
         self.pacer = Pacer(cores, shape.chunks_in(TIERS[0]) // 8, self.cache, self.board)
         self.probe, engines = Probe(self.cache), list(self.engines.values())
         self.eraser = cleanup.enter_context(
-            closing(Eraser(self.cache, engines, self.board, shape.erase_every_seconds, type(rng)(rng.random())))
+            closing(Eraser(self.cache, engines, self.board, shape.erase_every_seconds, random.Random(rng.random())))
         )
         self._expiry = ExpiryClock(engines, self.board, shape.max_age_seconds)
         self._ticked_at = 0
-        self.most_chunks, self.evictions = Counter(), Counter()
+        self.peak_chunks, self.evictions = Counter(), Counter()
         self.usage = defaultdict(list)
         """By process, what `rest` has measured."""
+        self.board.is_resting = False
 
     def watch(self, seconds, until=lambda: False):
         """False if the time ran out first."""
@@ -93,7 +95,7 @@ class World:
 
     def note_how_full(self):
         status = self.status()
-        self.most_chunks |= Counter(self.deployment.count_chunks(status))
+        self.peak_chunks |= Counter(self.deployment.count_chunks(status))
         self.evictions |= Counter(self.deployment.count_evictions(status))
 
     def rest(self):
