@@ -58,6 +58,7 @@ class FirstToken(Workload):
     name = "first-token"
     title = "One long prompt again"
     rounds = 60
+    answer_tokens = 2
     repeats_its_prompts = True
     empties_own_cache = True
     min_loaded_tokens = 2048
@@ -132,7 +133,6 @@ class Documents(Workload):
 class NothingToReuse(Workload):
     name = "no-reuse"
     title = "Nothing to reuse"
-    rounds = 5
 
     def prompts(self, number: int) -> list[str]:
         return [self.text(512 + QUESTION_TOKENS, number)]
@@ -155,7 +155,6 @@ class BurstFromDisk(Workload):
 
     name = "burst"
     title = "A burst from disk"
-    rounds = 5
     repeats_its_prompts = True
     at_once = 6
     empties_own_cache = uses_disk = True
