@@ -62,17 +62,9 @@ class Engine:
 
     def tokens(self) -> Tokens:
         """Where the prompt tokens of all requests so far came from, by vLLM's own count."""
-        metrics = self._http("/metrics")
-
-        def count(series: str) -> int:
-            return round(sum(map(float, re.findall(rf"(?m)^vllm:{series}\S* (\S+)", metrics))))
-
-        computed, own_cache, loaded = (
-            count(rf'prompt_tokens_by_source_total\S*source="{source}"')
-            for source in ("local_compute", "local_cache_hit", "external_kv_transfer")
-        )
-        from_segments = count("kvplug_approximate_tokens_total")  # vLLM counts these as computed
-        return Tokens(computed - from_segments, own_cache, loaded + from_segments)
+        pattern = r'(?m)^vllm:prompt_tokens_by_source_total\S*source="(\w+)"\S* (\S+)'
+        counts = {source: round(float(count)) for source, count in re.findall(pattern, self._http("/metrics"))}
+        return Tokens(counts["local_compute"], counts["local_cache_hit"], counts["external_kv_transfer"])
 
     def failed_loads(self) -> int:
         """vLLM counts the tokens of a failed load as loaded, so only its log shows them."""

@@ -11,7 +11,7 @@ from .figures import first_token_ms
 from .model import MODEL
 from .results import Results, SideResult
 from .sides import SIDES, KVPlug, KVPlugFlagOnly, KVPlugSegments, Side
-from .workloads import WORKLOADS, CpuTime
+from .workloads import WORKLOADS, CpuTime, Documents
 
 _COLUMNS = 2
 _COLOURS = {KVPlug.name: "#1769aa", KVPlugFlagOnly.name: "#4a90c8", KVPlugSegments.name: "#7fb8e6"}
@@ -33,18 +33,19 @@ def plot(results: Results, path: Path) -> bool:
     for number, (name, sides) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, _COLUMNS, number)
         axes.set_title(WORKLOADS[name].title, loc="left", fontsize=11, fontweight="bold")
-        _draw_panel(axes, sides, version)
+        _draw_panel(axes, sides)
     figure.suptitle("Time to the first token in vLLM (shorter is better)", fontsize=13)
-    figure.supxlabel(
-        f"vLLM {version} and {MODEL.partition('/')[2]} on {results.machine}. "
-        "A bar is the median of the rounds, and a line their range. Each panel has its own scale.",
-        fontsize=8,
-    )
+    note = f"vLLM {version} and {MODEL.partition('/')[2]} on {results.machine}. "
+    note += "A bar is the median of the rounds, and a line their range. Each panel has its own scale."
+    segments = panels.get(Documents.name, {}).get(KVPlugSegments.name)
+    if segments and segments.rounds:
+        note += f"\n* Segments are approximate, and ran in vLLM {segments.version}. All other sides reuse exact KV."
+    figure.supxlabel(note, fontsize=8)
     figure.savefig(path, dpi=110)
     return True
 
 
-def _draw_panel(axes: Axes, sides: dict[str, SideResult], version: str) -> None:
+def _draw_panel(axes: Axes, sides: dict[str, SideResult]) -> None:
     times = {name: first_token_ms(side) for name, side in sides.items()}
     # Computing a whole prompt can take a hundred times as long as a hit, which would hide the connectors' differences.
     longest = max(max(each) for each in times.values() if each)
@@ -52,8 +53,8 @@ def _draw_panel(axes: Axes, sides: dict[str, SideResult], version: str) -> None:
     end = min(longest, 2 * longest_hit)
     labels = []
     for row, (name, each) in enumerate(times.items()):
-        side, its_version = SIDES[name], sides[name].version
-        labels.append(side.label + (f",\nin vLLM {its_version}" if its_version not in ("", version) else ""))
+        side = SIDES[name]
+        labels.append(side.label + "*" * (side is KVPlugSegments and bool(each)))
         if not each:
             axes.text(0, row, " did not run", va="center", fontsize=9)
             continue

@@ -37,6 +37,8 @@ def problems(workload: Workload, name: str, sides: dict[str, SideResult]) -> Ite
         gap = max(abs(a - b) for a, b in zip(cold.logprobs, repeated.logprobs, strict=True))
         if repeated.text != cold.text or gap > _LOGPROB_TOLERANCE:
             yield f"its log-probabilities after a hit are up to {gap:.2g} from those without a hit"
+        if SIDES[name].has_connector and not result.repeated_tokens.loaded:
+            yield "the request whose log-probabilities are compared loaded nothing"
     for number, each in enumerate(result.rounds, 1):
         if problem := _wrong_source(workload, SIDES[name], each):
             yield f"in round {number}, {problem}"

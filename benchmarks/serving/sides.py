@@ -101,7 +101,7 @@ class KVPlugSegments(KVPlug):
     """Reuses documents in any order. That is approximate, and needs a newer vLLM than LMCache runs on."""
 
     name = "segments"
-    label = "kvplug with segments (approximate)"
+    label = "kvplug with segments"
     release = "vllm"
 
 
