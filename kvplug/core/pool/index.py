@@ -5,6 +5,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Protocol
 
 from kvplug.core.keys import NAMESPACE_BYTES
@@ -23,6 +24,12 @@ from kvplug.core.tiers import Location, PoolTier
 CHUNKS_PER_SLICE = 256
 """How many chunks a job that frees or lists them handles between two pauses."""
 _NO_CHUNKS: Table = {}
+
+
+@lru_cache(maxsize=4096)
+def _shared(digest: bytes) -> bytes:
+    """Gives one object for equal digests, to save memory. All ranks store a chunk at about the same time."""
+    return digest
 
 
 class IndexWatcher(Protocol):
@@ -231,7 +238,8 @@ class Index:
     def insert(self, chunks: Mapping[bytes, tuple[Shard, Location]]) -> None:
         """Makes chunks visible. None may be cached already. The caller must `touch` them, so that the policy knows."""
         for key, (shard, location) in chunks.items():
-            (self._tables.get(shard.namespace) or self._new_table(shard))[key[NAMESPACE_BYTES:]] = location
+            table = self._tables.get(shard.namespace) or self._new_table(shard)
+            table[_shared(key[NAMESPACE_BYTES:])] = location
             if self.ages or self.shares:
                 self.track(location, key)
         self.chunks += len(chunks)
