@@ -135,7 +135,7 @@ def _tokens(counters: Counters) -> Table:
 
 def _notes(status: Status) -> Iterator[str]:
     counters = status.counters
-    asked = f"{counters.asked_tokens:,} tokens in {counters.lookups:,} lookups"
+    asked = f"{counters.asked_tokens:,} tokens in {counters.lookups:,} lookup{'s' * (counters.lookups != 1)}"
     yield f"Hit rate: {status.hit_rate:.1%} of {asked} were found, loaded or not."
     if (unloaded := counters.hit_tokens - counters.loaded_tokens) > 0:
         yield f"Found but not loaded: {unloaded:,} tokens, as when the engine's own cache had them."
