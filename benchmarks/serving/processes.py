@@ -78,7 +78,9 @@ class Processes:
     def wait_until(self, condition: Callable[[], object], what: str, seconds: float = 60) -> None:
         deadline = time.monotonic() + seconds
         while not condition():
-            for name, process in self._started.items():
+            if not self._started:
+                raise SideError("it was stopped")
+            for name, process in list(self._started.items()):
                 if process.poll() is not None:
                     raise SideError(f"its {name} exited with status {process.returncode}")
             if time.monotonic() > deadline:
