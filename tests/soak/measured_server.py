@@ -14,13 +14,16 @@ import memory
 import kvplug
 import kvplug_storage_disk
 from kvplug.builtin.reuse import history
-from kvplug.core.backing import backlog
+from kvplug.core.backing import backlog, touches
 
 
 def shrink_tables(pool_chunks):
     """These tables' limits suit a real pool. Beside a tiny one they would fill for hours, which looks like a leak."""
     mock.patch.object(history, "_MIN_REMEMBERED", 4 * pool_chunks).start()
     mock.patch.object(backlog, "_MAX_DROPPED_ROWS", pool_chunks // 8).start()
+    if pool_chunks < touches._MAX_KEYS_AT_ONCE:
+        # Or every step of even the longest prompt would touch all of it, in every tier.
+        mock.patch.object(touches, "_MAX_KEYS_AT_ONCE", pool_chunks // 16).start()
 
 
 def answer(pipe):

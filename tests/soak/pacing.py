@@ -28,7 +28,7 @@ class Pacer:
         self._cores, self._credit_seconds = cores, 0
         self._cpu_seconds, self._listed_at = {}, 0  # by process
         self._began_at = self._updated_at = time.monotonic()
-        self._total_seconds, self.is_fault_on = 0, False
+        self._total_seconds, self.is_fault_on, self.holds_back = 0, False, False
         self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()
 
@@ -38,7 +38,7 @@ class Pacer:
 
     def _run(self):
         while True:
-            self._board.wants_requests = self._has_spare_cpu() and self._tiers_keep_up()
+            self._board.wants_requests = self._has_spare_cpu() and not self.holds_back and self._tiers_keep_up()
             time.sleep(TICK_SECONDS)
 
     def _tiers_keep_up(self):

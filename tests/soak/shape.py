@@ -9,9 +9,7 @@ RANKS, TENANTS, BURST_REQUESTS = 8, 100, 500
 CHUNK_BYTES = 4096
 STORED_CHUNK_BYTES = 2 * CHUNK_BYTES  # with its header
 
-# In the longest prompts of the largest engine. A tier gives hits only if it keeps more than the tiers before it.
-PROMPTS_IN_TIER = {"cpu": 1.5, "disk": 2, "gds": 3, "valkey": 4, "mooncake": 5}
-TIERS = list(PROMPTS_IN_TIER)
+TIERS = ["cpu", "disk", "gds", "valkey", "mooncake"]
 FULL_SIZE_MINUTES = 20
 
 
@@ -27,6 +25,8 @@ class EngineKind:
 @dataclass(frozen=True)
 class Shape:
     chunk_tokens: int
+    prompts_in_tiers: tuple[float, ...]
+    """In the largest engine's longest prompts. A tier gives hits only if it keeps more than the tiers before it."""
     max_age_seconds: float
     store_timeout_seconds: float
     erase_every_seconds: float
@@ -37,7 +37,7 @@ class Shape:
     """Of each process in the second half, by the names in `memory.Usage`."""
 
     def chunks_in(self, tier):
-        return int(PROMPTS_IN_TIER[tier] * RANKS * LONGEST_PROMPT_TOKENS / self.chunk_tokens)
+        return int(self.prompts_in_tiers[TIERS.index(tier)] * RANKS * LONGEST_PROMPT_TOKENS / self.chunk_tokens)
 
     def engines(self):
         def group(name="kv", block_shape=(2, 2, 16), **options):
@@ -57,6 +57,7 @@ class Shape:
 
 FULL_SIZE = Shape(
     chunk_tokens=512,
+    prompts_in_tiers=(1.5, 2, 3, 4, 5),
     max_age_seconds=300,
     store_timeout_seconds=5,
     erase_every_seconds=20,
@@ -67,10 +68,11 @@ FULL_SIZE = Shape(
 # Longer chunks make every count smaller, so that the tiers fill and chunks expire within seconds.
 SMALL = Shape(
     chunk_tokens=2048,
-    max_age_seconds=20,
+    prompts_in_tiers=(1, 1.25, 1.75, 2.25, 3.25),  # a Mooncake node gives at least 16 MiB
+    max_age_seconds=40,
     store_timeout_seconds=1.5,
-    erase_every_seconds=2,
+    erase_every_seconds=4,
     fault_seconds=(2.5, 0.1, 0.5, 1),
-    seconds_between_faults=0.5,
+    seconds_between_faults=1,
     max_growth={"objects": 20_000, "heap_bytes": 3 * 2**20},
 )

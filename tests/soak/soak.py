@@ -12,14 +12,14 @@ from pathlib import Path
 
 from faults import EARLY_FAULTS, FAULTS
 from pacing import use_only
-from shape import FULL_SIZE, FULL_SIZE_MINUTES, SMALL
+from shape import FULL_SIZE, FULL_SIZE_MINUTES, SMALL, TIERS
 from verdict import coverage, growth, judge, unmet
 from world import World
 
 import kvplug
 
 EARLY_SHARE = 0.15
-RESTS, MIN_RESTS_IN_SECOND_HALF, MIN_MINUTES_BETWEEN_RESTS = 24, 3, 0.1
+RESTS, MIN_RESTS_IN_SECOND_HALF = 24, 4
 MAX_OVERTIME_MINUTES = 1.5
 
 
@@ -62,10 +62,13 @@ def run(world, minutes, seed):
         world.watch(world.shape.seconds_between_faults)
         world.note_how_full()
         print(f"{progress():4.0%} {name}, {seconds:g} s: hits came back after {waited:.1f} s", flush=True)
-        if progress() >= 0.5 and not is_second_half and counts.keys() >= EARLY_FAULTS:
+        # The server's tables grow with the tiers, and with what the first faults leave in them.
+        is_warm = len(counts) > len(FAULTS) / 2 and (all(map(world.evictions.get, TIERS)) or progress() >= 1)
+        if progress() >= 0.5 and is_warm and not is_second_half:
             is_second_half = True
             world.usage.clear()
-        if progress() >= rested_at + max(1 / RESTS, MIN_MINUTES_BETWEEN_RESTS / minutes):
+        minutes_between_rests = max(minutes / RESTS, 0.1 if is_second_half else 0.5)
+        if progress() >= rested_at + minutes_between_rests / minutes:
             world.rest()
             rested_at = progress()
             print_rest(world, rested_at, is_second_half)

@@ -87,7 +87,10 @@ class World:
                 *(name for name, engine in self.engines.items() if engine.board.checked_tokens == before[name]),
             ]
 
+        # The probe's calls wait behind the engines' writes, and those could evict its chunk before it is loaded.
+        self.pacer.holds_back = True
         assert self.watch(HANG_SECONDS, lambda: not missing()), f"no hits came back for {missing()}: {self.status()}"
+        self.pacer.holds_back = False
         return time.monotonic() - began
 
     def status(self):
