@@ -19,13 +19,14 @@ from statistics import median
 
 import torch
 import zmq
-from sides import BLOCK_TOKENS, CHUNK_TOKENS, KVPlug, LMCache
+from sides import BLOCK_TOKENS, CHUNK_TOKENS, KVPlug, KVPlugScheduler, LMCache
 from targets import check, exit_status
 
 from kvplug.testing import wait_until
 
 LLAMA_8B, TINY = (32, 8, 128), (2, 1, 8)
 LIMIT, SEEDS = "limit", itertools.count()
+THROUGH_THE_CONNECTOR = ", through the connector"
 ECHO = "import sys, zmq\ns = zmq.Context().socket(zmq.REP)\ns.bind(sys.argv[1])\nwhile True: s.send(s.recv())"
 
 BACK_TO_BACK, AFTER_IDLING = "Lookup of 32k tokens, back to back", "The same, after 10 ms of idling"
@@ -116,15 +117,20 @@ def lookup():
             side.retrieve(prompt)
             kv.check_and_wipe()
         rows = {BACK_TO_BACK: 0.0, AFTER_IDLING: 0.01}
-        for _, (row, pause), side, _ in itertools.product(range(20), rows.items(), [*sides, None], range(20)):
+        scheduler = KVPlugScheduler(sides[-1])
+        takers = [*sides, scheduler, None]
+        for _, (row, pause), side, _ in itertools.product(range(20), rows.items(), takers, range(20)):
             if side:
-                assert clock.time(row, side.name, side.lookup, prompt) == len(prompt)
+                own_row = row + THROUGH_THE_CONNECTOR * (side is scheduler)
+                assert clock.time(own_row, side.name, side.lookup, prompt) == len(prompt)
                 side.release(prompt)
                 side.cached(other)  # a release is not acknowledged, so this keeps it out of the next timing
             else:
                 clock.time(row, LIMIT, floor)
             if pause:
                 time.sleep(pause)
+    for row in rows:  # the others' times are the same in both rows
+        clock.seconds[row + THROUGH_THE_CONNECTOR] = clock.seconds[row] | clock.seconds[row + THROUGH_THE_CONNECTOR]
     clock.report("ms", lambda seconds: 1e3 * seconds)
 
 

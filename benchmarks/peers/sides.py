@@ -17,6 +17,7 @@ from lmcache.integration.vllm import vllm_multi_process_adapter as adapter
 from lmcache.v1.multiprocess.token_codec import pack_token_ids
 
 import kvplug
+from kvplug.connector import Scheduler
 from kvplug.testing import ServerProcess, wait_until
 
 BLOCK_TOKENS, CHUNK_TOKENS, POOL_BYTES = 16, 256, 2**30
@@ -73,6 +74,24 @@ class KVPlug(Side):
 
     def empty_pool(self):
         self._cache.clear(tier="cpu")
+
+
+class KVPlugScheduler:
+    """Looks up as an engine's scheduler does, through the connector. It shares the model of a `KVPlug`."""
+
+    name = "kvplug"
+
+    def __init__(self, side):
+        self._model, self._scheduler, self.cached = side._model, Scheduler(side._model), side.cached
+
+    def lookup(self, prompt):
+        # An engine must compute a prompt's last token, so this prompt has one more than LMCache's.
+        self._scheduler.begin("request", self._model.keys(prompt), len(prompt) + 1)
+        self._scheduler.wait_for_lookup("request", 60)
+        return self._scheduler.match("request", 0)
+
+    def release(self, prompt):
+        self._scheduler.finish("request")
 
 
 class LMCache(Side):

@@ -47,8 +47,9 @@ def _check_first_token(sides: dict[str, SideResult]) -> None:
         return
     # A rival that misses is slow for another reason than its loads, and would be too easy to beat.
     added = {name: added_ms(sides[name], limit).value for name in rivals if both_ran and _usually_hit(sides[name])}
+    # Every rival must count, since the one that is missing may be the best.
+    check("rivals that ran and hit", len(added), at_least=len(rivals))
     if not added:
-        check("rivals that ran and hit", 0, at_least=1)
         return
     best = min(added, key=added.__getitem__)
     ours_added = added_ms(ours, limit).value

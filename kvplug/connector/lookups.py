@@ -141,7 +141,7 @@ class RequestLookup:
     def count(self, tail_tokens: int = 0) -> None:
         """Has the service count the request's hits and misses, once the engine has taken what it wants.
 
-        No lookup may be pending, or the service would wait for ever to count that lookup.
+        No lookup may start afterwards, or the service would keep its record and never count it.
         """
         if self._number:
             self._session.count_request(self._number, tail_tokens)

@@ -3,10 +3,9 @@
 from kvplug.core import calls
 from kvplug.core.errors import UnavailableError
 from kvplug.core.pool.pool import Pool
-from kvplug.core.pool.retentions import RetentionName
 from kvplug.core.prompt import Prompt
 from kvplug.core.state import State
-from kvplug.core.steps import Steps, slices, without_pauses
+from kvplug.core.steps import Steps, without_pauses
 
 
 def retain(state: State, call: calls.Retain) -> Steps[int]:
@@ -18,12 +17,13 @@ def retain(state: State, call: calls.Retain) -> Steps[int]:
             "retaining", UnavailableError("there are too many retentions; release some, or use fewer names")
         )
         return 0
-    # No pause until the retention exists, or a later `StopRetaining` could overtake this call.
+    # No pause from here on. A store could evict the prefix, or another retention take the room that it counts on.
     without_pauses(prompt.find_in(pool.index))
-    end = prompt.hit_end(0, _budget(pool, tenant), retentions.chunks)
-    if end and not (yield from _retain_hit(pool, (call.owner, tenant, call.name), call.keep_seconds, prompt, end)):
-        yield from prompt.find_in(pool.index)
-        return min(prompt.hit_end(0, 0, retentions.chunks), end)
+    if end := prompt.hit_end(0, _budget(pool, tenant), retentions.chunks):
+        addition = retentions.begin((call.owner, tenant, call.name), pool.tickets.clock() + call.keep_seconds)
+        for shard, locations in prompt.locations.items():
+            needed = prompt.chunks_of(shard, 0, end)
+            pool.retain(addition, list(filter(None, locations[needed.start : needed.stop])), shard.size)
     return end
 
 
@@ -37,24 +37,3 @@ def _budget(pool: Pool, tenant: str) -> int:
     index = pool.index
     limit = int(index.tier.capacity * pool.retain_share)
     return index.retentions.room_for(tenant, limit, int(limit * (index.shares.share if index.shares else 1)))
-
-
-def _retain_hit(pool: Pool, name: RetentionName, seconds: float, prompt: Prompt, end: int) -> Steps[bool]:
-    """Retains the hit that ends at token `end`, head first. False if a chunk or the retention went during a pause."""
-    retentions, is_whole = pool.index.retentions, True
-    needed = {shard: prompt.chunks_of(shard, 0, end) for shard in prompt.shards}
-    bytes_left = sum(shard.size * len(chunks) for shard, chunks in needed.items())
-    addition = retentions.begin(name, pool.tickets.clock() + seconds)
-    for part in slices(0, end // prompt.chunk_tokens, len(needed)):
-        if part.start:
-            # Otherwise two retentions could each take half of the room that both counted on.
-            with retentions.promising(addition.tenant, bytes_left):
-                yield None
-            if retentions.open.get(name) is not addition.retention:
-                return False
-        for shard, chunks in needed.items():
-            digests = prompt.digests[max(part.start, chunks.start) : min(part.stop, chunks.stop)]
-            found = pool.index.find(shard.namespace, digests)
-            pool.retain(addition, list(filter(None, found)), shard.size)
-            is_whole, bytes_left = is_whole and all(found), bytes_left - shard.size * len(found)
-    return is_whole

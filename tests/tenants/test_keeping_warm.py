@@ -92,29 +92,22 @@ def test_a_client_that_goes_retains_nothing(start_server):
         wait_until(lambda: watcher.status().tiers[0].held_bytes == 0)
 
 
-@pytest.mark.parametrize("meanwhile", ["retain", "stop", "clear"])
-def test_a_long_retention_lets_other_calls_in(start, monkeypatch, meanwhile):
-    engine, other = MockEngine(cache := start(size=48 * 4096)), MockRequest(range(100, 164), "bob")
-    engine.save(PROMPT), engine.save(other)
-    monkeypatch.setattr("kvplug.core.service.STEP_SECONDS", 0)
+def test_a_store_cannot_evict_a_prefix_while_it_is_being_retained(start, monkeypatch):
+    engine = MockEngine(cache := start(size=48 * 4096))
+    for request in PROMPT, *(MockRequest(range(first, first + 64)) for first in range(100, 600, 100)):
+        engine.save(request)
+    monkeypatch.setattr("kvplug.core.service.STEP_SECONDS", 0)  # so that handlers pause wherever they can
     monkeypatch.setattr("kvplug.core.steps.SLICE_KEYS", 2)
     service, answers = cache._runtime.service.service, []
     (deployment,) = service.state.registry.deployments.values()
     (owner,) = deployment.owners
     call = calls.Retain(owner, engine.keys(PROMPT).digests, "first", 60)
     operation = Operation(service.state, call, InlineCaller(answers.append))
-
-    def retained_chunks():
-        return cache.status().tiers[0].retained_bytes // 4096
-
-    assert (operation.advance(), retained_chunks()) == (True, 2)
-    if meanwhile == "retain":  # 12 chunks may be retained, and the first call counts on 8 of them
-        assert service.call(calls.Retain(owner, engine.keys(other).digests, "second", 60)) == 32
-    else:
-        service.call(calls.StopRetaining(owner, "first") if meanwhile == "stop" else calls.Clear())
-    while operation.advance():
-        pass
-    assert (answers, retained_chunks()) == (([64], 12) if meanwhile == "retain" else ([0], 0))
+    is_paused = operation.advance()
+    engine.save(MockRequest(range(1000, 1064)))
+    while is_paused:
+        is_paused = operation.advance()
+    assert (answers, engine.load(PROMPT)) == ([64], 64)
     engine.close()
 
 

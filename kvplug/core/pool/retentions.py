@@ -2,8 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -49,24 +48,13 @@ class Retentions:
         self.open: dict[RetentionName, _Retention] = {}
         self._deadlines: list[tuple[float, RetentionName]] = []  # a heap; it may also hold outdated deadlines
         self._entries, self._tenant_entries = 0, Counter[str]()
-        self._promised: Counter[str] = Counter()  # by tenant, the bytes that paused calls are about to retain
 
     def is_full_for(self, tenant: str) -> bool:
         return self._entries >= _MAX_ENTRIES or self._tenant_entries[tenant] >= _MAX_ENTRIES_PER_TENANT
 
     def room_for(self, tenant: str, limit: int, tenant_limit: int) -> int:
         """How many more bytes a tenant may retain, given the limit for all tenants and the limit for each."""
-        taken, own = self.bytes + self._promised.total(), self.tenant_bytes[tenant] + self._promised[tenant]
-        return max(min(limit - taken, tenant_limit - own), 0)
-
-    @contextmanager
-    def promising(self, tenant: str, size: int) -> Iterator[None]:
-        """Counts `size` bytes as retained until the block ends."""
-        self._promised += Counter({tenant: size})
-        try:
-            yield
-        finally:
-            self._promised -= Counter({tenant: size})
+        return max(min(limit - self.bytes, tenant_limit - self.tenant_bytes[tenant]), 0)
 
     def begin(self, name: RetentionName, deadline: float) -> Addition:
         """Creates a retention, or prolongs the one with this name. It is never shortened."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import kvplug
-from kvplug_vllm import internals, memory
+from kvplug_vllm import internals, memory, releases
 from kvplug_vllm.facts import Engine
 from kvplug_vllm.messages import Hello
 from kvplug_vllm.scheduler import SchedulerHalf
@@ -53,6 +53,6 @@ def start_segment_scheduler(
     settings = support.Settings.of(config, cache.config)
     if settings.marker is not None and isinstance(layout, str):
         log.warning("segment_marker is set, but %s", layout)
-    return SegmentScheduler(
-        half, engine, pool, settings, layout, lambda: cache.config.hold_seconds, has_scheduler_class
-    )
+    # Older releases have no way to fail a request with our message, so there a bad request is only computed.
+    can_fail_requests = has_scheduler_class and releases.has("segments")
+    return SegmentScheduler(half, engine, pool, settings, layout, lambda: cache.config.hold_seconds, can_fail_requests)

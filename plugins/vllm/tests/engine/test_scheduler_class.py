@@ -166,6 +166,15 @@ def test_a_burst_with_failed_loads_aborts_and_preemptions(engine):
     assert engine.call(inside.count_preemptions) > 0
 
 
+@pytest.mark.ci
+@pytest.mark.skipif(releases.has("segments"), reason="this release has segments")
+@pytest.mark.parametrize("segments", [[[10, 200]], [[50, 10]]], ids=["valid", "backwards"])
+def test_a_release_without_segments_computes_them_and_says_why(engine, segments):
+    answer, reply = ask(engine, prompt(300), segments=segments)
+    assert (len(answer.tokens), reply["approximate_tokens"]) == (4, 0)
+    assert reply["segments_not_used"]
+
+
 def skip_the_hooks(llm):
     inside.mock.patch("kvplug_vllm.KVPlugConnector.wait_for_layer_load").start()
 
