@@ -127,14 +127,17 @@ def _report(call: calls.Clear, result: Cleared, statuses: list[Status]) -> str:
     if statuses:
         pool = f"removed {_pool_chunks(result, statuses):,} chunks from the pool"
         pool += f"s of {len(statuses)} servers" if len(statuses) > 1 else ""
+    found_nothing = all(tier.chunks == 0 for tier in result.tiers)
     if call.dry_run:
         headline = f"This would clear {what} from {where}."
     elif any(tier.error for tier in result.tiers):
         headline = f"Could not clear {what} from {where}; {pool}."
+    elif call.tenant and found_nothing:  # a mistyped salt must not look like an erasure
+        headline = f"Looked for {what} in {where}. If you expected some, check the salt."
     else:
         headline = f"Cleared {what} from {where}; {pool}."
     lines = [headline, *(f"  {tier.tier}: {_outcome(tier, call.dry_run)}" for tier in result.tiers)]
-    if all(tier.chunks == 0 for tier in result.tiers):
+    if found_nothing:
         lines.insert(0, "Nothing matched, so nothing was removed. `kvplug ls` shows what there is.")
         if call.model is not None and not result.models:
             lines.insert(1, "A server knows a served name only once an engine has used it since the server's start.")

@@ -57,7 +57,7 @@ def _headline(counters: Counters) -> Iterator[str]:
         untimed = f", and an unknown time for {counters.untimed_tokens:,} tokens" if counters.untimed_tokens else ""
         yield f"Prefill saved: about {_duration(seconds)}{untimed}."
     elif counters.loaded_tokens:
-        yield "Prefill saved: unknown, since these engines had not timed a prefill."
+        yield "Prefill saved: unknown, since the engines that loaded had not timed a prefill."
     else:
         yield "Prefill saved: none."
 

@@ -52,6 +52,8 @@ def test_a_dry_run_a_refused_confirmation_and_a_wrong_name_remove_nothing(config
     for wrong in (["--tenant", "carol"], ["--model", "third"]):
         result = run(config, "clear", *wrong)
         assert (result.exit_code, "Nothing matched" in result.output) == (0, True)
+    mistyped = run(config, "clear", "--tenant", "carol").output
+    assert ("check the salt" in mistyped, "Cleared" in mistyped) == (True, False)
     assert len(files()) == 24
     assert "disk: removed 24 chunks" in run(config, "clear", "--confirm", stdin="y\n").output
 
