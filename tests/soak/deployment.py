@@ -71,6 +71,9 @@ class Deployment:
         flags = "--client_ttl=600", f"--default_kv_lease_ttl={int(1000 * shape.store_timeout_seconds)}"
         self.mooncake = cleanup.enter_context(MooncakeStore(*flags, size=str(self.sizes["mooncake"] * 5 // 4)))
         os.environ["SOAK_KEY"] = secrets.token_hex(32)
+        if "resident_bytes" not in shape.max_growth:
+            # glibc counts what its threads' caches keep as in use, and those of 90 threads take minutes to fill.
+            os.environ["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0"
         self.server = cleanup.enter_context(Server(self._settings(shape), log))
 
     def count_evictions(self, status):

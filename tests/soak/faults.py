@@ -66,6 +66,25 @@ def reload_the_config(world, rng):
     yield
 
 
+# These three come before a short run's second half, so that the server has its usual threads and connections by then.
+@fault
+def kill_valkey(world, rng):
+    world.deployment.valkey.kill()
+    yield
+    world.deployment.valkey.start()
+
+
+@fault
+def stall_valkey(world, rng):
+    yield from _stall(world.deployment.valkey.process)
+
+
+@fault
+def send_a_burst(world, rng):
+    world.board.bursts += 1
+    yield
+
+
 @fault
 def kill_a_small_engine(world, rng):
     yield from _kill(rng.choice([engine for name, engine in world.engines.items() if name != "large"]))
@@ -87,18 +106,6 @@ def stall_the_server(world, rng):
 
 
 @fault
-def kill_valkey(world, rng):
-    world.deployment.valkey.kill()
-    yield
-    world.deployment.valkey.start()
-
-
-@fault
-def stall_valkey(world, rng):
-    yield from _stall(world.deployment.valkey.process)
-
-
-@fault
 def stall_the_mooncake_master(world, rng):
     yield from _stall(world.deployment.mooncake.master.process)
 
@@ -106,12 +113,6 @@ def stall_the_mooncake_master(world, rng):
 @fault
 def stall_the_mooncake_node(world, rng):
     yield from _stall(world.deployment.mooncake.nodes[0].process)
-
-
-@fault
-def send_a_burst(world, rng):
-    world.board.bursts += 1
-    yield
 
 
 @fault

@@ -1,7 +1,7 @@
 """Measures a process's memory and descriptors.
 
-Resident memory rises for many minutes without any leak: each thread's `malloc` arena keeps what its largest call has
-used. So what is really in use is measured too, which shows a leak within a minute.
+Resident memory rises for many minutes without any leak: each thread keeps the buffers and the `malloc` arena of its
+largest call. So what is really in use is measured too, which even a short run can judge.
 """
 
 import ctypes

@@ -1,6 +1,7 @@
 """The checks at a soak's end. Each is whether it has passed, and a line with its figures."""
 
 import re
+from collections import Counter
 
 from memory import early_and_late
 from shape import BURST_REQUESTS, LONGEST_PROMPT_TOKENS, TENANTS
@@ -8,6 +9,8 @@ from shape import BURST_REQUESTS, LONGEST_PROMPT_TOKENS, TENANTS
 MAX_MORE_DESCRIPTORS = 8
 # A tier runs this many calls at once: four each of probes, reads and writes, a chore, a poll, a sweep and an erasure.
 MAX_CONNECTIONS = 16
+# What fails in an engine while its server is stalled or gone, or when it reads a damaged file of the `gds` tier.
+ENGINE_FAULTS = r"lookup|store|retrieve|retain|counting a load|reconnecting|registering again|.* tier 'gds'"
 
 
 def judge(world):
@@ -70,6 +73,9 @@ def _health(world):
     faults = {name: count for name, count in status.faults.items() if name not in world.cache.faults}
     others = [name for name in faults if not re.fullmatch(r".* tier '\w+'|reloading the config", name)]
     yield not others, f"the server's faults are all of tiers or reloads: {faults}"
+    faults = sum((Counter(each) for engine in world.engines.values() for each in engine.ask("faults")), Counter())
+    others = [name for name in faults if not re.fullmatch(ENGINE_FAULTS, name)]
+    yield not others, f"the engines' faults are all of an absent server or of tiers: {dict(faults)}"
     late = early_and_late(world.usage["server"])[1]
     for store, connections in {"Valkey": late.valkey_connections, "Mooncake": late.mooncake_connections}.items():
         yield connections <= MAX_CONNECTIONS, f"the server keeps {connections:g} connections to {store}"
