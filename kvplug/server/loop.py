@@ -18,14 +18,15 @@ from kvplug.server.dispatch import Client, Dispatcher
 from kvplug.server.listening import Listening
 from kvplug.server.stream import Stream, process_of
 
-_TICK_SECONDS = 0.05
+# How long the loop sleeps when it has a deadline to watch, and when it has none. Each wake-up costs CPU time.
+_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.05, 0.5
 _STATUS_SECONDS = 3.0
 _ACCEPT_PAUSE_SECONDS = 0.5
 
 
 class Loop:
     def __init__(self, listening: Listening, service: Service, hello: protocol.Hello, cleanup: ExitStack) -> None:
-        self.dispatcher = Dispatcher(service, self._wake, listening.predecessor_drains)
+        self.dispatcher = Dispatcher(service, self.wake, listening.predecessor_drains)
         self.hello = hello
         """The greeting for clients that connect from now on. Any thread may replace it."""
         self._listener, self._service = listening.clients, service
@@ -60,17 +61,22 @@ class Loop:
     def status(self) -> Status:
         """Returns the status to another thread. It fails if the loop is stuck, so that a health check fails too."""
         self._waiting_for_a_turn.append(turned := threading.Event())
-        self._wake()
+        self.wake()
         if not turned.wait(_STATUS_SECONDS):
             raise UnavailableError("the server does not answer requests")
         return self.dispatcher.with_clients(self._service.call(calls.GetStatus()))
+
+    def wake(self) -> None:
+        """Ends the loop's sleep. Any thread, or a signal handler, may call it."""
+        with suppress(OSError):  # already woken, or closed
+            self._waker.send(b"!")
 
     def _run_once(self) -> None:
         dispatcher = self.dispatcher
         if self._accepts_again_at and time.monotonic() >= self._accepts_again_at:
             self._accepts_again_at = None
             self._poller.modify(self._listener, select.EPOLLIN)
-        for descriptor, events in self._poller.poll(0 if dispatcher.paused or self._with_messages else _TICK_SECONDS):
+        for descriptor, events in self._poller.poll(self._seconds_to_sleep()):
             if client := self._by_descriptor.get(descriptor):
                 self._on_socket_event(descriptor, client, events)
             elif descriptor == self._woken.fileno():
@@ -88,6 +94,13 @@ class Loop:
         dispatcher.offloads.conclude()
         while self._to_flush:
             self._to_flush.pop().flush()
+
+    def _seconds_to_sleep(self) -> float:
+        dispatcher = self.dispatcher
+        if dispatcher.paused or self._with_messages:
+            return 0
+        has_deadline = dispatcher.draining or dispatcher.offloads.any_open or self._accepts_again_at
+        return _TICK_SECONDS if has_deadline else _IDLE_TICK_SECONDS
 
     def _on_socket_event(self, descriptor: int, client: Client, events: int) -> None:
         if events & select.EPOLLOUT:
@@ -140,7 +153,3 @@ class Loop:
         del self._by_descriptor[descriptor]
         client.stream.close()
         self.dispatcher.leave(client)
-
-    def _wake(self) -> None:
-        with suppress(OSError):  # already woken, or closed
-            self._waker.send(b"!")

@@ -45,6 +45,10 @@ class Offloads:
         self._jobs: dict[int, _Job] = {}
         self._numbers = itertools.count(1)
 
+    @property
+    def any_open(self) -> bool:
+        return bool(self._jobs)
+
     def begin(
         self, request: Offload, clients: Collection[int], cached_tokens: Callable[[], int]
     ) -> "Future[Offloaded]":

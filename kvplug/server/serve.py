@@ -73,8 +73,13 @@ def serve(
         loop = Loop(listening, service, _hello(config, plugins, service, own_id), cleanup)
         watcher = cleanup.enter_context(closing(FileWatcher(address, listening, record, loop, faults)))
         signals: list[int] = []
+
+        def ask_to_stop(number: int, _: object) -> None:
+            signals.append(number)
+            loop.wake()
+
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda received, _: signals.append(received))
+            signal.signal(number, ask_to_stop)
         sys.setswitchinterval(_SWITCH_SECONDS)
         gc.freeze()  # so that a full collection does not go through every imported module
         give_up = time.monotonic() + _FIRST_CLIENT_SECONDS

@@ -30,7 +30,8 @@ from kvplug.server.framing import READ_BYTES, MessageBuffer, check_size, framed
 _ANSWER_SECONDS = 3.0
 # Added to a call's own deadline, so that the answer has time to travel.
 _GRACE_SECONDS = 0.25
-_TICK_SECONDS = 0.05
+# How often deadlines are checked. With no call pending, the next deadline is at least the grace period away.
+_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.05, _GRACE_SECONDS
 _PING_SECONDS = 1.0
 _MAX_DESCRIPTORS = 16
 _WITHOUT_WAITING = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
@@ -58,7 +59,7 @@ class SocketConnection(Connection):
         self._ids = itertools.count(1)
         self._pending: dict[int, _Pending] = {}
         self._silent_since: float | None = None  # when an answer became overdue, if none has come since
-        self._pinged_at = 0.0
+        self._pinged_at = self._tick_seconds = 0.0
         self._sending = threading.RLock()  # a signal handler or a destructor may send while its thread is sending
         self._unsent: deque[tuple[bytes, list[int]]] = deque()  # each message, and how much of it a first try has sent
         self._wake_sender: SimpleQueue[bool] = SimpleQueue()  # False ends that thread
@@ -71,9 +72,7 @@ class SocketConnection(Connection):
             self.hello, self.descriptors = _receive_hello(self.socket, cleanup)
             # Python's own timeout would cost each send and receive a second system call.
             self.socket.settimeout(None)
-            self.socket.setsockopt(
-                socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, int(_TICK_SECONDS * 1e6))
-            )
+            self._set_tick(_TICK_SECONDS)
             for name, work in ("kvplug sending", self._send_backlog), ("kvplug replies", self._receive):
                 (thread := AnsweringThread(target=work, name=name, daemon=True)).start()
                 cleanup.callback(thread.join)
@@ -182,7 +181,14 @@ class SocketConnection(Connection):
                 self._check_deadlines(now)
                 if self._unsent:
                     self._wake_sender.put(True)
+                self._set_tick(_TICK_SECONDS if self._pending or self._unsent else _IDLE_TICK_SECONDS)
                 next_check = now + _TICK_SECONDS
+
+    def _set_tick(self, seconds: float) -> None:
+        """Sets how long a read waits for the server. Each wake-up costs CPU time, also in an idle engine."""
+        if seconds != self._tick_seconds:
+            self._tick_seconds = seconds
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, int(seconds * 1e6)))
 
     def _handle(self, reply: protocol.WireReply) -> None:
         if reply.id == protocol.NO_ID:
