@@ -7,7 +7,7 @@ import pytest
 
 import kvplug
 from kvplug.client import transfers
-from kvplug.testing import ServerProcess
+from kvplug.testing import ServerProcess, wait_until
 from kvplug_vllm.releases import RELEASE
 
 # The engines' own processes import these helpers too.
@@ -27,7 +27,10 @@ def closing():
 
 @pytest.fixture
 def server(closing):
-    return closing(ServerProcess({"tiers": [{"type": "cpu", "size": "512MiB"}]}))
+    server = closing(ServerProcess({"tiers": [{"type": "cpu", "size": "512MiB"}]}))
+    # On a busy machine, a server can take longer to start than a client waits by default.
+    wait_until(Path(server.address.removeprefix("ipc://")).exists, 60)
+    return server
 
 
 @pytest.fixture
