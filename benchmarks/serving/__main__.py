@@ -16,12 +16,12 @@ from .fleet import Fleet
 from .plot import plot
 from .report import report
 from .results import Results
-from .sides import SIDES, KVPlugSegments
+from .sides import SIDES, KVPlugFlagOnly, KVPlugSegments
 from .verdict import check_targets
-from .workloads import WORKLOADS, Documents
+from .workloads import WORKLOADS, Documents, FirstToken
 
 ROOT = Path(__file__).parents[2]
-DEFAULT_SIDES = ["none", "limit", "kvplug", "segments", "lmcache", "mooncake"]
+DEFAULT_SIDES = ["none", "limit", "kvplug", "kvplug-flag-only", "segments", "lmcache", "mooncake"]
 GPU_SIDES = ["lmcache-server-copies", "offloading"]
 
 
@@ -62,6 +62,8 @@ def measure_all(arguments: argparse.Namespace, results_path: Path) -> None:
             sides = [side for side in SIDES.values() if side.name in arguments.sides]
             if not isinstance(workload, Documents):
                 sides = [side for side in sides if side is not KVPlugSegments]
+            if not isinstance(workload, FirstToken):  # elsewhere the load is too small a part to tell the two apart
+                sides = [side for side in sides if side is not KVPlugFlagOnly]
             fleet.arrange(sides, with_disk=workload.uses_disk)
             measurement = Measurement(fleet, client, workload)
             measurement.take(arguments.rounds or workload.rounds)
