@@ -8,6 +8,7 @@ from vllm_process import transfer
 from vllm_standin import BLOCK, StandIn
 
 import kvplug
+from kvplug_vllm import KVPlugConnector  # noqa: F401 (it cannot be imported while a test has replaced kvplug.Cache)
 
 pytestmark = pytest.mark.ci
 
