@@ -57,7 +57,7 @@ def _list_prefix(state: State, call: calls.ListChunks, prefix: bytes) -> Steps[L
             tally.add(
                 (identity.name, identity.revision, origins.tenant_at(at)),
                 index.tier.footprint_of(at),
-                origins.stored_at[at],
+                origins.time_at(at),
             )
         yield None
     if state.backing is None:

@@ -271,7 +271,7 @@ class TierState:
 
     def _outgoing(self, shard: Shard, location: Location) -> Outgoing:
         index, identity = self._pool.index, shard.identity
-        stored_at, tenant = index.origins.stored_at[location], index.origins.tenant_at(location)
+        stored_at, tenant = index.origins.time_at(location), index.origins.tenant_at(location)
         origin = Origin(stored_at, tenant, identity.name, identity.revision)
         return Outgoing(index.tier.buffers(location, shard.chunk_bytes), shard.layout.dtype, origin)
 

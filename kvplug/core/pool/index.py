@@ -249,7 +249,7 @@ class Index:
     def track(self, location: Location, key: bytes) -> None:
         """Makes a cached chunk known to `ages` and `shares`."""
         if self.ages:
-            self.ages.add(location, key, self.origins.stored_at[location])
+            self.ages.add(location, key, self.origins.time_at(location))
         if self.shares:
             self.shares.add(location, key)
 

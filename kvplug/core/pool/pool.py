@@ -299,7 +299,8 @@ class Pool:
         index = self.index
         self.end_tier_write(chunks, locations)
         kept = {key: (chunks[key], locations[key]) for key in arrived if not index.location_of(key)}
-        index.origins.stored_at.update({locations[key]: arrived[key] for key in kept})
+        for key in kept:
+            index.origins.set_time(locations[key], arrived[key])
         index.insert(kept)
         index.touch_keys(list(kept))
         for key in locations.keys() - kept.keys():
