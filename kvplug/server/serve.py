@@ -21,6 +21,7 @@ from kvplug.plugins import Plugins, Side
 from kvplug.reloading import Reloader
 from kvplug.server import protocol
 from kvplug.server.address import Address
+from kvplug.server.allocator import use_one_malloc_arena
 from kvplug.server.descriptors import raise_limit
 from kvplug.server.hangups import Hangups
 from kvplug.server.listening import Listening
@@ -58,6 +59,7 @@ def serve(
     signal.signal(signal.SIGHUP, (hangups := Hangups()).note)
     server_log = ServerLog(config, "kvplug private server" if private else "kvplug")
     raise_limit()
+    use_one_malloc_arena()
     with ExitStack() as cleanup:
         group, patience = (None, 0) if private else (config.server_group, _ADDRESS_SECONDS)
         listening = cleanup.enter_context(closing(Listening(address, group, patience)))

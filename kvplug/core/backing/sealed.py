@@ -4,9 +4,7 @@ Sealing encodes a chunk, perhaps encrypts it, and puts a header with a checksum 
 threads.
 """
 
-import mmap
 import operator
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import compress
@@ -14,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from kvplug.core import envelope
 from kvplug.core.backing.names import Names
+from kvplug.core.backing.scratch import Scratch, ScratchLender, new_pages
 from kvplug.core.envelope import HEADER_BYTES, NO_CODEC, DamagedError, Header, Origin
 from kvplug.core.keys import KEY_BYTES
 from kvplug.core.tiers import BackingTier, Buffers, Codec
@@ -22,7 +21,6 @@ if TYPE_CHECKING:  # cryptography is slow to import
     from kvplug.core.backing.encryption import Encryption
 
 _LARGEST_CHUNK_BYTES = 4 * 1024**3
-_MIN_HUGE_BYTES = 4 * 1024**2
 
 ReadResult: TypeAlias = Header | DamagedError | None
 """The header of an intact chunk, or the error that says what is wrong with it, or None if it is absent."""
@@ -53,6 +51,7 @@ class SealedTier:
         encryption: "Encryption | None" = None,
         max_age_seconds: float | None = None,
         find_unlabelled: bool = True,
+        threads: int,
         close: Callable[[], None] = lambda: None,
     ) -> None:
         self.close = close
@@ -60,7 +59,7 @@ class SealedTier:
         self.tier, self.names = tier, Names(tier, find_unlabelled)
         self.encryption, self.max_age_seconds = encryption, max_age_seconds
         self._codec_name, self._codec, self._decoder = codec_name, codec, decoder
-        self._local = threading.local()
+        self._scratch = ScratchLender(max_idle=2 * threads)  # reads and writes have that many threads each
 
     def contains(self, keys: Sequence[bytes], tenant: str = "", *, only_usable: bool = False) -> list[bool]:
         """For each key, whether the tier has it.
@@ -76,11 +75,12 @@ class SealedTier:
         return flags
 
     def read(self, keys: Sequence[bytes], chunks: Sequence[Buffers], tenant: str = "") -> list[ReadResult]:
-        results = self._read(self.names.of(keys, tenant), chunks)
-        if self.names.may_be_unlabelled(tenant) and (absent := [at for at, it in enumerate(results) if it is None]):
-            again = self._read([keys[at] for at in absent], [chunks[at] for at in absent])
-            for at, result in zip(absent, again, strict=True):
-                results[at] = result
+        with self._scratch.lend() as scratch:
+            results = self._read(self.names.of(keys, tenant), chunks, scratch)
+            if self.names.may_be_unlabelled(tenant) and (absent := [at for at, it in enumerate(results) if it is None]):
+                again = self._read([keys[at] for at in absent], [chunks[at] for at in absent], scratch)
+                for at, result in zip(absent, again, strict=True):
+                    results[at] = result
         return results
 
     def read_headers(self, names: Sequence[bytes]) -> list[ReadResult]:
@@ -103,12 +103,13 @@ class SealedTier:
             return found
         if not 0 < found.chunk_bytes <= _LARGEST_CHUNK_BYTES:
             return DamagedError(f"it claims {found.chunk_bytes} bytes")
-        result = self._read([name], [[chunk := _pages(found.chunk_bytes)]])[0]
-        if reencrypt and isinstance(result, Header) and self.has_old_key(result):
-            payload = self._local.scratch["decrypted"][: result.payload_bytes] if result.codec != NO_CODEC else chunk
-            value = self._sealed(name, _headers(1)[0], result, [payload], _pages(len(payload)))
-            if not all(self.tier.write([name], [value])):
-                raise OSError("the tier did not take it back with the new encryption key")
+        with self._scratch.lend() as scratch:
+            result = self._read([name], [[chunk := new_pages(found.chunk_bytes)]], scratch)[0]
+            if reencrypt and isinstance(result, Header) and self.has_old_key(result):
+                payload = scratch.buffer("decrypted", result.payload_bytes) if result.codec != NO_CODEC else chunk
+                value = self._sealed(name, _headers(1)[0], result, [payload], new_pages(len(payload)))
+                if not all(self.tier.write([name], [value])):
+                    raise OSError("the tier did not take it back with the new encryption key")
         return result
 
     def has_old_key(self, found: Header) -> bool:
@@ -125,19 +126,17 @@ class SealedTier:
         if not keys:
             return {}
         sizes = [sum(map(len, chunks[key].buffers)) for key in keys]
-        rooms, values = self._scratch_for_each("stored", sizes), []
-        for key, size, header, room in zip(keys, sizes, _headers(len(keys)), rooms, strict=True):
-            codec, payload = self._encoded(chunks[key], self._scratch("decrypted", size) if self.encryption else room)
-            fields = Header(codec, size, sum(map(len, payload)), 0, chunks[key].origin)
-            values.append(self._sealed(key, header, fields, payload, room))
-        worked = self.tier.write([names[key] for key in keys], values)
-        results = dict(zip(keys, map(bool, _one_answer_per_key(worked, keys)), strict=True))
+        with self._scratch.lend() as scratch:
+            rooms, values = scratch.buffers("stored", sizes), []
+            for key, size, header, room in zip(keys, sizes, _headers(len(keys)), rooms, strict=True):
+                room_to_encode = scratch.buffer("decrypted", size) if self.encryption else room
+                codec, payload = self._encoded(chunks[key], room_to_encode)
+                fields = Header(codec, size, sum(map(len, payload)), 0, chunks[key].origin)
+                values.append(self._sealed(key, header, fields, payload, room))
+            worked = _one_answer_per_key(self.tier.write([names[key] for key in keys], values), keys)
+        results = dict(zip(keys, map(bool, worked), strict=True))
         self.names.forget_unlabelled(filter(results.get, keys))
         return results
-
-    @staticmethod
-    def new_buffer(size: int) -> memoryview:
-        return _pages(size)
 
     def _contains_names(self, names: list[bytes], only_usable: bool) -> list[bool]:
         flags = [bool(flag) for flag in _one_answer_per_key(self.tier.contains(names), names)]
@@ -157,28 +156,32 @@ class SealedTier:
         envelope.check_age(found, self.max_age_seconds)
         (self.encryption.check if self.encryption else envelope.check_not_encrypted)(found)
 
-    def _read(self, names: list[bytes], chunks: Sequence[Buffers]) -> list[ReadResult]:
+    def _read(self, names: list[bytes], chunks: Sequence[Buffers], scratch: Scratch) -> list[ReadResult]:
         headers, payloads, results = _headers(len(names)), chunks, list[ReadResult]()
         if self.encryption:  # the library cannot decrypt in place
-            payloads = [[room] for room in self._scratch_for_each("stored", [sum(map(len, c)) for c in chunks])]
+            payloads = [[room] for room in scratch.buffers("stored", [sum(map(len, c)) for c in chunks])]
         lengths = self.tier.read(names, [[header, *payload] for header, payload in zip(headers, payloads, strict=True)])
         for at, length in enumerate(_one_answer_per_key(lengths, names)):
             try:
-                opened = length is not None and self._open(names[at], headers[at], payloads[at], length, chunks[at])
-                results.append(opened or None)
+                if length is None:
+                    results.append(None)
+                else:
+                    results.append(self._open(names[at], headers[at], payloads[at], length, chunks[at], scratch))
             except DamagedError as error:
                 results.append(type(error)(*error.args))  # its traceback holds views of the pool
         return results
 
-    def _open(self, name: bytes, header: memoryview, payload: Buffers, bytes_read: int, chunk: Buffers) -> Header:
+    def _open(
+        self, name: bytes, header: memoryview, payload: Buffers, bytes_read: int, chunk: Buffers, scratch: Scratch
+    ) -> Header:
         found = envelope.checked_header(header, name[:KEY_BYTES], operator.index(bytes_read), sum(map(len, chunk)))
         self._check_usable(found)
         if self.encryption is None:
-            envelope.unseal(found, chunk, self._decoder, lambda size: self._scratch("stored", size))
+            envelope.unseal(found, chunk, self._decoder, lambda size: scratch.buffer("stored", size))
         elif found.codec == NO_CODEC:
             self.encryption.decrypt(header, found, payload[0], chunk)
         else:
-            encoded = self._scratch("decrypted", found.payload_bytes)
+            encoded = scratch.buffer("decrypted", found.payload_bytes)
             self.encryption.decrypt(header, found, payload[0], [encoded])
             envelope.decode(self._decoder, found.codec, encoded, chunk)
         return found
@@ -201,35 +204,9 @@ class SealedTier:
         self.encryption.encrypt(header, name[:KEY_BYTES], fields, payload, room[: fields.payload_bytes])
         return [header.toreadonly(), room[: fields.payload_bytes].toreadonly()]
 
-    def _scratch(self, purpose: str, size: int) -> memoryview:
-        """A buffer that this thread reuses for `purpose`.
-
-        Faulting in fresh pages would cost as much as encoding does.
-        """
-        kept: dict[str, memoryview] = vars(self._local).setdefault("scratch", {})
-        if len(kept.get(purpose, b"")) <= size:
-            kept[purpose] = _pages(size + 1, huge=size >= _MIN_HUGE_BYTES)
-        return kept[purpose][:size]
-
-    def _scratch_for_each(self, purpose: str, sizes: Sequence[int]) -> list[memoryview]:
-        left, rooms = self._scratch(purpose, sum(sizes) + mmap.PAGESIZE * len(sizes)), []
-        for size in sizes:
-            rooms.append(left[:size])
-            left = left[size + -size % mmap.PAGESIZE :]
-        return rooms
-
-
-def _pages(size: int, huge: bool = False) -> memoryview:
-    """New memory, page-aligned for direct I/O. A page takes physical memory only once it is written."""
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    if huge:
-        with suppress(OSError):  # the kernel has no huge pages
-            memory.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(memory)
-
 
 def _headers(count: int) -> list[memoryview]:
-    memory = _pages(count * HEADER_BYTES)
+    memory = new_pages(count * HEADER_BYTES)
     return [memory[at : at + HEADER_BYTES] for at in range(0, len(memory), HEADER_BYTES)]
 
 

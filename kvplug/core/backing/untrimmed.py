@@ -6,6 +6,7 @@ So what was stored before a group was trimmed still hits. Only trimmed chunks ar
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from kvplug.core.backing.scratch import new_pages
 from kvplug.core.backing.sealed import ReadResult, SealedTier
 from kvplug.core.envelope import Header
 from kvplug.core.keys import NAMESPACE_BYTES
@@ -41,7 +42,7 @@ def read(tier: SealedTier, wanted: Sequence[Wanted], tenant: str) -> list[ReadRe
     results = tier.read([each.key for each in wanted], [each.buffers for each in wanted], tenant)
     for at, (key, shard, buffers) in enumerate(wanted):
         if results[at] is None and (whole := shard.untrimmed):
-            chunk = tier.new_buffer(whole.blocks * shard.layout.block_bytes)
+            chunk = new_pages(whole.blocks * shard.layout.block_bytes)
             results[at] = tier.read([whole.namespace + key[NAMESPACE_BYTES:]], [[chunk]], tenant)[0]
             if isinstance(results[at], Header):
                 _fill(buffers, b"".join(_last_blocks(chunk, shard, whole.blocks)))

@@ -155,7 +155,7 @@ class Index:
     def link(self, shards: Sequence[Shard], previous: bytes | None, digests: Sequence[bytes]) -> None:
         """Records that these chunks follow `previous` in a prompt, so that each outlives the chunks after it."""
         if family := self.family_of(shards):
-            family.link(previous, digests)
+            family.link(previous and _shared(previous), map(_shared, digests))
 
     def defer(self, chunks: Iterable[Chunk]) -> None:
         """Marks chunks to be evicted as soon as no other chunk follows them."""
