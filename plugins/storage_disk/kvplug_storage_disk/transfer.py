@@ -1,5 +1,6 @@
 """Moves a value between memory and a file, with direct I/O for as much of it as is aligned."""
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -9,6 +10,10 @@ import kvplug
 from kvplug_storage_disk.folder import BLOCK_BYTES
 
 _MAX_PIECES = os.sysconf("SC_IOV_MAX")
+# Smaller files are left to the kernel, which writes many of them in one go.
+_MIN_BYTES_TO_SEND_AT_ONCE = 1024**2
+_SYNC_FILE_RANGE_WRITE = 2
+_LIBC = ctypes.CDLL(None)
 
 
 def read(descriptor: int, into: kvplug.Buffers, size: int, direct: bool) -> int:
@@ -20,6 +25,14 @@ def write(descriptor: int, value: kvplug.Buffers, direct: bool) -> None:
     size = sum(map(len, value))
     if _move(os.pwritev, descriptor, value, size, direct) < size:
         raise OSError(errno.EIO, "the file took only part of a chunk")
+    if not direct and size >= _MIN_BYTES_TO_SEND_AT_ONCE:
+        _start_writing_back(descriptor)
+
+
+def _start_writing_back(descriptor: int) -> None:
+    """So that the disk writes this file while the next one is copied to the page cache. It is only a hint."""
+    whole_file = ctypes.c_int64(0), ctypes.c_int64(0)
+    _LIBC.sync_file_range(descriptor, *whole_file, _SYNC_FILE_RANGE_WRITE)
 
 
 def _move(
