@@ -1,5 +1,6 @@
 """The statistics. Sides are compared round by round, since the machine's speed drifts between rounds."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from statistics import fmean, median, quantiles
@@ -41,6 +42,16 @@ def times_the_limit(side: SideResult, limit: SideResult) -> Estimate:
 def added_ms(side: SideResult, limit: SideResult) -> Estimate:
     pairs = zip(first_token_ms(side), first_token_ms(limit), strict=False)
     return estimate([ours - theirs for ours, theirs in pairs], median)
+
+
+def share_of_added_time(side: SideResult, rival: SideResult, limit: SideResult) -> Estimate:
+    """What a side adds to the limit's time, divided by what a rival adds. Infinite if the rival adds nothing."""
+
+    def share(rounds: Sequence[tuple[float, float, float]]) -> float:
+        rival_adds = median(theirs - least for _, theirs, least in rounds)
+        return median(ours - least for ours, _, least in rounds) / rival_adds if rival_adds > 0 else math.inf
+
+    return estimate(list(zip(first_token_ms(side), first_token_ms(rival), first_token_ms(limit), strict=False)), share)
 
 
 def added_cpu_percent(side: SideResult) -> Estimate:

@@ -4,7 +4,7 @@ import math
 
 from benchmarks.targets import check
 
-from .figures import added_cpu_percent, added_ms, times_the_limit
+from .figures import added_cpu_percent, added_ms, share_of_added_time, times_the_limit
 from .problems import problems
 from .results import Results, SideResult
 from .sides import SIDES, KVPlug, Limit, Side
@@ -52,10 +52,10 @@ def _check_first_token(sides: dict[str, SideResult]) -> None:
     if not added:
         return
     best = min(added, key=added.__getitem__)
-    ours_added = added_ms(ours, limit).value
-    name = f"what kvplug adds to it ({ours_added:.1f} ms), as a share of what the best rival adds"
-    share = ours_added / added[best] if added[best] > 0 else math.nan
-    check(f"{name} ({SIDES[best].label}, {added[best]:.1f} ms)", share, at_most=1 / 3)
+    share = share_of_added_time(ours, sides[best], limit)
+    print(f"kvplug adds {share.show('.2f')} of what the best rival, {SIDES[best].label}, adds to the first token")
+    # The top of the interval, since a noisy run could meet the target by chance.
+    check("that share, at the top of its 95% interval", share.high, at_most=1 / 3)
 
 
 def _usually_hit(side: SideResult) -> bool:

@@ -53,12 +53,16 @@ class Workload:
 
 
 class FirstToken(Workload):
-    """One prompt of 2,060 tokens, again and again. A hit leaves 12 to compute."""
+    """One prompt of 2,049 tokens, again and again.
+
+    The sides differ by a few milliseconds, while the model's time varies by a tenth or more. So a hit leaves it only
+    one token to compute, and there are many rounds.
+    """
 
     name = "first-token"
     title = "One long prompt again"
-    rounds = 60
-    answer_tokens = 2
+    rounds = 240
+    answer_tokens = 1
     repeats_its_prompts = True
     empties_own_cache = True
     min_loaded_tokens = 2048
@@ -67,7 +71,7 @@ class FirstToken(Workload):
         return self.prompts(0)
 
     def prompts(self, number: int) -> list[str]:
-        return [self.text(2048 + QUESTION_TOKENS)]
+        return [self.text(2048 + 1)]
 
 
 class Conversations(Workload):
