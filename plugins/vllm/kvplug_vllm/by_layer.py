@@ -101,6 +101,7 @@ class LayerWorker:
         self._job: Job | None = None
         self._not_waited_for: set[str] = set()
         self._has_hooks = True
+        self._is_loading = False
         self._results: Results | None = None
 
     def start(self, job: Job, *, calls_hooks: bool) -> None:
@@ -108,16 +109,19 @@ class LayerWorker:
 
         A full CUDA graph calls no layer's hook, so without `calls_hooks` this waits for the whole load.
         """
-        self._job, self._not_waited_for = job, set(self._layers)
+        self._job, self._not_waited_for, self._is_loading = job, set(self._layers), True
         self._worker.start_loads(Step((job,)), by_layer=True)
         if not (calls_hooks and self._has_hooks):
             for layer in self._layers:
                 self.wait(layer)
 
     def wait(self, layer: str) -> None:
-        if layer in self._not_waited_for:
+        if self._job and layer in self._not_waited_for:
             self._not_waited_for.remove(layer)
-            self._worker.wait_layer(layer)
+            # The load usually ends within the first few layers, and the engine's thread pays for every further call.
+            if self._is_loading:
+                self._worker.wait_layer(layer)
+                self._is_loading = self._worker.is_busy(self._job.request)
 
     def end_step(self) -> None:
         """Waits for the load, since its report must reach the scheduler together with this step's token."""
