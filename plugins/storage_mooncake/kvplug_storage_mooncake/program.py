@@ -27,6 +27,7 @@ Piece = tuple[int, int, int]
 _LENGTH_BYTES = 4
 _CONNECT_SECONDS = 2
 _PR_SET_PDEATHSIG = 1
+# At 19, transfers are a tenth quicker on an idle host, but take three times as long on a busy one.
 _WAITING_NICENESS = 10
 
 
