@@ -167,3 +167,10 @@ def test_a_valkey_that_would_never_evict(doctor):
         assert doctor(tiers=[POOL, valkey.config(expire_seconds=60)]) == {}
         valkey.run("config", "set", "maxmemory", 1)
         only(doctor(tiers=[POOL, valkey.config()]), "tier valkey", "failed", "is full", "allkeys-lru")
+
+
+def test_an_encryption_key_that_is_not_set(doctor, tmp_path, monkeypatch):
+    disk = {"type": "disk", "path": str(tmp_path / "disk"), "size": "1MiB", "encryption_key_env": "DOCTORS_KEY"}
+    only(doctor(tiers=[POOL, disk]), "tier disk", "failed", "DOCTORS_KEY is not set", "the key that the server has")
+    monkeypatch.setenv("DOCTORS_KEY", "ab" * 32)
+    assert doctor(tiers=[POOL, disk]) == {}

@@ -16,6 +16,7 @@ from kvplug.cli.doctor import machine
 from kvplug.cli.doctor.findings import CheckError, Finding, attempt
 from kvplug.client.connections.connecting import connect
 from kvplug.config import Choice, Config, choices_of
+from kvplug.config.encryption_keys import read_keys
 from kvplug.core import calls
 from kvplug.core.backing.sealed import Outgoing, SealedTier
 from kvplug.core.envelope import Header, Origin
@@ -32,6 +33,7 @@ _SAMPLE_BYTES = 16 * 1024
 _CALLS_A_ROUND_TRIP = 7
 _NO_SERVER = "there is no `server`, so each engine has a cache of its own; none was found running"
 _TIER_REMEDY = "Check its path or address, permissions and free space, and that its store is running."
+_KEY_REMEDY = "Set that variable to the key that the server has. A new key would not open the chunks already stored."
 
 
 def examine(config: Config, override: str | None) -> Iterator[Finding]:
@@ -115,6 +117,10 @@ def _pool(choice: Choice, is_taken: bool) -> str:
 
 
 def _backing_tier(config: Config, choice: Choice) -> str:
+    try:
+        read_keys(choice)
+    except ConfigError as error:
+        raise CheckError(str(error), _KEY_REMEDY) from None
     with ExitStack() as cleanup:
         create = partial(create_backing_tier, config, choice, Plugins(), Faults(), cleanup)
         try:
