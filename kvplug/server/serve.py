@@ -1,6 +1,5 @@
 """A server's life: its start, its serving, and the drain before it exits."""
 
-import gc
 import logging
 import os
 import secrets
@@ -21,9 +20,9 @@ from kvplug.plugins import Plugins, Side
 from kvplug.reloading import Reloader
 from kvplug.server import protocol
 from kvplug.server.address import Address
-from kvplug.server.allocator import use_one_malloc_arena
 from kvplug.server.descriptors import raise_limit
 from kvplug.server.hangups import Hangups
+from kvplug.server.heap import keep_collections_short_and_rare, use_one_malloc_arena
 from kvplug.server.listening import Listening
 from kvplug.server.logs import ServerLog
 from kvplug.server.loop import Loop
@@ -83,7 +82,7 @@ def serve(
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, ask_to_stop)
         sys.setswitchinterval(_SWITCH_SECONDS)
-        gc.freeze()  # so that a full collection does not go through every imported module
+        keep_collections_short_and_rare()
         give_up = time.monotonic() + _FIRST_CLIENT_SECONDS
 
         def must_stop() -> bool:

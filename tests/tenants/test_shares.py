@@ -1,5 +1,7 @@
 """With `tenant_share`, no tenant pushes out those that keep within their share."""
 
+import gc
+
 import pytest
 
 import kvplug
@@ -85,3 +87,11 @@ def test_ranks_store_alike_while_the_tenant_holds_a_hit(start):
     with engine.models[0].lookup(engine.keys(MockRequest(range(192), "greedy"))):
         keys = engine.keys(MockRequest(range(1, 193), "greedy"))
         assert [model.store(keys, range(48)).result().tokens for model in engine.models] == [64] * 8
+
+
+def test_the_garbage_collector_does_not_go_through_the_tenants_chunks(start):
+    cache = start(size=POOL * 4096, tenant_share=0.5)
+    for first in range(3):
+        store(MockEngine(cache), "greedy", first, 200)
+    tables = cache._runtime.service.service.state.pool.index.shares._oldest_first.values()
+    assert [(len(table) >= 200, gc.is_tracked(table)) for table in tables] == [(True, False)]

@@ -1,5 +1,6 @@
 """Takes room first from the tenants that hold more than their share of the pool. It exists only with `tenant_share`."""
 
+import ctypes
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 
@@ -9,6 +10,13 @@ from kvplug.core.tiers import Location
 # How many other tenants' chunks to skip in the policy's order. Without a limit, each store might walk all of them.
 _MAX_PASSED_OVER = 64
 _NONE: OrderedDict[Location, bytes] = OrderedDict()
+
+
+def _untracked_table() -> OrderedDict[Location, bytes]:
+    """Hidden from the garbage collector, which would take 0.4 s for a million entries. Bytes cannot form a cycle."""
+    table: OrderedDict[Location, bytes] = OrderedDict()
+    ctypes.pythonapi.PyObject_GC_UnTrack(ctypes.py_object(table))
+    return table
 
 
 class Shares:
@@ -21,7 +29,9 @@ class Shares:
         self._oldest_first: dict[str, OrderedDict[Location, bytes]] = {}  # each tenant's keys
 
     def add(self, location: Location, key: bytes) -> None:
-        self._oldest_first.setdefault(self._origins.tenant_at(location), OrderedDict())[location] = key
+        if (tenant := self._origins.tenant_at(location)) not in self._oldest_first:
+            self._oldest_first[tenant] = _untracked_table()
+        self._oldest_first[tenant][location] = key
 
     def touch(self, tail_first: Iterable[Location | None]) -> None:
         for location in filter(None, tail_first):
