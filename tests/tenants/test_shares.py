@@ -92,6 +92,6 @@ def test_ranks_store_alike_while_the_tenant_holds_a_hit(start):
 def test_the_garbage_collector_does_not_go_through_the_tenants_chunks(start):
     cache = start(size=POOL * 4096, tenant_share=0.5)
     for first in range(3):
-        store(MockEngine(cache), "greedy", first, 200)
+        store(MockEngine(cache, blocks=512), "greedy", first, 200)
     tables = cache._runtime.service.service.state.pool.index.shares._oldest_first.values()
     assert [(len(table) >= 200, gc.is_tracked(table)) for table in tables] == [(True, False)]
