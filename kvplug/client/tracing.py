@@ -1,16 +1,24 @@
 """NVTX ranges, for Nsight Systems. Without the nvtx package they do nothing."""
 
 from collections.abc import Callable
+from functools import cache
+from types import ModuleType
 
-try:
-    import nvtx
-except ImportError:
-    nvtx = None
+
+@cache
+def _nvtx() -> ModuleType | None:
+    """Imported at the first range. It brings NumPy, which would almost double the time that a server takes to start."""
+    try:
+        import nvtx
+    except ImportError:
+        return None
+    module: ModuleType = nvtx
+    return module
 
 
 def begin_range(name: str) -> Callable[..., None]:
     """Begins a range, and returns a function that ends it. Any thread may call that function."""
-    if nvtx is None:
+    if (nvtx := _nvtx()) is None:
         return _nothing
     begun = nvtx.start_range(name, domain="kvplug")
     return lambda *_: nvtx.end_range(begun)

@@ -121,11 +121,12 @@ def test_copies_through_torch_lie_between_a_wait_for_the_engine_and_one_for_them
 
 def test_lookups_and_copies_have_nvtx_ranges(cache, monkeypatch):
     ended = []
-    assert tracing.nvtx, "the other tests run with the real package"
-    monkeypatch.setattr(tracing, "nvtx", SimpleNamespace(start_range=lambda name, domain: name, end_range=ended.append))
+    assert tracing._nvtx(), "the other tests run with the real package"
+    recording = SimpleNamespace(start_range=lambda name, domain: name, end_range=ended.append)
+    monkeypatch.setattr(tracing, "_nvtx", lambda: recording)
     engine = MockEngine(cache)
     engine.save(MockRequest(range(8))), engine.load(MockRequest(range(8)))
-    monkeypatch.setattr(tracing, "nvtx", None)
+    monkeypatch.setattr(tracing, "_nvtx", lambda: None)
     assert (engine.load(MockRequest(range(8))), ended) == (8, ["copy out", "lookup", "copy in"])
 
 

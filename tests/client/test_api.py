@@ -278,10 +278,11 @@ def run_python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
 
 
-def test_import_brings_in_neither_torch_nor_a_plugin():
+def test_import_brings_in_no_torch_numpy_or_plugin():
     result = run_python("import sys, kvplug; print(*sys.modules)")
     assert "kvplug.client.cache" in result.stdout
-    assert not [name for name in result.stdout.split() if name.startswith(("torch", "kvplug.builtin", "kvplug_"))]
+    slow = "torch", "numpy", "kvplug.builtin", "kvplug_"
+    assert not [name for name in result.stdout.split() if name.startswith(slow)]
 
 
 def test_a_cache_needs_no_torch_and_may_be_left_open_at_exit():
