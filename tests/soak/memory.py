@@ -1,7 +1,7 @@
 """Measures a process's memory and descriptors.
 
-Resident memory rises for many minutes without any leak: each thread keeps the buffers and the `malloc` arena of its
-largest call. So what is really in use is measured too, which even a short run can judge.
+Resident memory rises for many minutes without any leak: a process keeps the memory of its busiest moment.
+So what is really in use is measured too, which even a short run can judge.
 """
 
 import ctypes
