@@ -207,7 +207,6 @@ def create_backing_tier(
         encryption=encryption,
         max_age_seconds=config.max_age_seconds,
         find_unlabelled=config.backing.find_unlabelled,
-        threads=config.backing.threads,
         close=closer.close,
     )
 

@@ -23,8 +23,6 @@ _WAIT_FOR_WRITER_SECONDS, _POLL_SECONDS = 3.0, 0.02
 # How long a store that is too long for the pool may keep the engine's blocks, while the backing tiers take it.
 _PASSING_SECONDS = 20.0
 _MAX_UNFINISHED = 256
-# The server evicts for a whole span without a pause, while other clients wait.
-_STORED_SPAN_CHUNKS = calls.MAX_STORED_CHUNKS // 2
 
 
 @dataclass(slots=True)
@@ -118,8 +116,8 @@ class PoolPath(DataPath):
     def store(self, selection: Selection) -> Moved:
         present: Presence = {group: [] for group in selection.chunks}
         leases: list[calls.Lease] = []
-        for start in range(0, selection.count, _STORED_SPAN_CHUNKS):
-            span = selection.span(start, min(start + _STORED_SPAN_CHUNKS, selection.count))
+        for start in range(0, selection.count, calls.STORED_SPAN_CHUNKS):
+            span = selection.span(start, min(start + calls.STORED_SPAN_CHUNKS, selection.count))
             leases.append(lease := self._reserve(selection, span))
             if lease.clears != leases[0].clears:  # a clear discards the whole of a store that is under way
                 self.connection.start(calls.Release(selection.owner, lease.ticket))
@@ -192,7 +190,7 @@ class PoolPath(DataPath):
         while start < selection.count and (left := deadline - time.monotonic()) > 0:
             if selection.engine_waits.is_set():
                 break
-            span = selection.span(start, min(start + _STORED_SPAN_CHUNKS, selection.count))
+            span = selection.span(start, min(start + calls.STORED_SPAN_CHUNKS, selection.count))
             used = (
                 () if start or rank.tp or rank.pp or rank.cp else selection.prompt[: selection.first + selection.count]
             )

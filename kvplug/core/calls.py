@@ -26,6 +26,8 @@ Tenant: TypeAlias = Annotated[str, Meta(pattern=rf"^([0-9a-f]{{{2 * LABEL_BYTES}
 Presence: TypeAlias = dict[str, list[bool]]
 """By group, a flag for each chunk of a span."""
 
+STORED_SPAN_CHUNKS = 256
+"""How many chunks a client stores at a time. The service evicts for all of them without a pause."""
 MAX_STORED_CHUNKS = 512
 """The most chunks in the span of one `Reserve`. A client cuts a longer store into several spans."""
 

@@ -5,7 +5,7 @@ import gc
 import os
 
 _M_ARENA_MAX = -8
-# More than a large job has at once. Python's default is 700 or 2,000.
+# More objects than a large job has at once. Python's default is 700 or 2,000.
 _NEW_OBJECTS_BEFORE_A_COLLECTION = 20_000
 
 
@@ -16,7 +16,8 @@ def use_one_malloc_arena() -> None:
     moment. With the tiers' many threads, that adds up for hours. They mostly allocate while they hold the GIL, so they
     hardly compete for a single arena.
     """
-    if "MALLOC_ARENA_MAX" not in os.environ and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+    is_chosen = "MALLOC_ARENA_MAX" in os.environ or "arena_max" in os.environ.get("GLIBC_TUNABLES", "")
+    if not is_chosen and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_ARENA_MAX, 1)
 
 

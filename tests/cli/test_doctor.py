@@ -171,6 +171,6 @@ def test_a_valkey_that_would_never_evict(doctor):
 
 def test_an_encryption_key_that_is_not_set(doctor, tmp_path, monkeypatch):
     disk = {"type": "disk", "path": str(tmp_path / "disk"), "size": "1MiB", "encryption_key_env": "DOCTORS_KEY"}
-    only(doctor(tiers=[POOL, disk]), "tier disk", "failed", "DOCTORS_KEY is not set", "the key that the server has")
+    only(doctor(tiers=[POOL, disk]), "tier disk", "failed", "DOCTORS_KEY is not set", "they were stored with")
     monkeypatch.setenv("DOCTORS_KEY", "ab" * 32)
     assert doctor(tiers=[POOL, disk]) == {}

@@ -2,11 +2,13 @@
 
 import threading
 import time
+import weakref
 from contextlib import ExitStack
 
 import pytest
 
 import kvplug
+from kvplug.core.backing import scratch
 from kvplug.plugins import Plugins
 from kvplug.reloading import Reloader
 from kvplug.testing import MockEngine, MockRequest, MockTier, assert_idle, wait_until
@@ -120,3 +122,20 @@ def test_a_smaller_disk_is_not_started_by_a_reload_that_fails(running, tmp_path,
     with pytest.raises(kvplug.ConfigError):
         reload(disk | {"size": "1MiB"}, disk | {"path": "/proc/none"})
     assert sizes == [64 * 2**20]
+
+
+def test_a_replaced_tier_frees_its_scratch_buffers_at_once(running, tmp_path, monkeypatch):
+    buffers, new_pages = weakref.WeakSet(), scratch.new_pages
+
+    def noting(*arguments, **options):
+        buffers.add((pages := new_pages(*arguments, **options)).obj)
+        return pages
+
+    monkeypatch.setattr(scratch, "new_pages", noting)
+    disk = {"type": "disk", "path": str(tmp_path), "size": "16MiB"}
+    cache, reload = running(disk)
+    MockEngine(cache).save(FIRST)
+    cache.flush()
+    assert buffers
+    reload({**disk, "codec": "none"})
+    wait_until(lambda: not buffers)

@@ -5,7 +5,7 @@ from kvplug.core.backing.scratch import ScratchLender
 
 
 def test_calls_on_different_threads_reuse_one_buffer():
-    lender = ScratchLender(max_idle=2)
+    lender = ScratchLender()
 
     def call():
         with lender.lend() as scratch:
@@ -16,7 +16,8 @@ def test_calls_on_different_threads_reuse_one_buffer():
 
 
 def test_calls_at_once_share_nothing_and_only_some_of_their_buffers_are_kept():
-    lender = ScratchLender(max_idle=2)
+    lender = ScratchLender()
+    lender.keep_at_most(2)
 
     def five_at_once():
         with ExitStack() as calls:

@@ -33,7 +33,10 @@ _SAMPLE_BYTES = 16 * 1024
 _CALLS_A_ROUND_TRIP = 7
 _NO_SERVER = "there is no `server`, so each engine has a cache of its own; none was found running"
 _TIER_REMEDY = "Check its path or address, permissions and free space, and that its store is running."
-_KEY_REMEDY = "Set that variable to the key that the server has. A new key would not open the chunks already stored."
+_KEY_REMEDY = (
+    "Put the key in an environment variable, and name that variable in `encryption_key_env`. "
+    "If the tier has chunks already, use the key that they were stored with."
+)
 
 
 def examine(config: Config, override: str | None) -> Iterator[Finding]:

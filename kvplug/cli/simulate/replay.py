@@ -37,7 +37,7 @@ def through_service(trace: Trace, blocks: int, policy: str) -> Iterator[int]:
             found = service.call(calls.Lookup(_OWNER, digests, 0))
             if found.ticket:
                 service.call(calls.Release(_OWNER, found.ticket))
-            for first in range(found.end, len(digests), calls.MAX_STORED_CHUNKS):
+            for first in range(found.end, len(digests), calls.STORED_SPAN_CHUNKS):
                 _store(service, digests, first)
             yield found.end
     if faults.counts():
@@ -45,7 +45,7 @@ def through_service(trace: Trace, blocks: int, policy: str) -> Iterator[int]:
 
 
 def _store(service: Service, prompt: list[bytes], first: int) -> None:
-    digests = prompt[first : first + calls.MAX_STORED_CHUNKS]
+    digests = prompt[first : first + calls.STORED_SPAN_CHUNKS]
     span = calls.Span(digests, {"kv": list(range(len(digests)))}, first, prompt[first - 1] if first else None)
     lease = service.call(calls.Reserve(_OWNER, span, prompt[:first]))
     service.call(calls.Commit(_OWNER, lease.ticket))

@@ -15,7 +15,8 @@ class Scratch:
         self._by_purpose: dict[str, memoryview] = {}
 
     def buffer(self, purpose: str, size: int) -> memoryview:
-        """It keeps its contents until a larger size is asked for."""
+        """Gives the same bytes again for the same purpose, until a larger size is asked for."""
+        # One spare byte, since an empty mapping cannot be made.
         if len(self._by_purpose.get(purpose, b"")) <= size:
             self._by_purpose[purpose] = new_pages(size + 1, huge=size >= _MIN_HUGE_BYTES)
         return self._by_purpose[purpose][:size]
@@ -35,8 +36,12 @@ class ScratchLender:
     All of a tier's threads share them, so the memory depends on how many calls run at once.
     """
 
-    def __init__(self, max_idle: int) -> None:
-        self._idle: deque[Scratch] = deque(maxlen=max_idle)
+    def __init__(self) -> None:
+        self._idle: deque[Scratch] = deque(maxlen=1)
+
+    def keep_at_most(self, idle: int) -> None:
+        """Frees the idle buffers. Of those that come back from now on, it keeps those of `idle` calls."""
+        self._idle = deque(maxlen=idle)
 
     @contextmanager
     def lend(self) -> Iterator[Scratch]:

@@ -51,15 +51,22 @@ class SealedTier:
         encryption: "Encryption | None" = None,
         max_age_seconds: float | None = None,
         find_unlabelled: bool = True,
-        threads: int,
         close: Callable[[], None] = lambda: None,
     ) -> None:
-        self.close = close
-        """Closes the tier. Closing twice is harmless."""
+        self._close = close
         self.tier, self.names = tier, Names(tier, find_unlabelled)
         self.encryption, self.max_age_seconds = encryption, max_age_seconds
         self._codec_name, self._codec, self._decoder = codec_name, codec, decoder
-        self._scratch = ScratchLender(max_idle=2 * threads)  # reads and writes have that many threads each
+        self._scratch = ScratchLender()
+
+    def expect_calls(self, at_once: int) -> None:
+        """Says how many reads and writes may run at once."""
+        self._scratch.keep_at_most(at_once)
+
+    def close(self) -> None:
+        """Closing twice is harmless."""
+        self._scratch.keep_at_most(0)  # a tier that a reload has replaced may stay referenced for long
+        self._close()
 
     def contains(self, keys: Sequence[bytes], tenant: str = "", *, only_usable: bool = False) -> list[bool]:
         """For each key, whether the tier has it.

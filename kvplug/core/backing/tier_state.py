@@ -61,6 +61,7 @@ class TierState:
         self.probes, self.reads = caller("probing"), caller("reading", limit=self.max_pinned_bytes)
         """The size of a probe is in keys, and that of a read in bytes."""
         self.writes = caller("writing")
+        sealed.expect_calls(at_once=2 * limits.threads)
         self._background, self._polls = caller("tending", threads=1), caller("polling", threads=1)
         self._max_wait = _JOB_STEP_TIMEOUT_FACTOR * limits.call_seconds
         self.clearing = 0

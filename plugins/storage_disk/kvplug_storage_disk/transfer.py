@@ -11,7 +11,7 @@ from kvplug_storage_disk.folder import BLOCK_BYTES
 
 _MAX_PIECES = os.sysconf("SC_IOV_MAX")
 # Smaller files are left to the kernel, which writes many of them in one go.
-_MIN_BYTES_TO_SEND_AT_ONCE = 1024**2
+_MIN_BYTES_TO_WRITE_BACK_EARLY = 1024**2
 _SYNC_FILE_RANGE_WRITE = 2
 _LIBC = ctypes.CDLL(None)
 
@@ -25,7 +25,7 @@ def write(descriptor: int, value: kvplug.Buffers, direct: bool) -> None:
     size = sum(map(len, value))
     if _move(os.pwritev, descriptor, value, size, direct) < size:
         raise OSError(errno.EIO, "the file took only part of a chunk")
-    if not direct and size >= _MIN_BYTES_TO_SEND_AT_ONCE:
+    if not direct and size >= _MIN_BYTES_TO_WRITE_BACK_EARLY:
         _start_writing_back(descriptor)
 
 
