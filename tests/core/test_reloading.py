@@ -133,8 +133,8 @@ def test_a_replaced_tier_frees_its_scratch_buffers_at_once(running, tmp_path, mo
 
     monkeypatch.setattr(scratch, "new_pages", noting)
     disk = {"type": "disk", "path": str(tmp_path), "size": "16MiB"}
-    cache, reload = running(disk)
-    MockEngine(cache).save(FIRST)
+    cache, engine, reload = running(disk)
+    engine.save(FIRST)
     cache.flush()
     assert buffers
     reload({**disk, "codec": "none"})
