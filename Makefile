@@ -9,13 +9,17 @@ CONDA ?= $(firstword $(shell command -v micromamba; command -v mamba; command -v
 export PATH := $(abspath $(BIN)):$(PATH)
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-engines test-releases test-gpu test-cufile test-packages test-pythons test-sanitizers soak bench-peers bench-serving servers dist bench bench-mooncake bench-engines lint install
+.PHONY: demo test test-slow test-engines test-releases test-gpu test-cufile test-packages test-pythons test-sanitizers soak bench-peers bench-serving servers dist bench bench-mooncake bench-engines lint install
 
 demo: install
 	$(BIN)/kvplug demo --segments $(ARGS)
 
+# Three processes keep two cores busy, since many tests wait for a server or a deadline.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow" $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m "not slow" $(ARGS)
+
+test-slow: install
+	$(BIN)/pytest -m slow $(ARGS)
 
 test-engines:
 	engines/run $(ARGS)
@@ -67,7 +71,6 @@ dist: install
 
 test-packages: dist
 	.ci/packages
-	$(BIN)/pytest -m slow
 
 # It builds the packages itself, so it takes only uv from .venv. With CI set, a missing server fails a test.
 test-pythons: $(VENV)/.requirements servers

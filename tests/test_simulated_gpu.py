@@ -28,7 +28,7 @@ CASES = {
     "the checksum": "test_executors.py::test_the_checksum_on_the_device_is_the_hosts[1]",
     "a layer": BY_LAYER,
 }
-pytestmark = pytest.mark.xdist_group("simulated build")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("simulated build")]
 
 
 def run(*arguments, **environment):

@@ -112,6 +112,7 @@ def test_a_changed_encoding_raises_or_stays_inside_the_chunk(data):
     assert memory[:100] + memory[6100:] == b"?" * 200
 
 
+@pytest.mark.slow
 def test_the_native_decoder_under_address_sanitizer(tmp_path):
     csrc, program = Path(__file__).parents[2] / "csrc", tmp_path / "fuzz"
     sources = [Path(__file__).with_name("fuzz_float_filter.cpp"), csrc / "float_filter.cpp"]
