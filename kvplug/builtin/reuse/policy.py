@@ -14,7 +14,7 @@ from kvplug.builtin.reuse.history import History, leading
 from kvplug.builtin.reuse.shadow_lru import ShadowLru
 
 _DIGEST_BYTES = 32
-_MIN_WORTH_RATIO = 2  # a smaller ratio of two worths may be chance
+_MIN_WORTH_RATIO = 1.5  # a smaller ratio of two worths may be chance
 _KEPT_WHEN_BEATEN = 0.25  # the weight that past observations keep when LRU does better
 
 
