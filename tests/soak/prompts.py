@@ -58,4 +58,5 @@ class Traffic:
         return prompt
 
     def burst(self, requests):
-        return self._rng.choices(self._latest, k=requests)
+        """An engine that has just been restarted has no earlier prompts."""
+        return self._rng.choices(self._latest or [POPULAR_LONG_PROMPT], k=requests)
