@@ -14,9 +14,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 demo: install
 	$(BIN)/kvplug demo --segments $(ARGS)
 
-# Three processes keep two cores busy, since many tests wait for a server or a deadline.
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup -m "not slow" $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow" $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)

@@ -1,7 +1,6 @@
 """Plugins, installed as real distributions with entry points."""
 
 import sys
-import threading
 
 import pytest
 
@@ -173,9 +172,10 @@ def test_observers_see_events_in_order_whatever_the_others_do(open_cache, instal
 
 def test_a_stuck_observer_delays_no_request(open_cache, install_plugin, monkeypatch):
     monkeypatch.setattr("kvplug.core.observe.delivery._MAX_WAITING", 5)
-    module = install_plugin("stuck", "@kvplug.hookimpl\ndef kvplug_events(events): resume.wait()")
+    source = "import threading\nresume = threading.Event()\n@kvplug.hookimpl\ndef kvplug_events(events): resume.wait()"
+    module = install_plugin("stuck", source)
     cache = open_cache(plugins=["stuck"])
-    resume = sys.modules[module].resume = threading.Event()
+    resume = sys.modules[module].resume
     engine = MockEngine(cache)
     engine.save(REQUEST)
     assert [engine.load(REQUEST) for _ in range(20)] == [32] * 20
