@@ -15,6 +15,7 @@ from kvplug.core.namespace import Identity, Registration
 from kvplug.core.service import InlineCaller, Operation, Service
 from kvplug.core.steps import SLICE_KEYS
 from kvplug.plugins import Plugins
+from kvplug.testing import MockEngine, MockRequest
 
 RANKS, PAGE = 8, 4096
 
@@ -201,3 +202,9 @@ def test_the_way_to_the_tail_of_a_long_prompt_is_walked_in_steps(service):
     assert pauses > len(PROMPT) / 256
     assert list(answers[0].locations["kv"]) == [0]
     assert service.call(calls.Lookup(0, PROMPT, 0)).end == len(PROMPT) - 1
+
+
+def test_the_service_takes_the_longer_spans_of_earlier_clients(open_cache, monkeypatch):
+    monkeypatch.setattr(calls, "STORED_SPAN_CHUNKS", 512)
+    engine, request = MockEngine(open_cache(), blocks=2048), MockRequest(range(8 * 600))
+    assert (engine.save(request), engine.load(request)) == (8 * 600, 8 * 600)
