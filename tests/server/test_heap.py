@@ -1,10 +1,11 @@
+import json
 import re
 from pathlib import Path
 
 import pytest
 
 import kvplug
-from kvplug.testing import MockEngine, MockRequest
+from kvplug.testing import MockEngine, MockRequest, wait_until
 
 ARENA_BYTES = 64 * 2**20
 
@@ -27,3 +28,23 @@ def test_a_server_has_one_arena_unless_the_operator_chose(start_server, tier, mo
         MockEngine(cache).save(MockRequest(range(64)))
         cache.flush()
         assert bool(extra_arenas(server.process)) == bool(operators_choice)
+
+
+def test_a_servers_collections_are_rare_and_leave_out_its_modules(start_server, install_plugin, monkeypatch, tmp_path):
+    source = f"""
+        import gc, json, os
+        class Plugin:
+            @kvplug.hookimpl
+            def kvplug_events(self):
+                is_walked = any(each is vars(kvplug) for each in gc.get_objects())
+                with open({str(tmp_path / "draft")!r}, "w") as file:
+                    json.dump([gc.get_threshold()[0], is_walked], file)
+                os.rename(file.name, {str(tmp_path / "collector")!r})
+    """
+    install_plugin("collector", source, "Plugin")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    with kvplug.Cache({**start_server(plugins=["collector"]).config, "connect_seconds": 60}) as cache:
+        MockEngine(cache).save(MockRequest(range(64)))
+        wait_until((tmp_path / "collector").exists)
+    threshold, is_walked = json.loads((tmp_path / "collector").read_text())
+    assert (threshold >= 10_000, is_walked) == (True, False)
