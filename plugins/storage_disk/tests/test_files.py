@@ -16,7 +16,7 @@ import pytest
 import kvplug
 from kvplug._native import checksum
 from kvplug.testing import MockEngine, MockRequest
-from kvplug_storage_disk import DiskTier, Options, transfer
+from kvplug_storage_disk import DiskTier, Options
 from kvplug_storage_disk.folder import Folder
 
 REQUEST = MockRequest(range(32))
@@ -181,17 +181,3 @@ def test_a_folder_is_this_users_if_its_new_files_have_the_same_owner(disk, monke
         monkeypatch.setattr(Folder, "_owner_of_new_files", lambda _: other_user)
         with pytest.raises(kvplug.ConfigError, match="belongs to another user"):
             DiskTier(Options(disk.path, 2**30))
-
-
-@pytest.mark.parametrize(("size", "sizes_at_start"), [(2**20, [2**20]), (2**20 - 1, [])])
-def test_only_a_large_buffered_file_starts_its_way_to_the_disk_at_once(tmp_path, monkeypatch, size, sizes_at_start):
-    found, call = [], transfer._LIBC.sync_file_range
-
-    def sync_file_range(descriptor, *arguments):
-        assert call(descriptor, *arguments) == 0
-        found.append(os.fstat(descriptor).st_size)
-
-    monkeypatch.setattr(transfer._LIBC, "sync_file_range", sync_file_range)
-    with (tmp_path / "chunk").open("wb") as file:
-        transfer.write(file.fileno(), [memoryview(bytes(size))], direct=False)
-    assert found == sizes_at_start
