@@ -14,8 +14,9 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 demo: install
 	$(BIN)/kvplug demo --segments $(ARGS)
 
+# Three processes keep two cores busy, since many tests wait. Torch's spare threads would only spin.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not slow" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup -m "not slow" $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)

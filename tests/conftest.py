@@ -1,3 +1,4 @@
+import gc
 import sys
 import textwrap
 import threading
@@ -14,6 +15,11 @@ from kvplug.testing import MockTier, ServerProcess, assert_idle
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Otherwise every full garbage collection walks all the objects of torch and transformers.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

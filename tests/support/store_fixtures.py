@@ -13,6 +13,9 @@ from kvplug.plugins import Kind, Plugins
 
 def pytest_itemcollected(item):
     item.add_marker(pytest.mark.xdist_group("stores"))  # so that each server starts once
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if "s3" in item.fixturenames or parameters.get("store") == "s3":
+        item.add_marker(pytest.mark.slow)  # SeaweedFS takes 20 s to start
 
 
 @pytest.fixture(autouse=True)

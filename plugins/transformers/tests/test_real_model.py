@@ -17,6 +17,8 @@ from kvplug.cli import app
 from kvplug_transformers import CachedGenerator
 from kvplug_transformers.demo import DEFAULT_MODEL
 
+pytestmark = pytest.mark.slow
+
 DOCUMENT = " ".join(f"Shelf {number} holds {number * 7 % 23} jars." for number in range(20))
 GREEDY = {"max_new_tokens": 6, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 COLD_RUN = f"""
