@@ -21,7 +21,7 @@ from kvplug.client.interrupts import SafeFuture, resolved
 from kvplug.client.results import Hit
 from kvplug.client.runtime import Runtime
 from kvplug.client.sources import Sources
-from kvplug.client.tracing import begin_range
+from kvplug.client.tracing import begin_range, prepare_ranges
 from kvplug.client.transfers import Owner
 from kvplug.core import calls
 from kvplug.core.errors import ClosedError, InputError, KVPlugError, UnavailableError
@@ -39,6 +39,7 @@ class Session:
 
     def __init__(self, runtime: Runtime, registration: Registration, parent: "Session | None" = None) -> None:
         """If `parent` is given, closing the parent also closes this session."""
+        prepare_ranges()
         self.runtime, self.registration, self.service, self.faults = (
             runtime,
             registration,

@@ -7,13 +7,18 @@ from types import ModuleType
 
 @cache
 def _nvtx() -> ModuleType | None:
-    """Imported at the first range. It brings NumPy, which would almost double the time that a server takes to start."""
+    """Not imported with this module: it brings NumPy, which would almost double the time a server takes to start."""
     try:
         import nvtx
     except ImportError:
         return None
     module: ModuleType = nvtx
     return module
+
+
+def prepare_ranges() -> None:
+    """Imports nvtx now, so that no request waits for that."""
+    _nvtx()
 
 
 def begin_range(name: str) -> Callable[..., None]:
