@@ -41,7 +41,7 @@ def missed(monkeypatch):
         ([1] * 9, [-5] * 9, [SHARE]),
     ],
 )
-def test_the_share_is_of_the_best_rival_and_must_be_sure(missed, kvplug, mooncake, expected):
+def test_the_share_is_of_the_best_rival_and_is_judged_by_its_whole_interval(missed, kvplug, mooncake, expected):
     assert missed(kvplug=kvplug, mooncake=mooncake, lmcache=[90] * 9) == expected
 
 

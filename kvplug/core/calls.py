@@ -29,7 +29,7 @@ Presence: TypeAlias = dict[str, list[bool]]
 STORED_SPAN_CHUNKS = 256
 """How many chunks a client stores at a time. The service evicts for all of them without a pause."""
 MAX_STORED_CHUNKS = 512
-"""The most chunks in the span of one `Reserve`. Earlier clients send that many."""
+"""The most chunks in the span of one `Reserve`. Clients of older releases store that many at a time."""
 
 
 class Context(msgspec.Struct, frozen=True, omit_defaults=True):

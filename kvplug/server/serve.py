@@ -1,6 +1,5 @@
 """A server's life: its start, its serving, and the drain before it exits."""
 
-import gc
 import logging
 import os
 import secrets
@@ -92,7 +91,6 @@ def serve(
             return bool(signals) or (private and is_idle)
 
         def use_reloaded(new: Config) -> str:
-            gc.collect()  # replaced tiers have large tables, and the next full collection may be days away
             server_log.configure(new)
             loop.hello = _hello(new, plugins, service, own_id)
             return describe_tiers(new, plugins)

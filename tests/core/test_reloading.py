@@ -139,3 +139,22 @@ def test_a_replaced_tier_frees_its_scratch_buffers_at_once(running, tmp_path, mo
     assert buffers
     reload({**disk, "codec": "none"})
     wait_until(lambda: not buffers)
+
+
+def test_a_replaced_tier_empties_its_tables_without_a_garbage_collection(running, tmp_path):
+    disk = {"type": "disk", "path": str(tmp_path), "size": "16MiB"}
+    cache, engine, reload = running(disk)
+    reload(disk, max_age_seconds=600, tenant_share=0.005)
+    engine.save(FIRST)
+    cache.flush()
+    (old,) = cache._runtime.service.service.state.backing.in_use.tiers
+    scanner = old.plugin._space.scanner
+    scanner.scan_if_small(), scanner.scan_if_small()  # the first finds out which tenants are large
+    old._sweeper.add([(b"soon", time.time() - 590)])
+
+    def tables():
+        return [old.plugin._uses._recent, scanner.victims, scanner.shares._victims, old._sweeper._names_by_slot]
+
+    wait_until(lambda: all(tables()))
+    reload({**disk, "codec": "none"})
+    wait_until(lambda: not any(tables()))

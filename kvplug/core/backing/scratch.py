@@ -39,9 +39,9 @@ class ScratchLender:
     def __init__(self) -> None:
         self._idle: deque[Scratch] = deque(maxlen=1)
 
-    def keep_at_most(self, idle: int) -> None:
-        """Frees the idle buffers. Of those that come back from now on, it keeps those of `idle` calls."""
-        self._idle = deque(maxlen=idle)
+    def keep_at_most(self, calls: int) -> None:
+        """Frees the idle buffers, and from now on keeps the buffers of at most this many calls."""
+        self._idle = deque(maxlen=calls)
 
     @contextmanager
     def lend(self) -> Iterator[Scratch]:

@@ -72,6 +72,7 @@ class Sweeper:
                 if time.monotonic() >= self._sweep_at:
                     self._sweep()
                 pause = _TICK_SECONDS
+        self._names_by_slot.clear()  # a server may never collect a tier that a reload has replaced
 
     def _sweep(self) -> None:
         began = rested_at = checked_at = time.monotonic()

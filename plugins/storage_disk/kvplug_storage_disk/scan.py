@@ -104,6 +104,7 @@ class Scanner:
 
     def close(self) -> None:
         self._unsampled = iter(())  # it has a folder open
+        self.victims = deque()
         self.shares.close()
 
     def _count(self, files: list[File], listing: _Listing) -> None:

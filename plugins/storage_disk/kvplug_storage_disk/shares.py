@@ -110,6 +110,7 @@ class Shares:
 
     def close(self) -> None:
         self._unsampled = iter(())  # it has a folder open
+        self._victims = {}
 
     def _large_tenants(self) -> set[str]:
         share, census = self.share, self.censuses.latest

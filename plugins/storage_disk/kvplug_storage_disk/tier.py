@@ -106,8 +106,10 @@ class DiskTier(kvplug.BackingTier):
         return [key for key, is_back in zip(keys, self.contains(keys), strict=True) if not is_back]
 
     def close(self) -> None:
+        """Empties the large tables too, since a server may never collect a tier that a reload has replaced."""
         self._uses.save()
         self._keeper.close()
+        self._uses.forget_all()
 
     def read_file(self, key: bytes, read: Callable[[int, int], int]) -> int | None:
         """Opens a chunk's file, and calls `read` with the descriptor and the file's size. None if the chunk is absent.

@@ -38,6 +38,11 @@ class Uses:
             self._recent.pop(key, None)
             self._unsaved.discard(key)
 
+    def forget_all(self) -> None:
+        with self._lock:
+            self._recent.clear()
+            self._unsaved.clear()
+
     def set_back(self, key: bytes, used_at: int) -> None:
         with self._lock:
             self._recent[key] = used_at

@@ -6,7 +6,7 @@ from kvplug_storage_disk import transfer
 
 
 @pytest.mark.parametrize(("size", "sizes_at_start"), [(2**20, [2**20]), (2**20 - 1, [])])
-def test_only_a_large_buffered_file_starts_its_way_to_the_disk_at_once(tmp_path, monkeypatch, size, sizes_at_start):
+def test_only_a_large_buffered_file_is_written_back_early(tmp_path, monkeypatch, size, sizes_at_start):
     found, call = [], transfer._LIBC.sync_file_range
 
     def sync_file_range(descriptor, *arguments):
