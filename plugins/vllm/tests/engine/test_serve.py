@@ -68,8 +68,8 @@ def test_the_flag_alone_serves_a_prefix_that_vllm_has_evicted(tmp_path):
 def test_beside_sglang_on_one_server(server, cache, tmp_path, monkeypatch):
     # CI installs kvplug there from a copy of the checkout, which it then removes.
     python = Path(os.environ["KVPLUG_ENGINES"], "sglang/venv/bin/python")
-    find_plugin = "import importlib.util; exit(not importlib.util.find_spec('kvplug_sglang'))"
-    if not python.exists() or subprocess.call([python, "-Ic", find_plugin]):
+    find_plugin = "import importlib.util; print(importlib.util.find_spec('kvplug_sglang'))"
+    if not python.exists() or subprocess.check_output([python, "-Ic", find_plugin]) == b"None\n":
         pytest.skip("SGLang is not set up with kvplug; run `engines/install sglang`")
     monkeypatch.syspath_prepend(Path(__file__).parents[3] / "sglang/tests/engine")
     from sglang_process import SGLang
